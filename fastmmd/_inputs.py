@@ -1,0 +1,169 @@
+"""Validation and shaping, once, at the door."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Tensor | np.ndarray | Sequence[Any]
+
+DENSE_ENTRIES = 1 << 30
+_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
+_MOST_CONSTANTS = 1024
+_constants: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
+
+
+class Options(NamedTuple):
+    backend: str
+    precision: str
+
+
+def check_options(backend: str, precision: str) -> Options:
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
+    if precision not in ("float32", "tf32"):
+        raise ValueError(f"precision must be 'float32' or 'tf32', got {precision!r}")
+    return Options(backend, precision)
+
+
+class Layout(NamedTuple):
+    """What the caller's inputs imply for the result."""
+
+    batch_shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def restore(self, result: Tensor, *shape: int) -> Tensor:
+        return result.reshape((*self.batch_shape, *shape)).to(self.device, self.dtype)
+
+
+def as_tensor(name: str, value: Array) -> Tensor:
+    if isinstance(value, list | tuple):
+        try:
+            value = torch.tensor(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from error
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
+        native = np.dtype(np.float64) if value.dtype.itemsize > 8 else value.dtype.newbyteorder("=")
+        shareable = value.flags.writeable and value.dtype == native
+        shareable = shareable and all(step >= 0 and step % native.itemsize == 0 for step in value.strides)
+        value = torch.from_numpy(value if shareable else np.array(value, dtype=native, order="C"))
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(value).__name__}")
+    if value.is_complex() or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor of real numbers, got {value.dtype}, {value.layout}")
+    return value
+
+
+def for_backend(tensor: Tensor) -> Tensor:
+    """Apple's GPUs have no float64, so their tensors are worked on by the CPU."""
+    return tensor.cpu() if tensor.device.type == "mps" else tensor
+
+
+def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], Layout]:
+    """The sets that were given, as (P, rows, D) tensors of one floating type."""
+    check_count("batch_dims", batch_dims, least=0)
+    tensors = {name: as_tensor(name, value) for name, value in named.items() if value is not None}
+    first_name = next(iter(named))
+    first = tensors[first_name] if first_name in tensors else as_tensor(first_name, None)  # type: ignore[arg-type]
+    for name, tensor in tensors.items():
+        shape = tuple(tensor.shape)
+        if tensor.ndim <= batch_dims:
+            raise ValueError(f"{name} has shape {shape}, but needs a sample axis after batch_dims={batch_dims}")
+        if tensor.numel() == 0:
+            raise ValueError(f"{name} is empty, with shape {shape}; it needs at least one row and one feature")
+        check_beside(name, tensor, first_name, first.device, first.shape[:batch_dims])
+        features, expected = (math.prod(t.shape[batch_dims + 1 :]) for t in (tensor, first))
+        if features != expected:
+            raise ValueError(
+                f"{name} has {features} features (shape {shape}) but {first_name} has {expected} "
+                f"(shape {tuple(first.shape)}); they must match"
+            )
+    dtypes = [tensor.dtype for tensor in tensors.values()]
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    working = torch.float64 if any(given in _WIDE_INTEGERS for given in dtypes) else dtype
+    layout = Layout(first.shape[:batch_dims], dtype, first.device)
+    problems = math.prod(layout.batch_shape)
+    shaped = [for_backend(t).to(working).reshape(problems, t.shape[batch_dims], -1) for t in tensors.values()]
+    return shaped, layout
+
+
+def check_beside(name: str, tensor: Tensor, other: str, device: torch.device, batch_shape: torch.Size) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on device {tensor.device} but {other} is on {device}; move them to one device")
+    if tensor.shape[: len(batch_shape)] != batch_shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but must start with the batch shape of {other}, "
+            f"{tuple(batch_shape)}"
+        )
+
+
+def weights_for(name: str, value: Array, owner: str, layout: Layout, *shape: int) -> Tensor:
+    """Weights as (P, *shape); without batch axes they serve every problem."""
+    tensor = as_tensor(name, value)
+    check_beside(name, tensor, owner, layout.device, torch.Size())
+    full = (*layout.batch_shape, *shape)
+    if tuple(tensor.shape) != full and tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the rows of {owner} call for {full}")
+    return for_backend(tensor).expand(full).reshape(-1, *shape)
+
+
+def checked(tensor: Tensor, valid: Tensor, message: str) -> Tensor:
+    """Raise unless `valid`; where a look would synchronise or break a graph, give NaN instead."""
+    if tensor.device.type != "cpu" or torch.compiler.is_compiling():
+        return torch.where(valid, tensor, math.nan)
+    if not valid.all():
+        raise ValueError(f"{message}, got {tensor.detach()[~valid.expand_as(tensor)][0].item():g}")
+    return tensor
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a positive number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(value)
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def check_finite(**named: Tensor) -> None:
+    for name, tensor in named.items():
+        if not all(math.isfinite(extreme) for extreme in tensor.detach().aminmax()):
+            raise ValueError(f"{name} holds NaN or infinity; it must be finite")
+
+
+def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES) -> None:
+    if entries > limit:
+        raise ValueError(f"{what} needs a dense matrix of {entries:,} entries, past the limit of {limit:,}; {advice}")
+
+
+def constant_rows(values: tuple[float, ...], like: Tensor) -> Tensor:
+    """A float64 (P, len(values)) tensor beside `like`, made without the copy from the host that synchronises."""
+    device = like.device
+    plain = not torch.compiler.is_compiling() and type(like) is Tensor
+    row = _constants.get((values, device)) if plain else None
+    if row is None:
+        # Entries are never evicted: a captured CUDA graph may hold their addresses.
+        keep = plain and len(_constants) < _MOST_CONSTANTS
+        if keep and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            with torch.inference_mode(False):
+                row = _constants[values, device] = _filled(values, device)
+        else:
+            row = _filled(values, device)
+    return row if like.shape[0] == 1 else row.expand(like.shape[0], -1)
+
+
+def _filled(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.cat([torch.full((1, 1), value, dtype=torch.float64, device=device) for value in values], 1)

@@ -1,0 +1,1 @@
+"""Private. Each backend offers the primitives of `interface.Backend`."""

@@ -1,0 +1,126 @@
+"""Tiles of squared distances: a matrix product, with the pairs it cannot resolve taken directly."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..interface import robust_centre
+from .products import full_precision, product
+
+# ‖a‖² + ‖b‖² − 2ab errs by rounding times ‖a‖², so a pair closer than this share of ‖a‖² is redone.
+NEAR_FLOAT32 = 0.1
+NEAR_FLOAT64 = {torch.float32: 1e-8, torch.float64: 1e-4}  # by the accuracy that the input deserves
+DIRECT_FEATURES = 4
+CROWDED_SHARE = 1 / 32  # past this share of near pairs, redoing the whole tile is cheaper than gathering
+GATHER_ELEMENTS = 1 << 20
+SMALL_WORK = 1 << 19  # multiply-adds below which call overhead hides the cost of float64
+
+
+def direct_distances(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square_()
+
+
+def _redo_pairs(tile: Tensor, near: Tensor, a: Tensor, b: Tensor) -> None:
+    """Overwrite the entries listed in `near`, rows of (..., i, j), by direct differences."""
+    for chunk in near.split(max(1, GATHER_ELEMENTS // a.shape[-1])):
+        *problem, row, column = chunk.unbind(1)
+        difference = a[(*problem, row)].to(tile.dtype).sub_(b[(*problem, column)])
+        tile[(*problem, row, column)] = difference.square_().sum(-1)
+
+
+def exact_distances(a: Tensor, b: Tensor) -> Tensor:
+    """Float64 squared distances (..., n, m). Off the CPU it reads no value, so it never synchronises."""
+    if a.device.type != "cpu" or a.numel() * b.shape[-2] <= SMALL_WORK // 16:
+        return direct_distances(a.double(), b.double())
+    centre = robust_centre(a).double()
+    left, right = a - centre, b - centre
+    norms = left.square().sum(-1, keepdim=True)
+    tile = (left @ right.mT).mul_(-2).add_(norms).add_(right.square().sum(-1).unsqueeze(-2))
+    near = (tile > NEAR_FLOAT64[a.dtype] * norms).logical_not_().nonzero()
+    if len(near) > 4 * CROWDED_SHARE * tile.numel():
+        return direct_distances(a.double(), b.double())
+    _redo_pairs(tile, near, a, b)
+    return tile
+
+
+def suits_float32(a: Tensor, b: Tensor, gammas: Tensor) -> bool:
+    """Whether problems of this size and kind gain from `Float32Rows` and stay accurate with it."""
+    rows = max(a.shape[1], b.shape[1])
+    return (
+        a.device.type == "cpu"
+        and a.dtype == torch.float32
+        and rows >= 32  # fewer pairs do not average their rounding errors away
+        and rows * rows * (a.shape[2] + 32) > SMALL_WORK
+        and full_precision()
+        and all(1e-20 < gamma < 1e20 for gamma in gammas.flatten().tolist())
+    )
+
+
+class Tile(NamedTuple):
+    distances: Tensor
+    low: float
+    high: float
+
+
+class Float32Rows:
+    """One problem's sets, stacked and centred, as a source of float32 tiles on CPU."""
+
+    def __init__(self, *sets: Tensor) -> None:
+        self.sets = sets
+        sizes = [len(rows) for rows in sets]
+        centre = robust_centre(sets[0])
+        self.centred = sets[0].new_empty(sum(sizes), sets[0].shape[1])
+        for rows, part in zip(sets, self.centred.split(sizes), strict=True):
+            torch.sub(rows, centre, out=part)
+        # The norm kernel adds in order, so long rows go in pieces to keep its rounding error small.
+        features = self.centred.shape[1]
+        piece = next((size for size in range(128, 15, -1) if features % size == 0), 0)
+        if piece:
+            pieces = self.centred.view(len(self.centred), -1, piece)
+            self.norms = torch.linalg.vector_norm(pieces, dim=2).square_().sum(1)
+        else:
+            self.norms = torch.cat([part.square().sum(1) for part in self.centred.split(1024)])
+        self.finite = self.norms.max().item() < 1e30
+
+    @cached_property
+    def original(self) -> Tensor:
+        return torch.cat(self.sets) if len(self.sets) > 1 else self.sets[0]
+
+    def tile(self, rows: slice, columns: slice) -> Tile:
+        """Distances with their bounds. Self-pairs are infinite, which gives them a kernel value of 0."""
+        direct = self.centred.shape[1] <= DIRECT_FEATURES
+        tile = self._differences(rows, columns) if direct else self._expansion(rows, columns)
+        high = tile.max().item()
+        if rows == columns:
+            tile.fill_diagonal_(math.inf)
+        if direct:
+            return Tile(tile, tile.min().item(), high)
+        nearest, limits = tile.amin(1), NEAR_FLOAT32 * self.norms[rows]
+        suspects = (nearest <= limits).nonzero()[:, 0]
+        if not len(suspects):
+            return Tile(tile, nearest.min().item(), high)
+        near = (tile[suspects] <= limits[suspects, None]).nonzero()
+        a, b = self.original[rows], self.original[columns]
+        if len(near) > CROWDED_SHARE * tile.numel():
+            tile.copy_(exact_distances(a, b))
+            if rows == columns:
+                tile.fill_diagonal_(math.inf)
+        else:
+            near[:, 0] = suspects[near[:, 0]]
+            _redo_pairs(tile, near, a, b)
+        return Tile(tile, tile.min().item(), high)
+
+    def _expansion(self, rows: slice, columns: slice) -> Tensor:
+        tile = product(self.centred[rows], self.centred[columns].T)
+        return torch.add(self.norms[columns], tile, alpha=-2, out=tile).add_(self.norms[rows, None])
+
+    def _differences(self, rows: slice, columns: slice) -> Tensor:
+        a, b = self.original[rows].T, self.original[columns].T.contiguous()
+        tile = (a[0, :, None] - b[0]).square_()
+        for feature in range(1, len(a)):
+            difference = a[feature, :, None] - b[feature]
+            tile.addcmul_(difference, difference)
+        return tile

@@ -1,0 +1,53 @@
+"""Inputs on which the textbook float32 formula fails."""
+
+import torch
+
+from fastmmd import PAPER_SIGMAS
+
+REGIMES = ("plain", "offset", "pixels", "clusters", "duplicates", "outlier", "one-feature", "close")
+
+
+def make(regime, n, m, features, seed=0):
+    """(a, b, sigmas) in float32 on CPU. `close` pairs the first min(n, m) rows."""
+    generator = torch.Generator().manual_seed(seed)
+    features = 1 if regime == "one-feature" else features
+    a, b = (torch.randn(rows, features, generator=generator) for rows in (n, m))
+    b = 0.9 * b + 0.1
+    sigmas = PAPER_SIGMAS
+    if regime == "offset":
+        a, b = a + 1e4, b + 1e4
+    elif regime == "pixels":
+        a, b = ((128 + 50 * rows).clamp(0, 255).round() for rows in (a, b))
+        b[::3] = (a[torch.arange(0, m, 3) % n] + (b[::3] > 200)).clamp(max=255)
+        sigmas = (*PAPER_SIGMAS, 50 * features**0.5)
+    elif regime == "clusters":
+        a[::2] += 1e3
+        b[::2] += 1e3
+    elif regime == "duplicates":
+        a, b = 3 * a[torch.arange(n) % 5], 3 * torch.cat([a[:3], b[:4]])[torch.arange(m) % 7]
+    elif regime == "outlier":
+        a[n // 2] = 1e8
+    elif regime == "close":
+        b = a[torch.arange(m) % n] + 1e-4 * torch.randn(m, features, generator=generator)
+    return a, b, sigmas
+
+
+def conditions(kind, rows, seed=0):
+    generator = torch.Generator().manual_seed(seed + 100)
+    if kind == "labels":
+        return torch.randint(4, (rows,), generator=generator)
+    if kind == "diagonal":
+        return torch.randn(rows, 64, generator=generator)
+    y = torch.randn(rows, 3, generator=generator)
+    return y[torch.arange(rows) % 6] if kind == "singular" else y
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def value_and_gradients(function, *inputs):
+    leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    value = function(*leaves)
+    return value.detach(), torch.autograd.grad(value.sum(), [x for x in leaves if x.requires_grad])
