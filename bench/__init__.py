@@ -1,0 +1,1 @@
+"""Benchmarks of fastmmd against its rivals. Run `python -m bench`."""
