@@ -2,8 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TRAIN = ["torchvision", "scikit-learn", "tqdm", "matplotlib", "pillow"]
-EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow", "tqdm"]
+TRAIN = ["torchvision", "scikit-learn", "tqdm", "matplotlib", "pillow>=10.1", "timm"]
+EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "tqdm"]
 METRICS = ["torchmetrics"]
 
 setup(

@@ -47,12 +47,19 @@ def recorded_launches(execute: bool) -> Iterator[list[Launch]]:
 
 def every_launch(capability: int, precision: str = "float32") -> list[Launch]:
     """One launch of each distinct compiled kernel, from the real launchers run on tensors without data."""
-    with mock.patch.object(launch, "capability", lambda device: capability), recorded_launches(False) as launches:
+    with (
+        mock.patch.object(launch, "capability", lambda device: capability),
+        recorded_launches(False) as launches,
+    ):
         for dtype, features in ((torch.float32, 3072), (torch.float32, 3), (torch.float64, 3072)):
             gammas = torch.empty(1, 7, dtype=torch.float64, device="meta")
             for rows in (64, 16_384):
                 a, b = torch.empty(2, 1, rows, features, dtype=dtype, device="meta")
-                backend.pair_sum(PairSum((a, b), gammas, gammas[:, :3], (AA, BB, AB), wanted=(True, True), precision=precision))
+                backend.pair_sum(
+                    PairSum(
+                        (a, b), gammas, gammas[:, :3], (AA, BB, AB), wanted=(True, True), precision=precision
+                    )
+                )
             backend.gram(a, b, gammas, precision)
             backend.kernel_matmul(a, b, a.new_empty(1, rows, 1008), gammas, precision)
         backend.ridge_solve(torch.empty(781, 64, 64, dtype=torch.float64, device="meta"), None, gammas, 0.01)
@@ -79,7 +86,9 @@ def inspect(call: Launch, capability: int, aligned: bool) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
     figures = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", usage)}
     ptx = compiled.asm["ptx"]
     return {
@@ -101,7 +110,11 @@ def inspect(call: Launch, capability: int, aligned: bool) -> dict[str, Any]:
 def resources(capability: int, precision: str = "float32") -> list[dict[str, Any]]:
     calls = every_launch(capability, precision)
     if precision == "tf32":  # the other kernels do not change
-        calls = [call for call in calls if call.constants.get("PRECISION") == "tf32" and call.config.variant == "dot"]
+        calls = [
+            call
+            for call in calls
+            if call.constants.get("PRECISION") == "tf32" and call.config.variant == "dot"
+        ]
     return [inspect(call, capability, aligned) for call in calls for aligned in (True, False)]
 
 
@@ -113,9 +126,15 @@ def markdown(rows: list[dict[str, Any]]) -> str:
     for entry in sorted({(row["kernel"], row["variant"]) for row in rows}):
         cells = []
         for cc in architectures:
-            same = [row for row in rows if (row["kernel"], row["variant"], row["architecture"]) == (*entry, cc)]
-            registers, spilled, shared = (max(row[key] for row in same) for key in ("registers", "spilled", "shared"))
-            marks = "T" * any(row["tensor_cores"] for row in same) + "W" * any(row["wide_loads"] for row in same)
+            same = [
+                row for row in rows if (row["kernel"], row["variant"], row["architecture"]) == (*entry, cc)
+            ]
+            registers, spilled, shared = (
+                max(row[key] for row in same) for key in ("registers", "spilled", "shared")
+            )
+            marks = "T" * any(row["tensor_cores"] for row in same) + "W" * any(
+                row["wide_loads"] for row in same
+            )
             cells.append(f"{registers} / {spilled} / {shared / 1024:.0f} {marks}".strip())
         lines.append("| " + " | ".join([*entry, *cells]) + " |")
     return "\n".join(lines)
@@ -123,7 +142,9 @@ def markdown(rows: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("architectures", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86")
+    parser.add_argument(
+        "architectures", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86"
+    )
     parser.add_argument("--precision", choices=["float32", "tf32"], default="float32")
     parser.add_argument("--json", action="store_true", help="print every compilation, not the table")
     args = parser.parse_args()

@@ -21,18 +21,30 @@ COLUMNS = {"sigma": "sigma", "mmd2": "MMD²", "rke": "RKE", "mode_count": "mode 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m fastmmd")
     summary = "RKE and mode count of A and, against a reference set B, MMD² and RRKE"
-    score = parser.add_subparsers(dest="command", required=True).add_parser("score", help=summary, description=summary)
+    score = parser.add_subparsers(dest="command", required=True).add_parser(
+        "score", help=summary, description=summary
+    )
     score.add_argument("a", metavar="A", type=Path, help="a .npy, .npz or .pt file, or a folder of images")
     score.add_argument("b", metavar="B", type=Path, nargs="?", help="the reference set")
     score.add_argument("--sigma", type=float, nargs="+", help="default: the reference set's median distance")
-    score.add_argument("--features", help="pixels, dinov2, inception or a DINOv2 folder; without it, arrays are features")
+    score.add_argument(
+        "--features", help="pixels, dinov2, inception or a DINOv2 folder; without it, arrays are features"
+    )
     score.add_argument("--model", help="the name or folder of the DINOv2 model")
-    score.add_argument("--key", nargs="+", default=[None], help="the array to take from an archive: one name, or one each")
+    score.add_argument(
+        "--key", nargs="+", default=[None], help="the array to take from an archive: one name, or one each"
+    )
     score.add_argument("--size", type=int, help="crop and scale the images in folders to this side")
-    score.add_argument("--layout", choices=["nhwc", "nchw"], help="of image arrays, where the shape leaves it open")
-    score.add_argument("--value-range", choices=["unit", "signed", "byte"], help="of image arrays: 0..1, -1..1, 0..255")
+    score.add_argument(
+        "--layout", choices=["nhwc", "nchw"], help="of image arrays, where the shape leaves it open"
+    )
+    score.add_argument(
+        "--value-range", choices=["unit", "signed", "byte"], help="of image arrays: 0..1, -1..1, 0..255"
+    )
     score.add_argument("--unbiased", action="store_true", help="leave self-pairs out of MMD²")
-    score.add_argument("--subsample", type=int, help="rows of each set for RRKE, which takes up to 16,384 × 16,384")
+    score.add_argument(
+        "--subsample", type=int, help="rows of each set for RRKE, which takes up to 16,384 × 16,384"
+    )
     score.add_argument("--seed", type=int, default=0, help="for --subsample")
     score.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     score.add_argument("--json", action="store_true", help="print one JSON object")
@@ -67,7 +79,9 @@ def _load_sets(args: argparse.Namespace) -> list[Tensor]:
         sets = [extractor(rows.expand(-1, -1, -1, channels)) if rows.ndim == 4 else rows for rows in sets]
     widths = [rows[0].numel() for rows in sets]
     if widths[0] != widths[-1]:
-        raise ValueError(f"{paths[0]} has {widths[0]} features but {paths[1]} has {widths[1]}; they must match")
+        raise ValueError(
+            f"{paths[0]} has {widths[0]} features but {paths[1]} has {widths[1]}; they must match"
+        )
     return [rows.to(args.device) for rows in sets]
 
 
@@ -92,14 +106,18 @@ def main(argv: list[str] | None = None) -> None:
     try:
         scores = _scores(args)
     except ModuleNotFoundError as error:
-        sys.exit(f'error: images need {error.name}; install the eval extra: pip install ".[eval]" in the fastmmd checkout')
+        sys.exit(
+            f'error: images need {error.name}; install the eval extra: pip install ".[eval]" in the fastmmd checkout'
+        )
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"error: {error}")
     if args.json:
         print(json.dumps({name: values if len(values) > 1 else values[0] for name, values in scores.items()}))
         return
     if not args.sigma:
-        print(f"sigma is the median distance in {args.b or args.a}; a smaller --sigma tells finer modes apart")
+        print(
+            f"sigma is the median distance in {args.b or args.a}; a smaller --sigma tells finer modes apart"
+        )
     names = [name for name in COLUMNS if name in scores]
     print("".join(f"{COLUMNS[name]:>14}" for name in names))
     for row in zip(*(scores[name] for name in names), strict=True):

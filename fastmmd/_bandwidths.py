@@ -31,7 +31,12 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 def median_sigma(
-    a: Array, b: Array | None = None, *, batch_dims: int = 0, backend: str = "auto", precision: str = "float32"
+    a: Array,
+    b: Array | None = None,
+    *,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
 ) -> Tensor:
     """The median distance between distinct rows of `a` and `b`, pooled. It carries no gradient.
 
@@ -91,7 +96,9 @@ def to_gammas(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -
                 f"{name} has shape {tuple(widths.shape)}; it must be a number, a vector, or a vector for each problem"
             )
         widths = checked(widths, (widths > 0) & (widths < math.inf), f"{name} must be positive and finite")
-        widths = widths.to(like.device, non_blocking=like.is_cuda).reshape(-1, widths.shape[-1] if widths.ndim else 1)
+        widths = widths.to(like.device, non_blocking=like.is_cuda).reshape(
+            -1, widths.shape[-1] if widths.ndim else 1
+        )
         return (0.5 / widths.square()).expand(like.shape[0], -1)
     values = tuple(sigmas) if isinstance(sigmas, Sequence) else (sigmas,)
     if not values:
@@ -106,7 +113,9 @@ def score_shape(sigma: Sigmas, gammas: Tensor) -> tuple[int, ...]:
     if isinstance(sigma, str):
         single = sigma == "median"
     else:
-        single = sigma.ndim == 0 if isinstance(sigma, Tensor | np.ndarray) else not isinstance(sigma, Sequence)
+        single = (
+            sigma.ndim == 0 if isinstance(sigma, Tensor | np.ndarray) else not isinstance(sigma, Sequence)
+        )
     return () if single else (gammas.shape[1],)
 
 
@@ -141,4 +150,8 @@ def _median_distance(sets: list[Tensor], options: Options) -> Tensor:
 
 
 def _nonzero(width: Tensor, kind: str) -> Tensor:
-    return checked(width, width != 0, f"too many rows are equal: give a bandwidth, or data whose {kind} distance is not zero")
+    return checked(
+        width,
+        width != 0,
+        f"too many rows are equal: give a bandwidth, or data whose {kind} distance is not zero",
+    )

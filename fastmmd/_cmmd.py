@@ -78,7 +78,9 @@ def cmmd_weights(
         weights = same / (_class_sizes(labels) + ridge).square().unsqueeze(2)
     else:
         conditions = conditions.double()
-        weights = _ops.ridge_weights(conditions, to_gammas("y_sigmas", y_sigmas, [conditions], options), ridge, options)
+        weights = _ops.ridge_weights(
+            conditions, to_gammas("y_sigmas", y_sigmas, [conditions], options), ridge, options
+        )
     return layout.restore(weights, rows, rows)
 
 
@@ -96,7 +98,9 @@ def pair_weights(
     ridge, batch_dims = check_positive("ridge", ridge), len(layout.batch_shape)
     n, m = sets[0].shape[1], sets[1].shape[1]
     if y_gen is None and n != m:
-        raise ValueError(f"x has {n} rows but x_gen has {m}; with shared conditions they must match, or pass y_gen")
+        raise ValueError(
+            f"x has {n} rows but x_gen has {m}; with shared conditions they must match, or pass y_gen"
+        )
     if weights is not None:
         if y_gen is not None:
             raise ValueError("weights holds W for shared conditions, so y_gen must be None")
@@ -133,7 +137,9 @@ def _conditions(name: str, value: Any, owner: str, rows: int, layout: Layout) ->
     tensor, axis = as_tensor(name, value), len(layout.batch_shape)
     check_beside(name, tensor, owner, layout.device, layout.batch_shape)
     if tensor.ndim <= axis or tensor.shape[axis] != rows:
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but needs one row for each of the {rows} rows of {owner}")
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but needs one row for each of the {rows} rows of {owner}"
+        )
     return tensor
 
 
@@ -154,5 +160,7 @@ def _class_sizes(labels: Tensor) -> Tensor:
 def _check_solve(name: str, conditions: Tensor) -> None:
     problems, rows = conditions.shape[:2]
     if rows > SOLVE_ROWS:
-        raise ValueError(f"{name} has {rows:,} rows, past the limit of {SOLVE_ROWS:,} for a dense W; use mini-batches")
+        raise ValueError(
+            f"{name} has {rows:,} rows, past the limit of {SOLVE_ROWS:,} for a dense W; use mini-batches"
+        )
     check_dense(f"W for {name}", problems * rows * rows, "pass fewer batches at a time", SOLVE_ENTRIES)

@@ -24,7 +24,9 @@ from ._spectra import nuclear_norm
 SPECTRUM_ENTRIES = 1 << 28
 
 
-def rke(a: Array, *, sigma: Sigmas, batch_dims: int = 0, backend: str = "auto", precision: str = "float32") -> Tensor:
+def rke(
+    a: Array, *, sigma: Sigmas, batch_dims: int = 0, backend: str = "auto", precision: str = "float32"
+) -> Tensor:
     """Rényi kernel entropy of order 2, −log mean(k²): exact, differentiable, in linear memory.
 
     A sequence of bandwidths gives one score for each, from one pass over the pairs.
@@ -106,12 +108,18 @@ def vendi(
     return _spectral_scores("vendi", score, sets, layout, sigma, options)
 
 
-def _mean_square(a: Array, sigma: Sigmas, batch_dims: int, options: Options) -> tuple[Tensor, Layout, tuple[int, ...]]:
+def _mean_square(
+    a: Array, sigma: Sigmas, batch_dims: int, options: Options
+) -> tuple[Tensor, Layout, tuple[int, ...]]:
     sets, layout = sample_sets(batch_dims, a=a)
     gammas = to_gammas("sigma", sigma, sets, options)
     scales = constant_rows((1 / sets[0].shape[1] ** 2, 0.0, 0.0), sets[0])
     # k² is the kernel at σ/√2.
-    return _ops.pair_sum(sets[0], None, 2 * gammas, scales, options, per_sigma=True), layout, score_shape(sigma, gammas)
+    return (
+        _ops.pair_sum(sets[0], None, 2 * gammas, scales, options, per_sigma=True),
+        layout,
+        score_shape(sigma, gammas),
+    )
 
 
 def _subsampled(sets: list[Tensor], count: int | None, seed: int) -> list[Tensor]:
@@ -119,7 +127,9 @@ def _subsampled(sets: list[Tensor], count: int | None, seed: int) -> list[Tensor
         return sets
     check_count("subsample", count, least=1)
     generator = torch.Generator().manual_seed(seed)
-    return [rows[:, torch.randperm(rows.shape[1], generator=generator)[:count].to(rows.device)] for rows in sets]
+    return [
+        rows[:, torch.randperm(rows.shape[1], generator=generator)[:count].to(rows.device)] for rows in sets
+    ]
 
 
 def _kernel(distances: Tensor, gamma: Tensor) -> Tensor:

@@ -75,9 +75,13 @@ def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], L
     for name, tensor in tensors.items():
         shape = tuple(tensor.shape)
         if tensor.ndim <= batch_dims:
-            raise ValueError(f"{name} has shape {shape}, but needs a sample axis after batch_dims={batch_dims}")
+            raise ValueError(
+                f"{name} has shape {shape}, but needs a sample axis after batch_dims={batch_dims}"
+            )
         if tensor.numel() == 0:
-            raise ValueError(f"{name} is empty, with shape {shape}; it needs at least one row and one feature")
+            raise ValueError(
+                f"{name} is empty, with shape {shape}; it needs at least one row and one feature"
+            )
         check_beside(name, tensor, first_name, first.device, first.shape[:batch_dims])
         features, expected = (math.prod(t.shape[batch_dims + 1 :]) for t in (tensor, first))
         if features != expected:
@@ -94,9 +98,13 @@ def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], L
     return shaped, layout
 
 
-def check_beside(name: str, tensor: Tensor, other: str, device: torch.device, batch_shape: torch.Size) -> None:
+def check_beside(
+    name: str, tensor: Tensor, other: str, device: torch.device, batch_shape: torch.Size
+) -> None:
     if tensor.device != device:
-        raise ValueError(f"{name} is on device {tensor.device} but {other} is on {device}; move them to one device")
+        raise ValueError(
+            f"{name} is on device {tensor.device} but {other} is on {device}; move them to one device"
+        )
     if tensor.shape[: len(batch_shape)] != batch_shape:
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}, but must start with the batch shape of {other}, "
@@ -146,7 +154,9 @@ def check_finite(**named: Tensor) -> None:
 
 def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES) -> None:
     if entries > limit:
-        raise ValueError(f"{what} needs a dense matrix of {entries:,} entries, past the limit of {limit:,}; {advice}")
+        raise ValueError(
+            f"{what} needs a dense matrix of {entries:,} entries, past the limit of {limit:,}; {advice}"
+        )
 
 
 def constant_rows(values: tuple[float, ...], like: Tensor) -> Tensor:

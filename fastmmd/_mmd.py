@@ -31,7 +31,14 @@ def mmd2(
     gammas = to_gammas("sigmas", sigmas, sets, options)
     scales, weights = estimator_weights(sets, layout, unbiased, a_weights, b_weights)
     total = _ops.pair_sum(
-        sets[0], sets[1], gammas, scales, options, row_weights=weights, self_pairs=not unbiased, per_sigma=per_sigma
+        sets[0],
+        sets[1],
+        gammas,
+        scales,
+        options,
+        row_weights=weights,
+        self_pairs=not unbiased,
+        per_sigma=per_sigma,
     )
     return mmd_result(total, layout, unbiased, per_sigma)
 
@@ -64,7 +71,9 @@ def estimator_weights(
         pairs = mass.square()
         if unbiased:
             pairs = pairs - side.square().sum(1)
-            pairs = checked(pairs, pairs > 0, f"unbiased=True needs two positive {name}_weights to give a pair weight")
+            pairs = checked(
+                pairs, pairs > 0, f"unbiased=True needs two positive {name}_weights to give a pair weight"
+            )
         scales.append(1 / pairs)
     return torch.stack([*scales, -2 / (masses[0] * masses[1])], 1), weights
 
@@ -74,7 +83,9 @@ def _relative_weights(owner: str, given: Array | None, rows: Tensor, layout: Lay
         return rows.new_ones(rows.shape[:2], dtype=torch.float64)
     name = f"{owner}_weights"
     weights = weights_for(name, given, owner, layout, rows.shape[1]).double()
-    weights = checked(weights, (weights >= 0) & (weights < math.inf), f"{name} must be non-negative and finite")
+    weights = checked(
+        weights, (weights >= 0) & (weights < math.inf), f"{name} must be non-negative and finite"
+    )
     largest = weights.detach().amax(1, keepdim=True)
     weights = weights / checked(largest, largest > 0, f"{name} must have a positive sum")
     # Round as the backend will, so that the scales normalise the very weights that it uses.

@@ -47,5 +47,7 @@ class CMMDLoss(_Loss):
     def __init__(self, **options: Any) -> None:
         super().__init__(cmmd, options)
 
-    def forward(self, x: Tensor, y: Tensor | None, x_gen: Tensor, y_gen: Tensor | None = None, **options: Any) -> Tensor:
+    def forward(
+        self, x: Tensor, y: Tensor | None, x_gen: Tensor, y_gen: Tensor | None = None, **options: Any
+    ) -> Tensor:
         return cmmd(x, y, x_gen, y_gen, **self._options(options))

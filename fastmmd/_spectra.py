@@ -23,7 +23,9 @@ def nuclear_norm(matrix: Tensor) -> Tensor:
 def _by_low_rank(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Suits low-dimensional data. The residual R adds at most √n ‖R‖_F, measured over every entry."""
     generator = torch.Generator(matrix.device).manual_seed(0)
-    probe = torch.randn(matrix.shape[1], PROBE_RANK, generator=generator, dtype=matrix.dtype, device=matrix.device)
+    probe = torch.randn(
+        matrix.shape[1], PROBE_RANK, generator=generator, dtype=matrix.dtype, device=matrix.device
+    )
     basis = torch.linalg.qr(matrix @ probe).Q
     projected = basis.T @ matrix
     residuals = [

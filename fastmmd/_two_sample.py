@@ -7,7 +7,16 @@ from torch import Tensor
 
 from . import _ops
 from ._bandwidths import Sigmas, ladder, to_gammas
-from ._inputs import Array, Options, as_tensor, check_count, check_dense, check_finite, check_options, sample_sets
+from ._inputs import (
+    Array,
+    Options,
+    as_tensor,
+    check_count,
+    check_dense,
+    check_finite,
+    check_options,
+    sample_sets,
+)
 from ._mmd import estimator_weights
 from .backends.interface import spans
 
@@ -57,7 +66,9 @@ def mmd_test(
     else:
         gammas = to_gammas("sigmas", sigmas, sets, options)
     if not gammas.isfinite().all():
-        raise ValueError("sigmas must be positive and finite; if they come from the data, its median distance is zero")
+        raise ValueError(
+            "sigmas must be positive and finite; if they come from the data, its median distance is zero"
+        )
 
     statistics = _permuted_statistics(pooled, n, gammas, _memberships(n, m, permutations, generator), options)
     if sigmas is not None:
@@ -97,7 +108,9 @@ def _permuted_statistics(pooled: Tensor, n: int, gammas: Tensor, members: Tensor
         own = vectors[0, rows].double()
         vectors[0, rows] /= 2
         later = slice(rows.start, total)
-        products = _ops.kernel_matmul(pooled[:, rows], pooled[:, later], vectors[:, later], gammas, options)[0]
+        products = _ops.kernel_matmul(pooled[:, rows], pooled[:, later], vectors[:, later], gammas, options)[
+            0
+        ]
         for index, product in enumerate(products):
             product = product.double()
             quadratic[index] += 2 * (product[:, 1:] * own[:, 1:]).sum(0)

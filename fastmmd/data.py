@@ -41,10 +41,14 @@ def load_array(path: str | Path, key: str | None = None, *, prefer: str | None =
     except LookupError as error:
         raise ValueError(error.args[0]) from None
     except pickle.UnpicklingError as error:
-        raise ValueError(f"{path} is damaged, or holds Python objects other than tensors, which are unsafe to load") from error
+        raise ValueError(
+            f"{path} is damaged, or holds Python objects other than tensors, which are unsafe to load"
+        ) from error
     except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = str(error).split(". ")[0].partition("\n")[0]
-        raise ValueError(f"cannot read {path} as an array of numbers: {cause or 'the file is cut short'}") from error
+        raise ValueError(
+            f"cannot read {path} as an array of numbers: {cause or 'the file is cut short'}"
+        ) from error
     return as_tensor(str(path), content).detach()
 
 
@@ -58,7 +62,9 @@ def _choose(path: Path, names: list[str], key: str | None, prefer: str | None) -
     raise LookupError(f"{path} {missing}holds {len(names)} arrays ({listed}); choose one with --key")
 
 
-def as_images(array: Tensor, name: str = "images", *, layout: str | None = None, value_range: str | None = None) -> Tensor:
+def as_images(
+    array: Tensor, name: str = "images", *, layout: str | None = None, value_range: str | None = None
+) -> Tensor:
     """An N×H×W, N×H×W×C or N×C×H×W array as uint8 N×H×W×C with 1 or 3 channels.
 
     `layout` ("nhwc", "nchw") and `value_range` ("unit" for 0 to 1, "signed" for −1 to 1, "byte" for 0 to 255)
@@ -69,17 +75,29 @@ def as_images(array: Tensor, name: str = "images", *, layout: str | None = None,
         raise ValueError(f"{name} has shape {shape}, but images are N×H×W, N×H×W×C or N×C×H×W, and not empty")
     if array.ndim == 3:
         if layout is None and (shape[2] in (1, 3, 4)) and min(shape[:2]) > 4:
-            raise ValueError(f"{name} has shape {shape}, which looks like one image; add a first axis, or give --layout")
+            raise ValueError(
+                f"{name} has shape {shape}, which looks like one image; add a first axis, or give --layout"
+            )
         array, layout = array.unsqueeze(3), "nhwc"
-    fitting = [kind for kind, axis in (("nchw", 1), ("nhwc", 3)) if array.shape[axis] in (1, 3, 4) and layout in (None, kind)]
+    fitting = [
+        kind
+        for kind, axis in (("nchw", 1), ("nhwc", 3))
+        if array.shape[axis] in (1, 3, 4) and layout in (None, kind)
+    ]
     if not fitting:
-        raise ValueError(f"{name} has shape {shape}, with no axis of 1, 3 or 4 channels where {layout or 'one'} belongs")
+        raise ValueError(
+            f"{name} has shape {shape}, with no axis of 1, 3 or 4 channels where {layout or 'one'} belongs"
+        )
     if len(fitting) == 2:
-        raise ValueError(f"{name} has shape {shape}, which may be channels-first or -last; give --layout nchw or nhwc")
+        raise ValueError(
+            f"{name} has shape {shape}, which may be channels-first or -last; give --layout nchw or nhwc"
+        )
     array = array.permute(0, 2, 3, 1) if fitting == ["nchw"] else array
     if array.dtype == torch.uint8 and value_range in (None, "byte") and array.shape[3] != 4:
         return array
-    low, high = {"unit": (0, 1), "signed": (-1, 1), "byte": (0, 255)}[value_range or _value_range(array, name)]
+    low, high = {"unit": (0, 1), "signed": (-1, 1), "byte": (0, 255)}[
+        value_range or _value_range(array, name)
+    ]
     images = torch.empty((*array.shape[:3], min(3, array.shape[3])), dtype=torch.uint8)
     for source, target in zip(array.split(256), images.split(256), strict=True):
         check_finite(**{name: (unit := (source.float() - low) / (high - low))})
@@ -143,7 +161,9 @@ def load_images(files: list[Path], size: int | None = None) -> Tensor:
                 image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            pixels = np.asarray(image.convert("RGB") if size is None else ImageOps.fit(image.convert("RGB"), (size, size)))
+            pixels = np.asarray(
+                image.convert("RGB") if size is None else ImageOps.fit(image.convert("RGB"), (size, size))
+            )
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise ValueError(f"cannot read the image {path}: {error}") from error
         if index == 0:

@@ -42,12 +42,23 @@ def mmd2(
 ) -> Tensor:
     """`fastmmd.mmd2` of the shards joined in rank order. Sample weights are sharded like their sets."""
     options = check_options(backend, precision)
-    whole = _gather(group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights)
+    whole = _gather(
+        group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
+    )
     sets, layout = sample_sets(batch_dims, a=whole["a_shard"], b=whole["b_shard"])
     gammas = to_gammas("sigmas", sigmas, sets, options)
-    scales, weights = estimator_weights(sets, layout, unbiased, whole.get("a_weights"), whole.get("b_weights"))
+    scales, weights = estimator_weights(
+        sets, layout, unbiased, whole.get("a_weights"), whole.get("b_weights")
+    )
     total = _shared_pair_sum(
-        group, sets, gammas, scales, options, row_weights=weights, self_pairs=not unbiased, per_sigma=per_sigma
+        group,
+        sets,
+        gammas,
+        scales,
+        options,
+        row_weights=weights,
+        self_pairs=not unbiased,
+        per_sigma=per_sigma,
     )
     return mmd_result(total, layout, unbiased, per_sigma)
 
@@ -74,9 +85,13 @@ def cmmd(
     options = check_options(backend, precision)
     whole = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
     sets, layout = sample_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
-    weighing = pair_weights(sets, layout, whole.get("y"), whole.get("y_gen"), y_sigmas, ridge, weights, options)
+    weighing = pair_weights(
+        sets, layout, whole.get("y"), whole.get("y_gen"), y_sigmas, ridge, weights, options
+    )
     gammas = to_gammas("sigmas", sigmas, sets, options)
-    return layout.restore(_shared_pair_sum(group, sets, gammas, constant_rows(CMMD_SCALES, sets[0]), options, **weighing))
+    return layout.restore(
+        _shared_pair_sum(group, sets, gammas, constant_rows(CMMD_SCALES, sets[0]), options, **weighing)
+    )
 
 
 def rke(
@@ -119,7 +134,9 @@ class _Join(torch.autograd.Function):
     """All shards in one node, so that every rank meets the collectives of the backward pass in one order."""
 
     @staticmethod
-    def forward(ctx: Any, group: Group, axis: int, counts: list[list[int]], *shards: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, group: Group, axis: int, counts: list[list[int]], *shards: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.group, ctx.axis, ctx.counts = group, axis, counts
         joined = []
         for shard, rows in zip(shards, counts, strict=True):
@@ -129,8 +146,12 @@ class _Join(torch.autograd.Function):
             # As bytes, because the transports lack some dtypes.
             as_bytes = [part.view(-1).view(torch.uint8) for part in (padded, *parts)]
             dist.all_gather(as_bytes[1:], as_bytes[0], group=group)
-            joined.append(torch.cat([part.narrow(axis, 0, n) for part, n in zip(parts, rows, strict=True)], axis))
-        ctx.mark_non_differentiable(*(whole for whole, need in zip(joined, ctx.needs_input_grad[3:], strict=True) if not need))
+            joined.append(
+                torch.cat([part.narrow(axis, 0, n) for part, n in zip(parts, rows, strict=True)], axis)
+            )
+        ctx.mark_non_differentiable(
+            *(whole for whole, need in zip(joined, ctx.needs_input_grad[3:], strict=True) if not need)
+        )
         return tuple(joined)
 
     @staticmethod
@@ -147,9 +168,14 @@ class _Join(torch.autograd.Function):
 def _gather(group: Group, axis: int, **named: Array | None) -> dict[str, Tensor]:
     """Join the shards. All ranks see all shapes first, so a mismatch raises everywhere and hangs nowhere."""
     if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError("fastmmd.distributed needs torch.distributed.init_process_group to have been called")
+        raise RuntimeError(
+            "fastmmd.distributed needs torch.distributed.init_process_group to have been called"
+        )
     shards = {name: as_tensor(name, value) for name, value in named.items() if value is not None}
-    facts = {name: (tuple(s.shape), str(s.dtype), s.requires_grad and torch.is_grad_enabled()) for name, s in shards.items()}
+    facts = {
+        name: (tuple(s.shape), str(s.dtype), s.requires_grad and torch.is_grad_enabled())
+        for name, s in shards.items()
+    }
     reports: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(reports, facts, group=group)
     counts = []
@@ -157,9 +183,13 @@ def _gather(group: Group, axis: int, **named: Array | None) -> dict[str, Tensor]
         seen = [report.get(name) for report in reports]
         if not any(seen):
             continue
-        kinds = {fact and (len(fact[0]) > axis, fact[0][:axis], fact[0][axis + 1 :], fact[1]) for fact in seen}
+        kinds = {
+            fact and (len(fact[0]) > axis, fact[0][:axis], fact[0][axis + 1 :], fact[1]) for fact in seen
+        }
         if len(kinds) > 1 or len(seen[0][0]) <= axis:
-            raise ValueError(f"the shards of {name} may differ only in their rows, got {[f and f[:2] for f in seen]}")
+            raise ValueError(
+                f"the shards of {name} may differ only in their rows, got {[f and f[:2] for f in seen]}"
+            )
         counts.append([shape[axis] for shape, _, _ in seen])
         if any(learns for _, _, learns in seen) and not shards[name].requires_grad:
             shards[name] = shards[name].detach().requires_grad_()  # The other ranks need this one's pairs.
@@ -204,8 +234,17 @@ def _shared_pair_sum(
     per_sigma: bool = False,
 ) -> Tensor:
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
-    linked = (*sets, gammas, scales, *(row_weights or ()), *(own_dense or ()), *(() if dense is None else (dense,)))
-    part = gammas.new_zeros(len(gammas), gammas.shape[1] if per_sigma else 1) + sum(t[:0].sum() for t in linked)
+    linked = (
+        *sets,
+        gammas,
+        scales,
+        *(row_weights or ()),
+        *(own_dense or ()),
+        *(() if dense is None else (dense,)),
+    )
+    part = gammas.new_zeros(len(gammas), gammas.shape[1] if per_sigma else 1) + sum(
+        t[:0].sum() for t in linked
+    )
     sizes = [rows.shape[1] for rows in sets]
     for block, rows, columns in _share_of_tiles(sizes, dist.get_rank(group), dist.get_world_size(group)):
         left, right = BLOCK_SIDES[block]

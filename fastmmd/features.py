@@ -30,10 +30,14 @@ class Extractor:
     Network features are cached by the images' content under `FASTMMD_CACHE` (default `~/.cache/fastmmd`).
     """
 
-    def __init__(self, name: str, *, model: str | None = None, device: str | None = None, logits: bool = False) -> None:
+    def __init__(
+        self, name: str, *, model: str | None = None, device: str | None = None, logits: bool = False
+    ) -> None:
         if name not in ("pixels", "dinov2", "inception"):
             if name != DINOV2 and not Path(name).is_dir():
-                raise ValueError(f"features must be pixels, dinov2, inception or a DINOv2 folder, got {name!r}")
+                raise ValueError(
+                    f"features must be pixels, dinov2, inception or a DINOv2 folder, got {name!r}"
+                )
             name, model = "dinov2", name
         self.name = name
         self._source = (model or DINOV2) if name == "dinov2" else name + "+logits" * logits
@@ -50,7 +54,9 @@ class Extractor:
         network, rows = self._network, []
         with torch.no_grad():
             for batch in tqdm(images.split(BATCH), desc=self.name, leave=False, delay=1, unit_scale=BATCH):
-                rows.append(network(batch.to(self._device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)).float().cpu())
+                rows.append(
+                    network(batch.to(self._device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)).float().cpu()
+                )
         features = torch.cat(rows)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs time only.
             cached.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +70,10 @@ class Extractor:
             digest.update(f"{file.resolve()} {file.stat().st_mtime_ns}".encode())
         for batch in images.split(1024):
             digest.update(batch.contiguous().numpy().data)
-        return Path(os.environ.get("FASTMMD_CACHE") or Path.home() / ".cache" / "fastmmd") / f"{digest.hexdigest()}.npy"
+        return (
+            Path(os.environ.get("FASTMMD_CACHE") or Path.home() / ".cache" / "fastmmd")
+            / f"{digest.hexdigest()}.npy"
+        )
 
     @cached_property
     def _network(self) -> Callable[[Tensor], Tensor]:
@@ -80,7 +89,9 @@ class Extractor:
 
         disable_progress_bar()
         model = Dinov2Model.from_pretrained(self._source, use_safetensors=True).to(self._device).eval()
-        mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=self._device)[..., None, None]
+        mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=self._device)[
+            ..., None, None
+        ]
 
         def features(images: Tensor) -> Tensor:
             scaled = interpolate(images / 255, (224, 224), mode="bicubic", antialias=True).clamp(0, 1)
@@ -92,5 +103,7 @@ class Extractor:
         from torch_fidelity import utils
 
         layers = ["2048", "logits_unbiased"] if self._source.endswith("+logits") else ["2048"]
-        model = utils.create_feature_extractor("inception-v3-compat", layers, cuda=False, verbose=False).to(self._device)
+        model = utils.create_feature_extractor("inception-v3-compat", layers, cuda=False, verbose=False).to(
+            self._device
+        )
         return lambda images: torch.cat(model(images), 1)

@@ -17,7 +17,9 @@ try:
     from torchmetrics import Metric
     from torchmetrics.utilities import dim_zero_cat
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError('fastmmd.metrics needs torchmetrics: pip install ".[metrics]" in the checkout') from error
+    raise ModuleNotFoundError(
+        'fastmmd.metrics needs torchmetrics: pip install ".[metrics]" in the checkout'
+    ) from error
 
 __all__ = ["MMD", "ModeCount"]
 
@@ -58,7 +60,9 @@ class MMD(Metric):
     ) -> None:
         super().__init__(**metric_options)
         self.sigmas, self.unbiased, self._options = sigmas, unbiased, check_options(backend, precision)
-        self.register_buffer("reference", None if reference is None else _kept("reference", reference), persistent=False)
+        self.register_buffer(
+            "reference", None if reference is None else _kept("reference", reference), persistent=False
+        )
         self._reference_terms: tuple[Tensor, Tensor] | None = None
         self.add_state("a", default=[], dist_reduce_fx="cat")
         if reference is None:
@@ -75,13 +79,23 @@ class MMD(Metric):
         a, options, unbiased = _joined("a", self.a), self._options, self.unbiased
         if self.reference is None:
             b = _joined("b", self.b)
-            return _mmd.mmd2(a, b, sigmas=self.sigmas, unbiased=unbiased, backend=options.backend, precision=options.precision)
+            return _mmd.mmd2(
+                a,
+                b,
+                sigmas=self.sigmas,
+                unbiased=unbiased,
+                backend=options.backend,
+                precision=options.precision,
+            )
         sets, layout = sample_sets(0, a=a, reference=self.reference)
         a, reference = sets
 
         def term(left: Tensor, right: Tensor | None, gammas: Tensor, pairs: float) -> Tensor:
             ones = constant_rows((1.0, 1.0, 1.0), left)
-            return _ops.pair_sum(left, right, gammas, ones, options, cross_only=True, self_pairs=not unbiased) / pairs
+            return (
+                _ops.pair_sum(left, right, gammas, ones, options, cross_only=True, self_pairs=not unbiased)
+                / pairs
+            )
 
         if self._reference_terms is None:
             gammas = to_gammas("sigmas", self.sigmas, [reference], options)
@@ -101,7 +115,9 @@ class ModeCount(Metric):
     full_state_update = False
     rows: list[Tensor]
 
-    def __init__(self, *, sigma: Sigmas, backend: str = "auto", precision: str = "float32", **metric_options: Any) -> None:
+    def __init__(
+        self, *, sigma: Sigmas, backend: str = "auto", precision: str = "float32", **metric_options: Any
+    ) -> None:
         super().__init__(**metric_options)
         self.sigma, self._options = sigma, check_options(backend, precision)
         self.add_state("rows", default=[], dist_reduce_fx="cat")
@@ -112,4 +128,6 @@ class ModeCount(Metric):
     @torch.no_grad()
     def compute(self) -> Tensor:
         backend, precision = self._options
-        return _diversity.mode_count(_joined("a", self.rows), sigma=self.sigma, backend=backend, precision=precision)
+        return _diversity.mode_count(
+            _joined("a", self.rows), sigma=self.sigma, backend=backend, precision=precision
+        )

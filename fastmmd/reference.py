@@ -55,10 +55,13 @@ def _condition_gram(y: Tensor, other: Tensor, y_sigmas: Widths) -> Tensor:
 def _sandwich(y: Tensor, other: Tensor, y_sigmas: Widths, ridge: float) -> Tensor:
     """(K + λI)⁻¹ K_yy′ (K′ + λI)⁻¹."""
     left, right = (
-        _condition_gram(rows, rows, y_sigmas) + ridge * torch.eye(len(rows), dtype=torch.float64, device=y.device)
+        _condition_gram(rows, rows, y_sigmas)
+        + ridge * torch.eye(len(rows), dtype=torch.float64, device=y.device)
         for rows in (y, other)
     )
-    return torch.linalg.solve(right, torch.linalg.solve(left, _condition_gram(y, other, y_sigmas)), left=False)
+    return torch.linalg.solve(
+        right, torch.linalg.solve(left, _condition_gram(y, other, y_sigmas)), left=False
+    )
 
 
 def cmmd_weights(y: Tensor, *, y_sigmas: Widths = 1.0, ridge: float = 0.01) -> Tensor:
@@ -77,7 +80,9 @@ def cmmd(
     ridge: float = 0.01,
 ) -> Tensor:
     def term(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> Tensor:
-        return (_sandwich(left[1], right[1], y_sigmas, ridge) * rbf_gram(left[0], right[0], sigmas=sigmas)).sum()
+        return (
+            _sandwich(left[1], right[1], y_sigmas, ridge) * rbf_gram(left[0], right[0], sigmas=sigmas)
+        ).sum()
 
     y = y.double() if y.is_floating_point() else y
     y_gen = y if y_gen is None else y_gen.to(y.dtype)

@@ -65,9 +65,13 @@ distances_op.register_autograd(_distances_backward, setup_context=_save_sets)
 
 
 @torch.library.custom_op("fastmmd::kernel_matmul", mutates_args=())
-def kernel_matmul_op(a: Tensor, b: Tensor, vectors: Tensor, gammas: Tensor, backend: str, precision: str) -> Tensor:
+def kernel_matmul_op(
+    a: Tensor, b: Tensor, vectors: Tensor, gammas: Tensor, backend: str, precision: str
+) -> Tensor:
     a, b, vectors, gammas = (tensor.contiguous() for tensor in (a, b, vectors, gammas))
-    return _dispatch.run(backend, a.device, lambda chosen: chosen.kernel_matmul(a, b, vectors, gammas, precision))
+    return _dispatch.run(
+        backend, a.device, lambda chosen: chosen.kernel_matmul(a, b, vectors, gammas, precision)
+    )
 
 
 @kernel_matmul_op.register_fake

@@ -84,7 +84,9 @@ def pair_sum_op(
         blocks=_blocks(b, cross_only),
         row_weights=weights(a_weights, b_weights),
         dense=None if dense is None else (*(weights(dense_aa, dense_bb) or (dense, dense)), dense),
-        groups=None if a_groups is None or b_groups is None else (a_groups.contiguous(), b_groups.contiguous()),
+        groups=None
+        if a_groups is None or b_groups is None
+        else (a_groups.contiguous(), b_groups.contiguous()),
         mix=mix,
         self_pairs=self_pairs,
         per_sigma=per_sigma,
@@ -147,7 +149,9 @@ def _backward(ctx: Any, upstream: Tensor | None, *_: None) -> Gradients:
         gradients[3] = (sums * upstream.unsqueeze(1)).sum(2)
     if needs[4] or needs[5]:
         mix = upstream.expand_as(gammas)
-        both = _row_weight_gradients(sets, (a_weights, b_weights), gammas, scales, mix, blocks, self_pairs, how)
+        both = _row_weight_gradients(
+            sets, (a_weights, b_weights), gammas, scales, mix, blocks, self_pairs, how
+        )
         gradients[4:6] = both[0].to(a_weights.dtype), both[1].to(b_weights.dtype)
     if any(needs[6:9]):
         grams = {}
@@ -175,7 +179,9 @@ def _row_weight_gradients(
     for block in blocks:
         for own, other in dict.fromkeys([BLOCK_SIDES[block], BLOCK_SIDES[block][::-1]]):
             vector = weights[other].double()
-            products = matrices.kernel_matmul_op(sets[own], sets[other], vector.unsqueeze(2), gammas, *how)[..., 0]
+            products = matrices.kernel_matmul_op(sets[own], sets[other], vector.unsqueeze(2), gammas, *how)[
+                ..., 0
+            ]
             if block != AB:
                 products = 2 * (products if self_pairs else products - vector.unsqueeze(1))
             gradients[own] = gradients[own] + scales[:, block, None] * (products * mix.unsqueeze(2)).sum(1)
@@ -186,13 +192,20 @@ pair_sum_op.register_autograd(_backward, setup_context=_save)
 
 
 def gram_gradients(
-    a: Tensor, b: Tensor | None, gammas: Tensor, upstream: Tensor, needs: tuple[bool, ...], how: tuple[str, str]
+    a: Tensor,
+    b: Tensor | None,
+    gammas: Tensor,
+    upstream: Tensor,
+    needs: tuple[bool, ...],
+    how: tuple[str, str],
 ) -> Gradients:
     """Gradients in a, b and gammas of Σ upstream ∘ K, which is a pair sum with dense weights."""
     weighing = (gammas, gammas.new_ones(a.shape[0], 3), None, None, upstream, *[None] * 5)
     grad_a = grad_b = grad_gammas = None
     if needs[0] or needs[1]:
-        _, _, grad_a, grad_b = pair_sum_op(a, b, *weighing, True, True, False, False, needs[0], needs[1], *how)
+        _, _, grad_a, grad_b = pair_sum_op(
+            a, b, *weighing, True, True, False, False, needs[0], needs[1], *how
+        )
     if needs[2]:
         grad_gammas = -pair_sum_op(a, b, *weighing, True, True, True, True, False, False, *how)[0]
     return grad_a if needs[0] else None, grad_b if needs[1] else None, grad_gammas

@@ -68,7 +68,10 @@ class Float32PairSum:
             if self.task.wanted[side]:
                 own, other = self.ranges[side], self.ranges[1 - side]
                 for block, columns, factor in ((side, own, -4.0), (AB, other, -2.0)):
-                    piece, weight = coefficients[own, columns].mul_(factor * self.scales[block]), weights[block]
+                    piece, weight = (
+                        coefficients[own, columns].mul_(factor * self.scales[block]),
+                        weights[block],
+                    )
                     if weight is not None:
                         piece.mul_(weight.T if side else weight)
                 self._push(side, own, everything, coefficients[own], 1.0, signed=True)
@@ -81,7 +84,9 @@ class Float32PairSum:
         factor = self.scales[block] * (-2.0 if block == AB else -4.0)
         differentiate = self.task.wanted[left] or self.task.wanted[right]
         for rows, columns in tile_pairs(row_spans, column_spans, block != AB):
-            weights = self.task.weights(block, self.problem, self._local(left, rows), self._local(right, columns))
+            weights = self.task.weights(
+                block, self.problem, self._local(left, rows), self._local(right, columns)
+            )
             outputs, coefficients = self._evaluate(self.rows.tile(rows, columns), differentiate)
             copies = 2 if block != AB and rows != columns else 1
             for index, values in outputs:
@@ -96,7 +101,9 @@ class Float32PairSum:
             if self.task.wanted[right] and rows != columns:
                 self._push(right, columns, rows, coefficients.T, factor, signed)
 
-    def _evaluate(self, tile: Tile, differentiate: bool = True) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
+    def _evaluate(
+        self, tile: Tile, differentiate: bool = True
+    ) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
         """The kernel values of each output, and Σ γ k if a gradient is wanted."""
         task = self.task
         differentiate = differentiate and any(task.wanted)
@@ -112,7 +119,9 @@ class Float32PairSum:
                 total = accumulate(total, values)
         return outputs if total is None else [(0, total)], coefficients
 
-    def _push(self, side: int, rows: slice, columns: slice, tile: Tensor, factor: float, signed: bool) -> None:
+    def _push(
+        self, side: int, rows: slice, columns: slice, tile: Tensor, factor: float, signed: bool
+    ) -> None:
         gradient = self.gradients[side]
         if gradient is None:
             gradient = self.gradients[side] = torch.zeros_like(self.rows.centred[self.ranges[side]])

@@ -18,7 +18,9 @@ def coefficient_tile(
 ) -> tl.tensor:  # fmt: skip
     slope = tl.zeros_like(distances)
     for sigma in range(sigmas):
-        slope += (factor * tl.load(slopes_ptr + sigma)).to(slope.dtype) * gaussian(distances, tl.load(gammas_ptr + sigma))
+        slope += (factor * tl.load(slopes_ptr + sigma)).to(slope.dtype) * gaussian(
+            distances, tl.load(gammas_ptr + sigma)
+        )
     return slope * weights.to(slope.dtype)
 
 
@@ -47,7 +49,9 @@ def direct_gradient_kernel(
             near_rows, far_rows = clamped_rows(problem, columns, n), clamped_rows(problem, columns, m)
             to_own, to_other = tl.zeros_like(terms), tl.zeros_like(terms)
             if left < within:
-                distances = direct_distances(own_ptr, own_ptr, own_rows, near_rows, features, 0, features, FEATURES, DTYPE)
+                distances = direct_distances(
+                    own_ptr, own_ptr, own_rows, near_rows, features, 0, features, FEATURES, DTYPE
+                )
                 weights = pair_weights(
                     own_weights_ptr, own_weights_ptr, own_groups_ptr, own_groups_ptr, own_dense_ptr, kind,
                     problem, rows[:, None], columns[None, :], n, n, 1, 0, 0,
@@ -56,7 +60,9 @@ def direct_gradient_kernel(
                 to_own = coefficient_tile(distances, weights, factor, gammas_ptr, slopes_ptr, sigmas)
                 terms += to_own * distances * to_own
             if left < across:
-                distances = direct_distances(own_ptr, other_ptr, own_rows, far_rows, features, 0, features, FEATURES, DTYPE)
+                distances = direct_distances(
+                    own_ptr, other_ptr, own_rows, far_rows, features, 0, features, FEATURES, DTYPE
+                )
                 weights = pair_weights(
                     own_weights_ptr, other_weights_ptr, own_groups_ptr, other_groups_ptr, cross_dense_ptr, kind,
                     problem, rows[:, None], columns[None, :], n, m, 0, side, 0,
@@ -67,12 +73,16 @@ def direct_gradient_kernel(
             for first in range(0, features, FEATURES):
                 kept = first + tl.arange(0, FEATURES)
                 feature = kept[None, None, :]
-                own = tl.load(own_ptr + own_rows[:, None, None] * features + feature, feature < features, 0.0).to(DTYPE)
+                own = tl.load(
+                    own_ptr + own_rows[:, None, None] * features + feature, feature < features, 0.0
+                ).to(DTYPE)
                 both = pulls(own_ptr, near_rows, own, to_own, feature, features)
                 both += pulls(other_ptr, far_rows, own, to_other, feature, features)
                 place = own_rows[:, None] * features + kept[None, :]
                 inside = (rows[:, None] < n) & (kept[None, :] < features)
-                total = tl.sum(both, 1).to(tl.float64) + tl.load(running_ptr + place, inside & (left > 0), 0.0)
+                total = tl.sum(both, 1).to(tl.float64) + tl.load(
+                    running_ptr + place, inside & (left > 0), 0.0
+                )
                 tl.debug_barrier()  # Several threads may hold one element: all read it before one writes it.
                 if left + COLUMNS < width:
                     tl.store(running_ptr + place, total, inside)

@@ -82,11 +82,15 @@ def distance_tile(
         pending = tl.where(tl.min(trusted.to(tl.int32), 1) == 0, rows, n)
         row = tl.min(pending, 0)
         while row < n:  # Near pairs are rare in most data, so they are redone a row at a time.
-            exact = row_distances(a_ptr + clamped_rows(problem, row, n) * features, b_ptr, b_rows, features, FEATURES)
+            exact = row_distances(
+                a_ptr + clamped_rows(problem, row, n) * features, b_ptr, b_rows, features, FEATURES
+            )
             distances = tl.where(rows[:, None] == row, exact[None, :], distances)
             row = tl.min(tl.where(pending > row, pending, n), 0)
     else:
-        distances = direct_distances(a_ptr, b_ptr, a_rows, b_rows, features, 0, features, FEATURES, a_ptr.dtype.element_ty)
+        distances = direct_distances(
+            a_ptr, b_ptr, a_rows, b_rows, features, 0, features, FEATURES, a_ptr.dtype.element_ty
+        )
     return distances
 
 
@@ -116,7 +120,12 @@ def gaussian(distances: tl.tensor, gamma: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pulls(
-    ptr: tl.tensor, rows: tl.tensor, own: tl.tensor, coefficients: tl.tensor, feature: tl.tensor, features: tl.tensor
+    ptr: tl.tensor,
+    rows: tl.tensor,
+    own: tl.tensor,
+    coefficients: tl.tensor,
+    feature: tl.tensor,
+    features: tl.tensor,
 ) -> tl.tensor:
     """C_ij (z_i − z_j) as (rows, columns, features), given `own` = z_i and the row numbers of z_j."""
     other = tl.load(ptr + rows[None, :, None] * features + feature, feature < features, 0.0)

@@ -74,7 +74,13 @@ def pair_terms_kernel(
     right_weights_ptr, right_groups_ptr, width, left = b_weights_ptr, b_groups_ptr, m, n
     dense_ptr = ab_ptr
     if block == 0:
-        right_weights_ptr, right_groups_ptr, width, left, dense_ptr = a_weights_ptr, a_groups_ptr, n, n * 0, aa_ptr
+        right_weights_ptr, right_groups_ptr, width, left, dense_ptr = (
+            a_weights_ptr,
+            a_groups_ptr,
+            n,
+            n * 0,
+            aa_ptr,
+        )
     if block == 1:
         left_weights_ptr, left_groups_ptr, height, top, dense_ptr = b_weights_ptr, b_groups_ptr, m, n, bb_ptr
     pairs = chunk * COLUMNS + tl.arange(0, COLUMNS)
@@ -84,7 +90,9 @@ def pair_terms_kernel(
     stored = tl.where(symmetric & (columns < rows), columns * side + rows, pairs)
     split = tl.arange(0, MOST_SPLITS)[:, None]
     place = (plane.to(tl.int64) * splits + split) * side * side + stored[None, :]
-    distances = tl.sum(tl.load(partials_ptr + place, (split < splits) & inside[None, :], 0.0).to(tl.float64), 0)
+    distances = tl.sum(
+        tl.load(partials_ptr + place, (split < splits) & inside[None, :], 0.0).to(tl.float64), 0
+    )
     weights = pair_weights(
         left_weights_ptr, right_weights_ptr, left_groups_ptr, right_groups_ptr, dense_ptr, kind,
         problem, rows, columns, height, width, symmetric, 0, self_pairs,
@@ -123,7 +131,9 @@ def pooled_gradient_kernel(
     kept = tl.program_id(0) % slices * FEATURES + tl.arange(0, FEATURES)
     feature, own_rows = kept[None, None, :], clamped_rows(problem, rows, count)
     own = tl.load(own_ptr + own_rows[:, None, None] * features + feature, feature < features, 0.0)
-    coefficients_ptr += (problem.to(tl.int64) * (n + m) + top + tl.minimum(rows, count - 1))[:, None] * (n + m)
+    coefficients_ptr += (problem.to(tl.int64) * (n + m) + top + tl.minimum(rows, count - 1))[:, None] * (
+        n + m
+    )
     total = tl.zeros((ROWS, COLUMNS, FEATURES), own.dtype)
     for first in range(0, tl.maximum(n, m), COLUMNS):
         # a_j and b_j go together: when the sets are close, their pulls cancel before they meet the total.
@@ -166,7 +176,9 @@ def pair_sum(task: PairSum) -> PairSumResult:
     chunks = ceil_div(side * side, config.tiles.columns)
     allocate = torch.empty if blocks == 3 else torch.zeros
     sums = allocate(problems, 3, chunks, task.outputs, dtype=torch.float64, device=a.device)
-    coefficients = allocate(problems, n + m, n + m, dtype=a.dtype, device=a.device) if differentiate else partials
+    coefficients = (
+        allocate(problems, n + m, n + m, dtype=a.dtype, device=a.device) if differentiate else partials
+    )
     weights = weights_of(task)
     launch(
         pair_terms_kernel, config, problems * blocks * chunks,
@@ -176,15 +188,36 @@ def pair_sum(task: PairSum) -> PairSumResult:
     )  # fmt: skip
 
     config = configure("pooled_gradient", variant, a.device)
-    gradients = [torch.empty_like(rows) if wanted else None for rows, wanted in zip(task.sets, task.wanted, strict=True)]
+    gradients = [
+        torch.empty_like(rows) if wanted else None
+        for rows, wanted in zip(task.sets, task.wanted, strict=True)
+    ]
     for own, gradient, top in zip(task.sets, gradients, (0, n), strict=True):
         if gradient is not None:
             count = own.shape[1]
-            programs = problems * ceil_div(count, config.tiles.rows) * ceil_div(features, config.tiles.features)
-            launch(pooled_gradient_kernel, config, programs, own, a, b, coefficients, gradient, n, m, count, top, features)
+            programs = (
+                problems * ceil_div(count, config.tiles.rows) * ceil_div(features, config.tiles.features)
+            )
+            launch(
+                pooled_gradient_kernel,
+                config,
+                programs,
+                own,
+                a,
+                b,
+                coefficients,
+                gradient,
+                n,
+                m,
+                count,
+                top,
+                features,
+            )
     return PairSumResult(sums.sum(2), gradients)
 
 
 def _in_float64(task: PairSum) -> PairSum:
     held = {name: getattr(task, name) for name in ("sets", "row_weights", "dense")}
-    return dataclasses.replace(task, **{name: group and tuple(t.double() for t in group) for name, group in held.items()})
+    return dataclasses.replace(
+        task, **{name: group and tuple(t.double() for t in group) for name, group in held.items()}
+    )

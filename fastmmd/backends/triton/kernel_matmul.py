@@ -32,7 +32,9 @@ def kernel_matmul_kernel(
             targets = clamped_rows(problem * sigmas + sigma, rows, n)[:, None] * vectors
             for first in range(0, vectors, ROWS):
                 vector = first + tl.arange(0, ROWS)[None, :]
-                right = tl.load(vectors_ptr + sources + vector, (columns[:, None] < m) & (vector < vectors), 0.0)
+                right = tl.load(
+                    vectors_ptr + sources + vector, (columns[:, None] < m) & (vector < vectors), 0.0
+                )
                 if values.dtype == tl.float64:
                     product = tl.sum(values[:, :, None] * right[None, :, :], 1)
                 else:

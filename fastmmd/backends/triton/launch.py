@@ -55,5 +55,7 @@ def launch(kernel: Any, config: Config, programs: int, *arguments: Any, **consta
     run(kernel, config, programs, arguments, constants)
 
 
-def run(kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
+def run(
+    kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
+) -> None:
     kernel[(programs,)](*arguments, **constants, num_warps=config.tiles.warps, num_stages=config.tiles.stages)

@@ -59,7 +59,9 @@ def tile_sums_kernel(
         copies = tl.where(mirrored, 2.0, 1.0)
 
         tiles = panel_side // ROWS
-        sums_ptr += ((problem.to(tl.int64) * tiles + tile_row) * tiles + tile_column) * tl.where(per_sigma != 0, sigmas, 1)
+        sums_ptr += ((problem.to(tl.int64) * tiles + tile_row) * tiles + tile_column) * tl.where(
+            per_sigma != 0, sigmas, 1
+        )
         mixture, slope = tl.zeros_like(distances), tl.zeros_like(distances)
         for sigma in range(sigmas):
             values = gaussian(distances, tl.load(gammas_ptr + problem * sigmas + sigma))
@@ -142,4 +144,6 @@ def _sweep_panels(task: PairSum, variant: str) -> tuple[Tensor, dict[int, tuple[
                 builders[left].add(panel, rows, sets[right], columns, factors, transposed=False)
             if right in builders and (block == AB or rows != columns):
                 builders[right].add(panel, columns, sets[left], rows, factors, transposed=True)
-    return sums.sum(2).transpose(0, 1).contiguous(), {side: builder.finish() for side, builder in builders.items()}
+    return sums.sum(2).transpose(0, 1).contiguous(), {
+        side: builder.finish() for side, builder in builders.items()
+    }

@@ -71,7 +71,9 @@ class PanelGradient:
         self.gradient = own.centred.new_zeros(problems, self.splits, count, features)
         self.mass = own.centred.new_zeros(problems, self.splits, count)
 
-    def add(self, panel: Tensor, rows: slice, other: Rows, columns: slice, factors: Tensor, transposed: bool) -> None:
+    def add(
+        self, panel: Tensor, rows: slice, other: Rows, columns: slice, factors: Tensor, transposed: bool
+    ) -> None:
         problems, count, features = self.own.centred.shape
         height, width = rows.stop - rows.start, columns.stop - columns.start
         launch(

@@ -24,7 +24,9 @@ class Weights(NamedTuple):
 def weights_of(task: PairSum) -> Weights:
     a, labels = task.sets[0], task.gammas.view(torch.int64)
     kind = DENSE if task.dense else GROUPED if task.groups else ROW_WEIGHTS if task.row_weights else UNIFORM
-    return Weights(kind.value, task.row_weights or (a, a), task.groups or (labels, labels), task.dense or (a, a, a))
+    return Weights(
+        kind.value, task.row_weights or (a, a), task.groups or (labels, labels), task.dense or (a, a, a)
+    )
 
 
 @triton.jit
@@ -48,5 +50,7 @@ def pair_weights(
     elif kind != UNIFORM:
         weights *= tl.load(row_weights_ptr + a_rows) * tl.load(column_weights_ptr + b_rows)
         if kind == GROUPED:
-            weights = tl.where(tl.load(row_groups_ptr + a_rows) == tl.load(column_groups_ptr + b_rows), weights, 0.0)
+            weights = tl.where(
+                tl.load(row_groups_ptr + a_rows) == tl.load(column_groups_ptr + b_rows), weights, 0.0
+            )
     return weights

@@ -1,0 +1,132 @@
+"""The command line."""
+
+import argparse
+import sys
+import typing
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from . import Config, evaluate, interpolate, sample, train
+from ._config import DATASETS, FIELDS, flag
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    for name, field in list(FIELDS.items())[1:]:
+        default = field.metadata["default"]
+        options: dict[str, Any] = {
+            "help": field.metadata["help"] + ("" if default is None else f" (default: {default})")
+        }
+        if field.type is bool:
+            options["action"] = argparse.BooleanOptionalAction
+        elif typing.get_origin(field.type) is tuple:
+            options |= {"type": typing.get_args(field.type)[0], "nargs": "+", "metavar": "N"}
+        elif field.type in (int, float):
+            options |= {"type": field.type, "metavar": "N"}
+        else:
+            options["choices"] = field.metadata.get("choices")
+        parser.add_argument(flag(name), **options)
+    parser.add_argument(
+        "--resume", action="store_true", help="go on from the checkpoint; settings come from the run"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="python -m fastmmd_train", description="Train and use a GMMN-DP image generator.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for dataset in DATASETS:
+        _add_settings(
+            commands.add_parser(
+                dataset, help="train on your own images" if dataset == "images" else f"train on {dataset}"
+            )
+        )
+
+    def on_run(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+        )
+        command.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+        command.add_argument("--seed", type=int)
+        command.add_argument("--device")
+        return command
+
+    command = on_run("sample", "draw images from a run")
+    command.add_argument("--count", type=int, help="default: 64")
+    command.add_argument(
+        "--bandwidth", type=float, help="h of the KDE over the training codes (default: the run's)"
+    )
+    command.add_argument("--label", help="a class of a run with --partition labels or kmeans")
+    command.add_argument("--out", type=Path, help="FILE.png, FILE.npz or a folder (default: RUN/sample.png)")
+    command = on_run(
+        "interpolate", "four sweeps of one code dimension over [-3, 3], and four paths between codes"
+    )
+    command.add_argument("--dimension", type=int, help="default: the four that change the image most")
+    command.add_argument("--frames", type=int, help="default: 10")
+    command.add_argument(
+        "--out", type=Path, help="FILE.png, FILE.npz or a folder (default: RUN/interpolation.png)"
+    )
+    command = on_run("evaluate", "score a run against held-out images")
+    command.add_argument(
+        "--count", type=int, help="samples for each row (default: 1,000 on CPU, 10,000 on CUDA)"
+    )
+    command.add_argument("--bandwidths", type=float, nargs="+", help="default: 0 0.08 0.15 0.3")
+    command.add_argument("--features", nargs="+", help="of pixels, dinov2 and inception (default: all)")
+    command.add_argument("--model", help="the name or folder of the DINOv2 model")
+    command.add_argument("--data", help="the training data, if they have moved")
+    command.add_argument("--held-out", help="real images to score against, in place of the run's")
+    return parser
+
+
+def _run(command: str, options: dict[str, Any]) -> None:
+    if command in DATASETS:
+        switches = {name: options.pop(name) for name in ("resume", "overwrite")}
+        train(Config(dataset=command, **options), **switches)
+        return
+    from ._pictures import save_images
+
+    run = options.pop("run")
+    if command == "evaluate":
+        evaluate(run, **options)
+        out = run / "evaluation.md"
+        print(out.read_text(encoding="utf-8").partition("![")[0])
+    elif command == "sample":
+        out = options.pop("out", run / "sample.png")
+        save_images(out, sample(run, **options))
+    else:
+        out = options.pop("out", run / "interpolation.png")
+        rows = interpolate(run, **options)
+        save_images(out, rows.flatten(0, 1), rows.shape[1])
+    print(f"wrote {out}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = vars(_parser().parse_args(argv))
+    try:
+        _run(options.pop("command"), options)
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f'error: {error.name} is missing; install the train extra: pip install ".[train]" in the fastmmd checkout'
+        )
+    except torch.OutOfMemoryError:
+        sys.exit(
+            "error: the device is out of memory; try a smaller --preset or --batch-size, or --no-resident"
+        )
+    except (ValueError, OSError, FloatingPointError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt as stop:
+        print(
+            f"{stop.args[0] if stop.args else 'stopped'}; a training run goes on with --resume",
+            file=sys.stderr,
+        )
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

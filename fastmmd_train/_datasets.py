@@ -1,0 +1,184 @@
+"""Finds the images, keeps them as uint8 N×H×W×C, and sets some aside for evaluation."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from torch import Tensor
+
+from fastmmd.data import as_images, image_files, load_array, load_images
+
+from ._config import LARGEST_SIDE, Config
+
+DOWNLOADS = Path("data")
+TORCHVISION = {"mnist": ("MNIST", "MNIST"), "cifar10": ("CIFAR10", "cifar-10-batches-py")}
+CELEBA_FOLDERS = ("celeba/img_align_celeba", "img_align_celeba")
+FOLDER_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Dataset:
+    images: Tensor
+    held_out: Tensor
+    labels: Tensor | None = None  # indices into `classes`
+    classes: tuple[str, ...] = ()
+
+    def facts(self) -> dict[str, Any]:
+        """What a checkpoint keeps, to sample without the data and to recognise them again."""
+        digest = hashlib.sha256()
+        for part in (*self.images.split(1024), *(() if self.labels is None else (self.labels,))):
+            digest.update(part.contiguous().numpy().data)
+        return {"shape": tuple(self.images.shape), "sha256": digest.hexdigest(), "classes": self.classes}
+
+
+def to_float(images: Tensor) -> Tensor:
+    """uint8 N×H×W×C to N×C×H×W in [−1, 1], still channels-last in memory."""
+    return (images / 127.5).sub_(1).permute(0, 3, 1, 2)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return (
+        ((images.float() + 1) * 127.5)
+        .round_()
+        .clamp_(0, 255)
+        .to(torch.uint8)
+        .permute(0, 2, 3, 1)
+        .contiguous()
+    )
+
+
+def load_dataset(config: Config) -> Dataset:
+    path = None if config.data is None else Path(config.data).expanduser()
+    if path is not None and not path.exists():
+        raise FileNotFoundError(f"--data {path} does not exist")
+    if path is None and config.dataset == "images":
+        raise ValueError("images needs --data: a folder of images, or a .npz or .npy file")
+    if path is None and config.dataset == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return _from_arrays(
+            config, as_images(torch.tensor(digits.images / 16)), torch.tensor(digits.target), None
+        )
+    if path is not None and (path.is_file() or (path / "train.npz").is_file()):
+        return _from_files(config, path)
+    if config.dataset in TORCHVISION:
+        roots = [DOWNLOADS] if path is None else [path, *list(path.resolve().parents)[:2]]
+        marker = TORCHVISION[config.dataset][1]
+        for root in roots:
+            if path is None or (
+                (root / marker).is_dir() and (root == path or marker in path.resolve().parts[-2:])
+            ):
+                return _from_torchvision(config, root, download=path is None)
+    if path is None:
+        path = DOWNLOADS
+        if not (path / CELEBA_FOLDERS[0]).is_dir():
+            _open_torchvision("CelebA", path, True, split="all")
+    if config.dataset == "celeba":
+        path = next((path / folder for folder in CELEBA_FOLDERS if (path / folder).is_dir()), path)
+    return _from_folder(config, path)
+
+
+def read_images(path: Path, config: Config, side: int | None = None) -> Tensor:
+    """An image array or folder, read with the run's settings."""
+    if path.is_dir():
+        return load_images(image_files(path), side)
+    array = load_array(path, config.key, prefer="images")
+    return as_images(array, str(path), layout=config.layout, value_range=config.value_range)
+
+
+def _open_torchvision(name: str, root: Path, download: bool, **options: Any) -> Any:
+    try:
+        return getattr(torchvision.datasets, name)(str(root), download=download, **options)
+    except (OSError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:160]
+        raise OSError(
+            f"could not {'download' if download else 'read'} {name} ({cause})\n"
+            "Supply the files with --data: a torchvision root, a .npz or .npy file, or a folder of images"
+        ) from error
+
+
+def _from_torchvision(config: Config, root: Path, download: bool) -> Dataset:
+    train, test = (
+        _open_torchvision(TORCHVISION[config.dataset][0], root, download, train=t) for t in (True, False)
+    )
+    images, held_out = (as_images(torch.as_tensor(split.data)) for split in (train, test))
+    return _from_arrays(config, images, torch.as_tensor(train.targets), held_out)
+
+
+def _from_files(config: Config, path: Path) -> Dataset:
+    train, test = (path, None) if path.is_file() else (path / "train.npz", path / "test.npz")
+    images, labels = read_images(train, config), None
+    if config.partition == "labels" and train.suffix.lower() != ".npy":
+        labels = load_array(train, "labels").squeeze()
+        if labels.shape != images.shape[:1]:
+            raise ValueError(f"{train} has labels of shape {tuple(labels.shape)} for {len(images)} images")
+    return _from_arrays(
+        config, images, labels, read_images(test, config) if test and test.is_file() else None
+    )
+
+
+def _from_arrays(config: Config, images: Tensor, labels: Tensor | None, held_out: Tensor | None) -> Dataset:
+    side = config.size or (FOLDER_SIDE if config.dataset == "celeba" else None)
+    if side is None and max(images.shape[1:3]) > LARGEST_SIDE:
+        raise ValueError(
+            f"the images are {images.shape[2]}×{images.shape[1]}, past the limit of {LARGEST_SIDE}; give --size"
+        )
+    if held_out is None:
+        places, swapped = _hold_out_swaps(config, len(images))
+        for rows in (images, labels):  # In place: a copy of CelebA would double its 2.5 GB.
+            if rows is not None:
+                rows[places], rows[swapped] = rows[swapped], rows[places]
+        images, held_out = images.tensor_split([len(images) - len(places)])
+    images = images[: config.limit]
+    names = None if labels is None else labels[: len(images)].numpy()
+    return _labelled(config, resized(images, side), resized(held_out, side), names)
+
+
+def _from_folder(config: Config, folder: Path) -> Dataset:
+    files = image_files(folder)
+    places, swapped = _hold_out_swaps(config, len(files))
+    for first, second in zip(places.tolist(), swapped.tolist(), strict=True):
+        files[first], files[second] = files[second], files[first]
+    available = len(files) - len(places)
+    count = min(config.limit or available, available)
+    chosen = [files[index * available // count] for index in range(count)]  # spread over all subfolders
+    names = [file.relative_to(folder).parts[0] for file in chosen if file.parent != folder]
+    side = FOLDER_SIDE if config.dataset == "celeba" else min(FOLDER_SIDE, *load_images(files[:1]).shape[1:3])
+    images = load_images(chosen + files[available:], config.size or side)
+    return _labelled(config, images[:count], images[count:], np.array(names) if len(names) == count else None)
+
+
+def _hold_out_swaps(config: Config, total: int) -> tuple[Tensor, Tensor]:
+    """Pairs of places to swap so that the last rows are an even sample of the set."""
+    count = config.hold_out if config.hold_out is not None else min(total // 10, 2000) if total >= 50 else 0
+    if 2 * count > total:
+        raise ValueError(f"--hold-out {count} is more than half of the {total} images")
+    return torch.arange(count) * (total - count) // max(count, 1), torch.arange(total - count, total)
+
+
+def _labelled(config: Config, images: Tensor, held_out: Tensor, names: np.ndarray | None) -> Dataset:
+    if config.partition != "labels":
+        return Dataset(images, held_out)
+    if names is None:
+        raise ValueError(
+            "--partition labels needs labels: a `labels` array in the archive, or one subfolder for each class"
+        )
+    classes, labels = np.unique(names, return_inverse=True)
+    return Dataset(images, held_out, torch.from_numpy(labels), tuple(str(name) for name in classes))
+
+
+def resized(images: Tensor, side: int | None) -> Tensor:
+    if side is None or images.shape[1:3] == (side, side) or not len(images):
+        return images
+    transform = torchvision.transforms.Compose(
+        [torchvision.transforms.CenterCrop(min(images.shape[1:3])), torchvision.transforms.Resize(side)]
+    )
+    result = images.new_empty(len(images), side, side, images.shape[3])
+    for source, target in zip(images.split(256), result.split(256), strict=True):
+        target.copy_(transform(source.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+    return result

@@ -1,0 +1,193 @@
+"""Scores a run against held-out images, beside yardsticks that show what the numbers mean."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastmmd
+from fastmmd.features import Extractor, ModelUnavailable
+
+from ._datasets import Dataset, load_dataset, read_images, resized
+from ._pictures import save_grid
+from ._run_folder import write_text
+from ._sampling import Sampler
+from ._scores import RRKE_ROWS, inception_scores, nearest, set_scores
+
+BANDWIDTHS = (0.0, 0.08, 0.15, 0.3)
+SPACES = ("pixels", "dinov2", "inception")
+SHOWN = 12
+HEADINGS = {
+    "mode_count": "mode count",
+    "rrke": "RRKE",
+    "mmd2": "MMD²",
+    "frechet": "Fréchet",
+    "inception_score": "Inception Score",
+    "inception_score_std": "±",
+    "fid": "FID",
+    "distance_ratio": "distance ratio",
+    "own_image_share": "nearest is its own image",
+}
+NOVELTY_NOTE = (
+    "The distance ratio is the median pixel distance from a sample to its nearest training image, over that of "
+    "held-out images: 1 is as new as unseen data, and 0 is a copy. Blur lowers it too. The last column is the "
+    "share of samples whose nearest training image is the one that gave them their code: near 1, the model "
+    "reconstructs its training set."
+)
+
+
+def evaluate(
+    folder: Path,
+    *,
+    count: int | None = None,
+    bandwidths: Sequence[float] = BANDWIDTHS,
+    features: Sequence[str] = SPACES,
+    model: str | None = None,
+    data: str | Path | None = None,
+    held_out: str | Path | None = None,
+    seed: int = 0,
+    device: str | None = None,
+) -> dict[str, Any]:
+    sampler = Sampler(folder, device)
+    extractors = [
+        Extractor(name, model=model, device=str(sampler.device), logits=True)
+        for name in dict.fromkeys(("pixels", *features))
+    ]
+    dataset = _dataset(sampler, data, held_out)
+    if count is None:  # Equal sizes keep the training images' row comparable with the others.
+        count = min(10_000 if sampler.device.type == "cuda" else 1000, len(dataset.images))
+    real = dataset.held_out[
+        torch.linspace(0, len(dataset.held_out) - 1, min(max(count, 2), len(dataset.held_out))).long()
+    ]
+    if count < 2 or len(real) < 2:
+        raise ValueError(
+            f"evaluation needs at least 2 samples (--count) and 2 held-out images (--held-out PATH), got {count} and {len(real)}"
+        )
+    rows, sets, sources = _image_sets(sampler, dataset, count, bandwidths, seed)
+    report: dict[str, Any] = {"step": sampler.step, "count": count, "held_out": len(real), "seed": seed}
+    report |= {"sigma": {}, "skipped": {}, "rows": rows}
+
+    for extractor in extractors:
+        try:
+            _score(extractor, report, sets, real, sampler.device)
+        except (ModelUnavailable, ModuleNotFoundError) as error:
+            hint = '; pip install ".[eval]"' if isinstance(error, ModuleNotFoundError) else ""
+            report["skipped"][extractor.name] = f"{error}{hint}"
+
+    baseline = nearest(real.to(sampler.device), dataset.images)[0].median().item()
+    pairs = []
+    for row, images, own in zip(rows, sets, sources, strict=True):
+        if row["source"] == "training images":
+            row["novelty"] = {"distance_ratio": 0.0, "own_image_share": 1.0}  # by definition
+            continue
+        distances, indices = (
+            found[:, 0].cpu() for found in nearest(images.to(sampler.device), dataset.images)
+        )
+        row["novelty"] = {
+            "distance_ratio": distances.median().item() / baseline if baseline else None,
+            "own_image_share": None if own is None else (indices == own).double().mean().item(),
+        }
+        if row["source"] == "generator":
+            pairs += [images[:SHOWN], dataset.images[indices[:SHOWN]]]
+    save_grid(folder / "neighbours.png", torch.cat(pairs), len(pairs[0]))
+    save_grid(
+        folder / "bandwidths.png",
+        torch.cat([images[: len(sets[-1][:SHOWN])] for images in sets]),
+        len(sets[-1][:SHOWN]),
+    )
+    write_text(folder / "evaluation.json", json.dumps(report, indent=2) + "\n")
+    write_text(folder / "evaluation.md", markdown(report))
+    return report
+
+
+def _dataset(sampler: Sampler, data: str | Path | None, held_out: str | Path | None) -> Dataset:
+    config = dataclasses.replace(sampler.config, data=data or sampler.config.data)
+    dataset = load_dataset(config)
+    if dataset.facts() != sampler.facts:
+        raise ValueError(
+            f"the data set in {config.data or config.dataset} is not the one this run trained on; give --data"
+        )
+    if held_out is None:
+        return dataset
+    height, width, channels = sampler.shape
+    side = height if height == width else None
+    images = resized(read_images(Path(held_out), config, side), side)
+    if images.shape[1:3] != (height, width) or images.shape[3] > channels:
+        raise ValueError(
+            f"--held-out has images of shape {tuple(images.shape[1:])}, but the run's are {sampler.shape}"
+        )
+    return dataclasses.replace(dataset, held_out=images.expand(-1, -1, -1, channels))
+
+
+def _image_sets(
+    sampler: Sampler, dataset: Dataset, count: int, bandwidths: Sequence[float], seed: int
+) -> tuple[list[dict[str, Any]], list[Tensor], list[Tensor | None]]:
+    """For each row of the report: its description, its images, and the training images behind them."""
+    config = sampler.config
+    entries: list[tuple[str, float | None, Tensor, Tensor | None]] = []
+    for bandwidth in bandwidths if config.loss == "cmmd" else (None,):  # Plain GMMN has no KDE.
+        codes, noise, own = sampler.draw(count, bandwidth, seed)
+        entries.append(("generator", bandwidth, sampler.render(sampler.generator, codes, noise), own))
+    if sampler.decoder:
+        bandwidth = min(bandwidths, key=lambda h: abs(h - config.bandwidth))
+        codes, _, own = sampler.draw(count, bandwidth, seed)
+        entries.append(
+            (f"{config.partition.upper()} decoder", bandwidth, sampler.render(sampler.decoder, codes), own)
+        )
+    own = (
+        torch.randperm(len(dataset.images), generator=torch.Generator().manual_seed(seed))
+        if own is None
+        else own
+    )
+    entries.append(("training images", None, dataset.images[own[: min(count, len(dataset.images))]], None))
+    rows = [{"source": source, "bandwidth": bandwidth} for source, bandwidth, _, _ in entries]
+    return rows, [entry[2] for entry in entries], [entry[3] for entry in entries]
+
+
+def _score(
+    extractor: Extractor, report: dict[str, Any], sets: list[Tensor], real: Tensor, device: torch.device
+) -> None:
+    reference = extractor(real)
+    if extractor.name != "inception":
+        # At the median itself, every set of images has about three modes.
+        report["sigma"][extractor.name] = sigma = fastmmd.median_sigma(reference).item() / 2
+    for row, images in zip(report["rows"], sets, strict=True):
+        if extractor.name == "inception":
+            row["inception"] = inception_scores(extractor(images), reference)
+        else:
+            row[extractor.name] = set_scores(extractor(images).to(device), reference.to(device), sigma)
+
+
+def table(rows: list[dict[str, Any]], section: str) -> str:
+    keys = list(rows[0][section])
+    lines = [["images", *(HEADINGS.get(key, key) for key in keys)], ["---"] * (len(keys) + 1)]
+    for row in rows:
+        name = row["source"] + ("" if row["bandwidth"] is None else f", h = {row['bandwidth']:g}")
+        lines.append([name, *("–" if value is None else f"{value:.4g}" for value in row[section].values())])
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def markdown(report: dict[str, Any]) -> str:
+    rows = report["rows"]
+    parts = [
+        "# Evaluation",
+        f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out images. "
+        "Scores depend on these counts; the training images show the best that they allow.",
+    ]
+    if report["count"] > RRKE_ROWS:
+        parts.append(f"RRKE is taken on seeded subsets of {RRKE_ROWS:,} rows.")
+    for space in SPACES:
+        if space in report["skipped"]:
+            what = "The Inception Score and FID were" if space == "inception" else f"The {space} scores were"
+            parts += [f"## {space}", f"{what} skipped: {report['skipped'][space]}"]
+        elif space in rows[0]:
+            sigma = f" (σ = {report['sigma'][space]:.4g})" if space in report["sigma"] else ""
+            parts += [f"## {space}{sigma}", table(rows, space)]
+    parts += ["## Novelty", table(rows, "novelty"), NOVELTY_NOTE]
+    parts += ["![One row for each row of the tables](bandwidths.png)"]
+    parts += ["![For each bandwidth, samples above their nearest training images](neighbours.png)"]
+    return "\n\n".join(parts) + "\n"

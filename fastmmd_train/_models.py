@@ -1,0 +1,76 @@
+"""The networks, and the seeds that make every random draw repeatable."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+def seed_for(seed: int, *purpose: str | int) -> int:
+    """Draws are seeded by what they are for, so a resumed run needs no generator state."""
+    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:7], "big")
+
+
+def random_source(seed: int, *purpose: str | int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed_for(seed, *purpose))
+
+
+@contextmanager
+def seeded(seed: int, purpose: str) -> Iterator[None]:
+    """For weight initialisation, which draws from the global generator."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed_for(seed, purpose))
+        yield
+
+
+class Generator(nn.Module):
+    """DCGAN: a projection to at most 4×4, then 4×4 transposed convolutions that double the size."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], shape: Sequence[int]) -> None:
+        super().__init__()
+        self.height, self.width, channels = shape
+        widths = list(widths)
+        while max(shape[:2]) > 4 << max(len(widths), 3):
+            widths.append(max(widths[-1] // 2, 8))
+        self.start = (*(math.ceil(side / 2 ** len(widths)) for side in shape[:2]), widths[0])
+        self.project = nn.Linear(inputs, math.prod(self.start), bias=False)
+        layers: list[nn.Module] = []
+        for wide, narrow in pairwise([*widths, channels]):
+            last = len(layers) == 3 * (len(widths) - 1)
+            layers += [
+                nn.BatchNorm2d(wide),
+                nn.ReLU(inplace=True),
+                nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=last),
+            ]
+        self.layers = nn.Sequential(*layers)
+        self.memory_format = torch.contiguous_format
+
+    def use_channels_last(self) -> None:
+        self.memory_format = torch.channels_last
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        maps = self.project(inputs).unflatten(1, self.start).permute(0, 3, 1, 2)
+        images = self.layers(maps.contiguous(memory_format=self.memory_format))
+        return images[:, :, : self.height, : self.width].float().tanh()
+
+
+def mlp(sizes: Sequence[int]) -> nn.Sequential:
+    layers = [layer for wide, narrow in pairwise(sizes) for layer in (nn.Linear(wide, narrow), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Decoder(nn.Module):
+    """The autoencoder's second half. It is kept as a yardstick for the generator."""
+
+    def __init__(self, code_dim: int, widths: Sequence[int], shape: Sequence[int]) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        self.layers = mlp([code_dim, *reversed(widths), math.prod(shape)])
+
+    def forward(self, codes: Tensor) -> Tensor:
+        return self.layers(codes).tanh().unflatten(1, self.shape).permute(0, 3, 1, 2)

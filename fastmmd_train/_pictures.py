@@ -1,0 +1,67 @@
+"""Grids, curves and image files."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+from torchvision.utils import make_grid
+
+from ._run_folder import replacing
+
+CELL = 64  # Smaller images are enlarged by whole pixels.
+MOST_IN_GRID = 10_000
+
+
+def save_grid(path: Path, images: Tensor, columns: int | None = None) -> None:
+    if len(images) > MOST_IN_GRID:
+        raise ValueError(
+            f"a grid holds up to {MOST_IN_GRID:,} images, got {len(images):,}; write a .npz or a folder"
+        )
+    zoom = max(1, CELL // max(images.shape[1:3]))
+    enlarged = images.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).permute(0, 3, 1, 2)
+    grid = make_grid(enlarged, columns or math.ceil(math.sqrt(len(images))), pad_value=255)
+    with replacing(path) as file:
+        Image.fromarray(grid.permute(1, 2, 0).numpy()).save(
+            file, Image.registered_extensions()[path.suffix.lower()]
+        )
+
+
+def save_images(path: Path, images: Tensor, columns: int | None = None) -> None:
+    """A grid, an archive or a folder of PNG files, by the suffix of `path`."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if suffix in (".png", ".jpg", ".jpeg"):
+        save_grid(path, images, columns)
+    elif suffix == ".npz":
+        with replacing(path) as file:
+            np.savez(file, images=images.numpy())
+    elif suffix[1:].isalpha():
+        raise ValueError(f"--out {path} must end in .png, .jpg or .npz, or be a folder")
+    elif path.is_dir() and any(path.glob("*.png")):
+        raise FileExistsError(
+            f"{path} already holds PNG files, which new samples would mix with; name another folder"
+        )
+    else:
+        path.mkdir(exist_ok=True)
+        for index, image in enumerate(images):
+            Image.fromarray(image.squeeze(2).numpy()).save(path / f"{index:06d}.png")
+
+
+def smoothed(records: list[dict[str, float]]) -> tuple[Tensor, Tensor]:
+    """Steps and losses, averaged down to at most 200 points."""
+    table = torch.tensor([[record["step"], record["loss"]] for record in records])
+    steps, losses = torch.stack([part.mean(0) for part in table.split(math.ceil(len(table) / 200))]).T
+    return steps, losses
+
+
+def plot_losses(path: Path, records: list[dict[str, float]], name: str) -> None:
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    figure.add_subplot(xlabel="step", ylabel=name).plot(
+        *smoothed(records), marker="." if len(records) < 20 else ""
+    )
+    with replacing(path) as file:
+        figure.savefig(file, format="png")

@@ -1,0 +1,102 @@
+"""Images from a run folder, which needs neither its data nor the device that trained it."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._config import pick_device, resumed
+from ._datasets import to_bytes
+from ._models import Decoder, Generator, random_source
+from ._run_folder import load_checkpoint
+
+BATCH = 64
+MOST_BYTES = 8 << 30
+
+
+class Draw(NamedTuple):
+    codes: Tensor
+    noise: Tensor
+    sources: Tensor | None  # the training image behind each code
+
+
+class Sampler:
+    def __init__(self, folder: Path, device: str | None) -> None:
+        self.device, state = pick_device(device), load_checkpoint(folder)
+        self.config, self.facts = resumed(state["config"], {}), state["data"]
+        self.codes, self.labels, self.step = state["codes"], state["labels"], state["step"]
+        self.shape = self.facts["shape"][1:]
+        with torch.device("meta"):  # Nothing is initialised, so the caller's random state is left alone.
+            generator = Generator(self.codes.shape[1] + self.config.noise_dim, self.config.widths, self.shape)
+            decoder = Decoder(self.codes.shape[1], self.config.vae_widths, self.shape)
+        self.generator = self._loaded(generator, state["average"] or state["generator"])
+        self.decoder = state["decoder"] and self._loaded(decoder, state["decoder"])
+
+    def _loaded(self, network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+        network.load_state_dict(weights, assign=True)
+        return network.to(self.device).eval()
+
+    def draw(self, count: int, bandwidth: float | None, seed: int, label: str | int | None = None) -> Draw:
+        """Codes from the KDE. One seed picks the same training codes and offsets at every bandwidth."""
+        bandwidth = self.config.bandwidth if bandwidth is None else bandwidth
+        if not 0 <= bandwidth < math.inf:
+            raise ValueError(f"--bandwidth must be zero or more, and finite, got {bandwidth}")
+        if not 1 <= count <= (most := MOST_BYTES // math.prod(self.shape)):
+            raise ValueError(f"--count must be from 1 to {most:,} (8 GiB of images), got {count}")
+        source, candidates = random_source(seed, "sample"), self._candidates(label)
+        # Without replacement while codes last: repeats would lower every diversity score at small h.
+        rounds = [
+            torch.randperm(len(candidates), generator=source)
+            for _ in range(math.ceil(count / len(candidates)))
+        ]
+        sources = candidates[torch.cat(rounds)[:count]]
+        offsets = torch.randn(count, self.codes.shape[1], generator=source)
+        noise = torch.rand(count, self.config.noise_dim, generator=source)
+        if self.config.loss == "mmd":
+            return Draw(offsets, noise, None)
+        return Draw(self.codes[sources] + bandwidth * offsets, noise, sources)
+
+    def _candidates(self, label: str | int | None) -> Tensor:
+        if label is None:
+            return torch.arange(len(self.codes))
+        if self.labels is None:
+            raise ValueError("--label needs a run trained with --partition labels or kmeans")
+        classes = list(self.facts["classes"]) or [str(index) for index in range(self.codes.shape[1])]
+        if str(label) not in classes:
+            raise ValueError(f"--label {label} is not a class of this run; it has {', '.join(classes[:40])}")
+        return (self.labels == classes.index(str(label))).nonzero()[:, 0]
+
+    @torch.no_grad()
+    def render(self, network: nn.Module, *inputs: Tensor) -> Tensor:
+        return torch.cat(
+            [to_bytes(network(batch.to(self.device))).cpu() for batch in torch.cat(inputs, 1).split(BATCH)]
+        )
+
+    def sample(self, count: int, bandwidth: float | None, seed: int, label: str | int | None) -> Tensor:
+        codes, noise, _ = self.draw(count, bandwidth, seed, label)
+        return self.render(self.generator, codes, noise)
+
+    def interpolate(self, dimension: int | None, frames: int, seed: int) -> Tensor:
+        width = self.codes.shape[1]
+        if dimension is not None and not 0 <= dimension < width:
+            raise ValueError(f"--dimension must be from 0 to {width - 1}, got {dimension}")
+        if not 2 <= frames <= 256:
+            raise ValueError(f"--frames must be from 2 to 256, got {frames}")
+        codes, noise, _ = self.draw(12, 0.0, seed)
+        sweeps = codes[:4, None].repeat(1, frames, 1)
+        chosen = self._liveliest(codes[0], noise[0]) if dimension is None else [dimension]
+        for row in range(4):
+            sweeps[row, :, chosen[row % len(chosen)]] = torch.linspace(-3, 3, frames)
+        paths = torch.lerp(codes[4:8, None], codes[8:, None], torch.linspace(0, 1, frames)[:, None])
+        every = torch.cat([sweeps, paths]).flatten(0, 1)
+        return self.render(self.generator, every, noise[:8].repeat_interleave(frames, 0)).unflatten(
+            0, (8, frames)
+        )
+
+    def _liveliest(self, code: Tensor, noise: Tensor) -> list[int]:
+        """The dimensions that change the image most; a VAE leaves some unused."""
+        moved = torch.cat([code + sign * torch.eye(len(code)) for sign in (-2, 2)])
+        low, high = self.render(self.generator, moved, noise.expand(len(moved), -1)).float().chunk(2)
+        return (high - low).flatten(1).norm(dim=1).argsort(descending=True)[:4].tolist()
