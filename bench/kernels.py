@@ -102,12 +102,12 @@ def inspect(call: Launch, capability: int, aligned: bool) -> dict[str, Any]:
         "registers": figures["REG"],
         "spilled": figures["STACK"],
         "shared": compiled.metadata.shared,
-        "tensor_cores": "mma" in ptx and bool(re.search(r"\b(wgmma\.mma_async|mma\.sync)", ptx)),
+        "tensor_cores": bool(re.search(r"\b(wgmma\.mma_async|mma\.sync)", ptx)),
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.cg", ptx)),
     }
 
 
-def resources(capability: int, precision: str = "float32") -> list[dict[str, Any]]:
+def resources(capability: int, precision: str, sizes: list[str]) -> list[dict[str, Any]]:
     calls = every_launch(capability, precision)
     if precision == "tf32":  # the other kernels do not change
         calls = [
@@ -115,7 +115,7 @@ def resources(capability: int, precision: str = "float32") -> list[dict[str, Any
             for call in calls
             if call.constants.get("PRECISION") == "tf32" and call.config.variant == "dot"
         ]
-    return [inspect(call, capability, aligned) for call in calls for aligned in (True, False)]
+    return [inspect(call, capability, kind == "aligned") for call in calls for kind in sizes]
 
 
 def markdown(rows: list[dict[str, Any]]) -> str:
@@ -146,9 +146,12 @@ def main() -> None:
         "architectures", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86"
     )
     parser.add_argument("--precision", choices=["float32", "tf32"], default="float32")
+    parser.add_argument("--sizes", nargs="+", choices=["aligned", "odd"], default=["aligned", "odd"])
     parser.add_argument("--json", action="store_true", help="print every compilation, not the table")
     args = parser.parse_args()
-    rows = [row for capability in args.architectures for row in resources(capability, args.precision)]
+    rows = [
+        row for capability in args.architectures for row in resources(capability, args.precision, args.sizes)
+    ]
     print(json.dumps(rows) if args.json else markdown(rows))
 
 

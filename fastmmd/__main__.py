@@ -107,7 +107,8 @@ def main(argv: list[str] | None = None) -> None:
         scores = _scores(args)
     except ModuleNotFoundError as error:
         sys.exit(
-            f'error: images need {error.name}; install the eval extra: pip install ".[eval]" in the fastmmd checkout'
+            f"error: images need {error.name}; install the eval extra: "
+            'pip install ".[eval]" in the fastmmd checkout'
         )
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"error: {error}")

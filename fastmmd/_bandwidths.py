@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -93,14 +94,15 @@ def to_gammas(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -
         widths = for_backend(as_tensor(name, sigmas)).double()
         if widths.numel() == 0 or (widths.ndim > 1 and math.prod(widths.shape[:-1]) != like.shape[0]):
             raise ValueError(
-                f"{name} has shape {tuple(widths.shape)}; it must be a number, a vector, or a vector for each problem"
+                f"{name} has shape {tuple(widths.shape)}; "
+                "it must be a number, a vector, or a vector for each problem"
             )
         widths = checked(widths, (widths > 0) & (widths < math.inf), f"{name} must be positive and finite")
         widths = widths.to(like.device, non_blocking=like.is_cuda).reshape(
             -1, widths.shape[-1] if widths.ndim else 1
         )
         return (0.5 / widths.square()).expand(like.shape[0], -1)
-    values = tuple(sigmas) if isinstance(sigmas, Sequence) else (sigmas,)
+    values: tuple[Any, ...] = tuple(sigmas) if isinstance(sigmas, Sequence) else (sigmas,)
     if not values:
         raise ValueError(f"{name} is empty; it needs at least one bandwidth")
     if any(isinstance(value, Tensor) for value in values):

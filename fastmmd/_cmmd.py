@@ -138,7 +138,8 @@ def _conditions(name: str, value: Any, owner: str, rows: int, layout: Layout) ->
     check_beside(name, tensor, owner, layout.device, layout.batch_shape)
     if tensor.ndim <= axis or tensor.shape[axis] != rows:
         raise ValueError(
-            f"{name} has shape {tuple(tensor.shape)}, but needs one row for each of the {rows} rows of {owner}"
+            f"{name} has shape {tuple(tensor.shape)}, "
+            f"but needs one row for each of the {rows} rows of {owner}"
         )
     return tensor
 

@@ -148,8 +148,9 @@ def _spectral_scores(
     n, m = sets[0].shape[1], sets[-1].shape[1]
     if n * m > SPECTRUM_ENTRIES:
         raise ValueError(
-            f"{name} needs the spectrum of a dense {n:,} × {m:,} matrix, past the limit of {SPECTRUM_ENTRIES:,} "
-            "entries (16,384 × 16,384); pass subsample=16384 or fewer, and a seed, to score a random subset"
+            f"{name} needs the spectrum of a dense {n:,} × {m:,} matrix, "
+            f"past the limit of {SPECTRUM_ENTRIES:,} entries (16,384 × 16,384); "
+            "pass subsample=16384 or fewer, and a seed, to score a random subset"
         )
     gammas = to_gammas("sigma", sigma, sets, options)
     scores = []

@@ -160,7 +160,7 @@ def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES
 
 
 def constant_rows(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """A float64 (P, len(values)) tensor beside `like`, made without the copy from the host that synchronises."""
+    """A float64 (P, len(values)) tensor beside `like`, made with no synchronising copy from the host."""
     device = like.device
     plain = not torch.compiler.is_compiling() and type(like) is Tensor
     row = _constants.get((values, device)) if plain else None

@@ -105,7 +105,7 @@ def _permuted_statistics(pooled: Tensor, n: int, gammas: Tensor, members: Tensor
     linear = torch.zeros_like(quadratic)
     for rows in spans(0, total, DEVICE_PANEL_ROWS if pooled.is_cuda else CPU_PANEL_ROWS):
         # K is symmetric: take a panel against itself and all later rows, and count the later ones twice.
-        own = vectors[0, rows].double()
+        own = vectors[0, rows].to(torch.float64, copy=True)
         vectors[0, rows] /= 2
         later = slice(rows.start, total)
         products = _ops.kernel_matmul(pooled[:, rows], pooled[:, later], vectors[:, later], gammas, options)[

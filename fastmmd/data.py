@@ -169,8 +169,9 @@ def load_images(files: list[Path], size: int | None = None) -> Tensor:
         if index == 0:
             images = np.empty((len(files), *pixels.shape), np.uint8)
         if pixels.shape != images.shape[1:]:
+            height, width, _ = images[0].shape
             raise ValueError(
-                f"{path} is {image.width}×{image.height} but {files[0].name} is {images.shape[2]}×{images.shape[1]}; "
+                f"{path} is {image.width}×{image.height} but {files[0].name} is {width}×{height}; "
                 "give --size to bring them to one size"
             )
         images[index] = pixels

@@ -1,4 +1,4 @@
-"""torchmetrics metrics that give the whole set's value, however it was batched. They need the `metrics` extra.
+"""torchmetrics metrics (the `metrics` extra) that give the whole set's value, however it was batched.
 
 MMD is no mean over batches, so the metrics keep every row until `compute`.
 """

@@ -49,7 +49,7 @@ def interpolate(
 
 
 def evaluate(run: str | Path, **options: Any) -> dict[str, Any]:
-    """Score a run, and write `evaluation.json`, `evaluation.md` and pictures. Options mirror the command's."""
+    """Score a run, and write `evaluation.json`, `evaluation.md` and pictures. Options are the command's."""
     from ._evaluation import evaluate
 
     return evaluate(Path(run), **options)

@@ -112,7 +112,8 @@ def main(argv: list[str] | None = None) -> None:
         _run(options.pop("command"), options)
     except ModuleNotFoundError as error:
         sys.exit(
-            f'error: {error.name} is missing; install the train extra: pip install ".[train]" in the fastmmd checkout'
+            f"error: {error.name} is missing; install the train extra: "
+            'pip install ".[train]" in the fastmmd checkout'
         )
     except torch.OutOfMemoryError:
         sys.exit(

@@ -28,7 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "features": {"feature_weight": 1.0, "texture_weight": 30.0, "average": 0.995, "learning_rate": 3e-3},
+    "features": {"feature_weight": 2.0, "texture_weight": 30.0, "average": 0.995, "learning_rate": 3e-3},
 }
 
 

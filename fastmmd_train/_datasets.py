@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from torch import Tensor
 
 from fastmmd.data import as_images, image_files, load_array, load_images
@@ -92,6 +91,8 @@ def read_images(path: Path, config: Config, side: int | None = None) -> Tensor:
 
 
 def _open_torchvision(name: str, root: Path, download: bool, **options: Any) -> Any:
+    import torchvision
+
     try:
         return getattr(torchvision.datasets, name)(str(root), download=download, **options)
     except (OSError, RuntimeError) as error:
@@ -126,7 +127,8 @@ def _from_arrays(config: Config, images: Tensor, labels: Tensor | None, held_out
     side = config.size or (FOLDER_SIDE if config.dataset == "celeba" else None)
     if side is None and max(images.shape[1:3]) > LARGEST_SIDE:
         raise ValueError(
-            f"the images are {images.shape[2]}×{images.shape[1]}, past the limit of {LARGEST_SIDE}; give --size"
+            f"the images are {images.shape[2]}×{images.shape[1]}, "
+            f"past the limit of {LARGEST_SIDE}; give --size"
         )
     if held_out is None:
         places, swapped = _hold_out_swaps(config, len(images))
@@ -166,7 +168,8 @@ def _labelled(config: Config, images: Tensor, held_out: Tensor, names: np.ndarra
         return Dataset(images, held_out)
     if names is None:
         raise ValueError(
-            "--partition labels needs labels: a `labels` array in the archive, or one subfolder for each class"
+            "--partition labels needs labels: a `labels` array in the archive, "
+            "or one subfolder for each class"
         )
     classes, labels = np.unique(names, return_inverse=True)
     return Dataset(images, held_out, torch.from_numpy(labels), tuple(str(name) for name in classes))
@@ -175,6 +178,8 @@ def _labelled(config: Config, images: Tensor, held_out: Tensor, names: np.ndarra
 def resized(images: Tensor, side: int | None) -> Tensor:
     if side is None or images.shape[1:3] == (side, side) or not len(images):
         return images
+    import torchvision
+
     transform = torchvision.transforms.Compose(
         [torchvision.transforms.CenterCrop(min(images.shape[1:3])), torchvision.transforms.Resize(side)]
     )

@@ -33,10 +33,10 @@ HEADINGS = {
     "own_image_share": "nearest is its own image",
 }
 NOVELTY_NOTE = (
-    "The distance ratio is the median pixel distance from a sample to its nearest training image, over that of "
-    "held-out images: 1 is as new as unseen data, and 0 is a copy. Blur lowers it too. The last column is the "
-    "share of samples whose nearest training image is the one that gave them their code: near 1, the model "
-    "reconstructs its training set."
+    "The distance ratio is the median pixel distance from a sample to its nearest training image, over that "
+    "of held-out images: 1 is as new as unseen data, and 0 is a copy. Blur lowers it too. The last column is "
+    "the share of samples whose nearest training image is the one that gave them their code: near 1, the "
+    "model reconstructs its training set."
 )
 
 
@@ -65,7 +65,8 @@ def evaluate(
     ]
     if count < 2 or len(real) < 2:
         raise ValueError(
-            f"evaluation needs at least 2 samples (--count) and 2 held-out images (--held-out PATH), got {count} and {len(real)}"
+            "evaluation needs at least 2 samples (--count) and 2 held-out images (--held-out PATH), "
+            f"got {count} and {len(real)}"
         )
     rows, sets, sources = _image_sets(sampler, dataset, count, bandwidths, seed)
     report: dict[str, Any] = {"step": sampler.step, "count": count, "held_out": len(real), "seed": seed}
@@ -175,8 +176,8 @@ def markdown(report: dict[str, Any]) -> str:
     rows = report["rows"]
     parts = [
         "# Evaluation",
-        f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out images. "
-        "Scores depend on these counts; the training images show the best that they allow.",
+        f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out "
+        "images. Scores depend on these counts; the training images show the best that they allow.",
     ]
     if report["count"] > RRKE_ROWS:
         parts.append(f"RRKE is taken on seeded subsets of {RRKE_ROWS:,} rows.")

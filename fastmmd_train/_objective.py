@@ -9,7 +9,8 @@ import fastmmd
 
 from ._config import Config
 
-ENCODED_IMAGES = 32  # of each batch: the encoder is most of a step's cost
+ENCODED_SIDE = 64  # at least: smaller images would lose their detail in the ResNet's stem
+ENCODED_IMAGES = 16  # of each batch: the encoder is most of a step's cost
 LOCAL_FEATURES = 512
 
 
@@ -28,6 +29,16 @@ class FrozenEncoder(nn.Module):
             raise OSError(f"cannot load --encoder {name} ({cause}); give a folder that holds it") from error
         if not isinstance(resnet, timm.models.ResNet):
             raise ValueError(f"--encoder {name} is a {type(resnet).__name__}, but must be a ResNet")
+        for block in list(resnet.modules()):  # Frozen normalisation folds into the convolution before it.
+            for conv, norm in (("conv1", "bn1"), ("conv2", "bn2")):
+                if (
+                    type(getattr(block, conv, None)) is nn.Conv2d
+                    and type(getattr(block, norm)) is nn.BatchNorm2d
+                ):
+                    setattr(
+                        block, conv, nn.utils.fuse_conv_bn_eval(getattr(block, conv), getattr(block, norm))
+                    )
+                    setattr(block, norm, nn.Identity())
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3])
         mean, deviation = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
@@ -36,7 +47,10 @@ class FrozenEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """N×H×W×C feature maps."""
-        maps, outputs = self.stem(images[:ENCODED_IMAGES] * self.scale + self.shift), []
+        images = images[:ENCODED_IMAGES] * self.scale + self.shift
+        if (zoom := ENCODED_SIDE // max(images.shape[2:])) > 1:
+            images = nn.functional.interpolate(images, scale_factor=zoom, mode="bilinear")
+        maps, outputs = self.stem(images.contiguous(memory_format=torch.channels_last)), []
         for stage in self.stages:
             maps = stage(maps)
             outputs.append(maps.permute(0, 2, 3, 1))
@@ -88,7 +102,7 @@ class Objective:
 
 
 def diagnose(config: Config, x: Tensor, weights: Tensor | None) -> list[str]:
-    """What the user should know before waiting for a run: how diagonal W is, and whether the kernel can see."""
+    """What to know before waiting for a run: how diagonal W is, and whether the kernel is saturated."""
     notes = []
     if weights is not None:
         share = max(

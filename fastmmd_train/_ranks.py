@@ -20,15 +20,14 @@ class Ranks:
     rank: int = 0
     count: int = 1
 
-    def on_first(self, work: Callable[[], Result], share: bool = True) -> Result:
-        """Run `work` on the first rank, which alone sees the run folder. Its error is raised on every rank."""
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on the first rank, which alone sees the run folder. Every rank gets its error."""
         if self.count == 1:
             return work()
         outcome: list[Any] = [None, None]
         if self.rank == 0:
             try:
-                result = work()
-                outcome[0] = result if share else None
+                outcome[0] = work()
             except (ValueError, OSError, FloatingPointError) as error:
                 outcome[1] = error
         dist.broadcast_object_list(outcome)

@@ -12,8 +12,8 @@ import torch
 
 FORMAT_VERSION = 1
 CHECKPOINT, CONFIG, METRICS = "checkpoint.pt", "config.json", "metrics.jsonl"
-DERIVED = ("samples.png", "loss.png", "sample.png", "interpolation.png", "evaluation.json", "evaluation.md")
-DERIVED += ("bandwidths.png", "neighbours.png")
+PICTURES = ("samples.png", "loss.png", "sample.png", "interpolation.png", "bandwidths.png", "neighbours.png")
+DERIVED = (*PICTURES, "evaluation.json", "evaluation.md")
 
 
 @contextlib.contextmanager

@@ -31,14 +31,10 @@ def nearest(queries: Tensor, candidates: Tensor, count: int = 1) -> tuple[Tensor
 
 
 def manifold_scores(samples: Tensor, real: Tensor) -> dict[str, float]:
-    """Precision and recall (Kynkäänniemi et al., 2019) and coverage (Naeem et al., 2020), with 5 neighbours."""
+    """Precision and recall (Kynkäänniemi et al., 2019) and coverage (Naeem et al., 2020)."""
     sample_radii, real_radii = (nearest(rows, rows, NEIGHBOURS + 1)[0][:, -1] for rows in (samples, real))
-    recalled, covered, precise = (
-        torch.zeros_like(real_radii, dtype=torch.bool),
-        torch.zeros_like(real_radii, dtype=torch.bool),
-        0.0,
-    )
-    real = real.double()
+    recalled, covered = real_radii.new_zeros(2, len(real), dtype=torch.bool)
+    real, precise = real.double(), 0.0
     for part, radii in zip(samples.split(1024), sample_radii.split(1024), strict=True):
         distances = torch.cdist(part.double(), real)
         inside = distances <= real_radii

@@ -61,7 +61,8 @@ def _open(
     config = resumed(saved["config"], given)
     if saved["processes"] != ranks.count:
         raise ValueError(
-            f"cannot resume with changed settings: the number of processes was {saved['processes']} and is now {ranks.count}"
+            "cannot resume with changed settings: "
+            f"the number of processes was {saved['processes']} and is now {ranks.count}"
         )
     if saved["step"] > config.steps:
         raise ValueError(f"--steps {config.steps} is behind the run, which is at step {saved['step']}")
@@ -76,7 +77,8 @@ def _starting_state(
     if facts != expected:
         source = config.data or config.dataset
         raise ValueError(
-            f"the data set in {source} is not this run's: its images or labels have changed (shape {expected['shape']}, now {facts['shape']})"
+            f"the data set in {source} is not this run's: its images or labels have changed "
+            f"(shape {expected['shape']}, now {facts['shape']})"
         )
     count, height, width, channels = facts["shape"]
     backend = (
@@ -120,7 +122,8 @@ def _loop(folder: Path, step: Step, state: dict[str, Any]) -> None:
     def stop_unless(finite: bool, what: str) -> None:
         if not finite:
             raise FloatingPointError(
-                f"{what}; the last good checkpoint, at step {state['step']}, is kept. Try a lower --learning-rate"
+                f"{what}; the last good checkpoint, at step {state['step']}, is kept. "
+                "Try a lower --learning-rate"
             )
 
     def checkpoint() -> None:

@@ -1,4 +1,4 @@
-"""The weighted pair sum. A scalar loss forms its gradient in the forward pass, while the tiles are at hand."""
+"""The weighted pair sum. A scalar loss forms its gradient in the forward pass, with the tiles at hand."""
 
 from typing import Any
 

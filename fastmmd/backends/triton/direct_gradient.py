@@ -1,4 +1,4 @@
-"""The gradient of many rows by direct differences: for small D, for float64, and to redo one that cancelled."""
+"""The gradient of many rows by direct differences: for small D, for float64, and after cancellation."""
 
 import torch
 import triton
@@ -27,7 +27,8 @@ def coefficient_tile(
 @triton.jit(do_not_specialize=["kind", "n", "m", "sigmas", "side", "within", "across"])
 def direct_gradient_kernel(
     own_ptr: tl.tensor, other_ptr: tl.tensor, own_weights_ptr: tl.tensor, other_weights_ptr: tl.tensor,
-    own_groups_ptr: tl.tensor, other_groups_ptr: tl.tensor, own_dense_ptr: tl.tensor, cross_dense_ptr: tl.tensor,
+    own_groups_ptr: tl.tensor, other_groups_ptr: tl.tensor,
+    own_dense_ptr: tl.tensor, cross_dense_ptr: tl.tensor,
     gammas_ptr: tl.tensor, slopes_ptr: tl.tensor, scales_ptr: tl.tensor, skip_ptr: tl.tensor,
     running_ptr: tl.tensor, gradient_ptr: tl.tensor, terms_ptr: tl.tensor,
     kind: tl.tensor, n: tl.tensor, m: tl.tensor, features: tl.tensor, sigmas: tl.tensor,
@@ -64,8 +65,8 @@ def direct_gradient_kernel(
                     own_ptr, other_ptr, own_rows, far_rows, features, 0, features, FEATURES, DTYPE
                 )
                 weights = pair_weights(
-                    own_weights_ptr, other_weights_ptr, own_groups_ptr, other_groups_ptr, cross_dense_ptr, kind,
-                    problem, rows[:, None], columns[None, :], n, m, 0, side, 0,
+                    own_weights_ptr, other_weights_ptr, own_groups_ptr, other_groups_ptr, cross_dense_ptr,
+                    kind, problem, rows[:, None], columns[None, :], n, m, 0, side, 0,
                 )  # fmt: skip
                 factor = -2 * tl.load(scales_ptr + problem * 3 + 2)
                 to_other = coefficient_tile(distances, weights, factor, gammas_ptr, slopes_ptr, sigmas)
@@ -105,9 +106,10 @@ def direct_gradient(
     terms = own.new_empty(problems, n)
     launch(
         direct_gradient_kernel, config, problems * ceil_div(n, config.tiles.rows),
-        own, other, weights.rows[side], weights.rows[1 - side], weights.groups[side], weights.groups[1 - side],
-        weights.dense[side], weights.dense[AB], task.gammas, task.slopes, task.scales, skip, running, gradient, terms,
-        weights.kind, n, m, features, task.gammas.shape[1], side, n * (side in task.blocks), m * (AB in task.blocks),
+        own, other, weights.rows[side], weights.rows[1 - side],
+        weights.groups[side], weights.groups[1 - side], weights.dense[side], weights.dense[AB],
+        task.gammas, task.slopes, task.scales, skip, running, gradient, terms, weights.kind,
+        n, m, features, task.gammas.shape[1], side, n * (side in task.blocks), m * (AB in task.blocks),
         DTYPE=tl.float64 if variant == "float64" else tl.float32,
     )  # fmt: skip
     return gradient, terms.sum(1).sqrt()

@@ -5,6 +5,7 @@ Differences are direct throughout, so nothing needs centring or repair.
 """
 
 import dataclasses
+from typing import Any
 
 import torch
 import triton
@@ -74,13 +75,8 @@ def pair_terms_kernel(
     right_weights_ptr, right_groups_ptr, width, left = b_weights_ptr, b_groups_ptr, m, n
     dense_ptr = ab_ptr
     if block == 0:
-        right_weights_ptr, right_groups_ptr, width, left, dense_ptr = (
-            a_weights_ptr,
-            a_groups_ptr,
-            n,
-            n * 0,
-            aa_ptr,
-        )
+        right_weights_ptr, right_groups_ptr, dense_ptr = a_weights_ptr, a_groups_ptr, aa_ptr
+        width, left = n, n * 0
     if block == 1:
         left_weights_ptr, left_groups_ptr, height, top, dense_ptr = b_weights_ptr, b_groups_ptr, m, n, bb_ptr
     pairs = chunk * COLUMNS + tl.arange(0, COLUMNS)
@@ -120,7 +116,8 @@ def pair_terms_kernel(
 
 @triton.jit(do_not_specialize=["n", "m", "count", "top"])
 def pooled_gradient_kernel(
-    own_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, coefficients_ptr: tl.tensor, gradient_ptr: tl.tensor,
+    own_ptr: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor,
+    coefficients_ptr: tl.tensor, gradient_ptr: tl.tensor,
     n: tl.tensor, m: tl.tensor, count: tl.tensor, top: tl.tensor, features: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -199,25 +196,13 @@ def pair_sum(task: PairSum) -> PairSumResult:
                 problems * ceil_div(count, config.tiles.rows) * ceil_div(features, config.tiles.features)
             )
             launch(
-                pooled_gradient_kernel,
-                config,
-                programs,
-                own,
-                a,
-                b,
-                coefficients,
-                gradient,
-                n,
-                m,
-                count,
-                top,
-                features,
-            )
+                pooled_gradient_kernel, config, programs,
+                own, a, b, coefficients, gradient, n, m, count, top, features,
+            )  # fmt: skip
     return PairSumResult(sums.sum(2), gradients)
 
 
 def _in_float64(task: PairSum) -> PairSum:
-    held = {name: getattr(task, name) for name in ("sets", "row_weights", "dense")}
-    return dataclasses.replace(
-        task, **{name: group and tuple(t.double() for t in group) for name, group in held.items()}
-    )
+    held: dict[str, Any] = {name: getattr(task, name) for name in ("sets", "row_weights", "dense")}
+    held = {name: group and tuple(t.double() for t in group) for name, group in held.items()}
+    return dataclasses.replace(task, **held)

@@ -12,9 +12,11 @@ from .launch import ceil_div, configure, dot_precision, launch, variant_for
 @triton.jit(do_not_specialize=["n", "sigmas", "symmetric"])
 def gram_kernel(
     a_ptr: tl.tensor, a_centred_ptr: tl.tensor, a_norms_ptr: tl.tensor,
-    b_ptr: tl.tensor, b_centred_ptr: tl.tensor, b_norms_ptr: tl.tensor, gammas_ptr: tl.tensor, gram_ptr: tl.tensor,
+    b_ptr: tl.tensor, b_centred_ptr: tl.tensor, b_norms_ptr: tl.tensor,
+    gammas_ptr: tl.tensor, gram_ptr: tl.tensor,
     n: tl.tensor, m: tl.tensor, features: tl.tensor, sigmas: tl.tensor, symmetric: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, DOT: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    DOT: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     # With no bandwidths it stores the squared distances.
     down, across = tl.cdiv(n, ROWS), tl.cdiv(m, COLUMNS)
@@ -32,7 +34,7 @@ def gram_kernel(
         for sigma in range(sigmas):
             mixture += gaussian(distances, tl.load(gammas_ptr + problem * sigmas + sigma))
         gram_ptr += problem.to(tl.int64) * n * m
-        upper = inside & ((symmetric == 0) | (columns[None, :] >= rows[:, None]))
+        upper = inside & (columns[None, :] >= rows[:, None] * symmetric)
         tl.store(gram_ptr + rows[:, None].to(tl.int64) * m + columns[None, :], mixture, upper)
         if symmetric != 0:
             lower = inside & (columns[None, :] > rows[:, None])
@@ -49,6 +51,7 @@ def gram(a: Tensor, b: Tensor | None, gammas: Tensor | None, precision: str) -> 
     launch(
         gram_kernel, config, problems * ceil_div(n, config.tiles.rows) * ceil_div(m, config.tiles.columns),
         *left, *right, a.new_empty(1, dtype=torch.float64) if gammas is None else gammas, result,
-        n, m, features, sigmas, int(b is None), DOT=variant == "dot", PRECISION=dot_precision(precision, a.device),
+        n, m, features, sigmas, int(b is None),
+        DOT=variant == "dot", PRECISION=dot_precision(precision, a.device),
     )  # fmt: skip
     return result

@@ -14,7 +14,8 @@ def kernel_matmul_kernel(
     b_ptr: tl.tensor, b_centred_ptr: tl.tensor, b_norms_ptr: tl.tensor,
     gammas_ptr: tl.tensor, vectors_ptr: tl.tensor, result_ptr: tl.tensor,
     n: tl.tensor, m: tl.tensor, features: tl.tensor, sigmas: tl.tensor, vectors: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, DOT: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    DOT: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program owns ROWS rows of the result, (problems, sigmas, n, vectors), and adds to them in place.
     problem = tl.program_id(0) // tl.cdiv(n, ROWS)

@@ -32,7 +32,8 @@ def tile_sums_kernel(
     kind: tl.tensor, n: tl.tensor, m: tl.tensor, features: tl.tensor, sigmas: tl.tensor,
     top: tl.tensor, left: tl.tensor, down: tl.tensor, across: tl.tensor, panel_side: tl.tensor,
     symmetric: tl.tensor, self_pairs: tl.tensor, per_sigma: tl.tensor, moment: tl.tensor, keep: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, DOT: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    DOT: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     # One tile of the panel that starts at (top, left) and is `down` × `across` tiles.
     # sums: (problems, tiles a side, tiles a side, outputs); panel: (problems, panel_side, panel_side)

@@ -18,7 +18,8 @@ def panel_gradient_kernel(
     gradient_ptr: tl.tensor, mass_ptr: tl.tensor,
     n: tl.tensor, m: tl.tensor, features: tl.tensor, panel_side: tl.tensor,
     top: tl.tensor, height: tl.tensor, left: tl.tensor, width: tl.tensor, splits: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr, TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    TRANSPOSED: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     # Adds factor · (r_i z_i − Σ_j C_ij z_j) over one share of the panel's columns.
     # gradient: (problems, splits, n, features); mass: (problems, splits, n)
@@ -50,7 +51,7 @@ def panel_gradient_kernel(
     targets = clamped_rows(plane, top + rows, n)
     gradient_ptr += targets[:, None] * features + feature
     gradient = tl.load(gradient_ptr, inside) + factor * (pull.to(tl.float32)[:, None] * own - products)
-    keeps_mass = (rows < height) & (tl.program_id(0) % slices == 0)
+    keeps_mass = rows < tl.where(tl.program_id(0) % slices == 0, height, 0)
     mass = tl.load(mass_ptr + targets, keeps_mass) + tl.abs(factor) * mass
     tl.debug_barrier()  # Several threads may hold one element: all must read it before one writes it.
     tl.store(gradient_ptr, gradient, inside)

@@ -61,7 +61,7 @@ def ridge_solve_kernel(
 
     place = y_rows[:, None] * width + columns[None, :]
     inside = (index[:, None] < n) & (columns[None, :] < width)
-    if given != 0:
+    if given != 0:  # noqa: SIM108 - a branch at run time
         x = tl.load(rhs_ptr + place, inside, 0.0)
     else:
         x = tl.trans(cholesky_solve(factor, x, index, n))

@@ -37,7 +37,9 @@ def pair_weights(
     symmetric: tl.tensor, transposed: tl.tensor, self_pairs: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """w at broadcastable `rows` and `columns`, 0 outside the block. A `transposed` dense matrix is m × n."""
-    inside = (rows < n) & (columns < m) & ((rows != columns) | (symmetric == 0) | (self_pairs != 0))
+    # Flags go through `where`: Triton 3.9's interpreter rejects a mask that has a scalar comparison in it.
+    left_out = tl.where((symmetric != 0) & (self_pairs == 0), rows, -1)
+    inside = (rows < n) & (columns < m) & (columns != left_out)
     weights = inside.to(dense_ptr.dtype.element_ty)
     a_rows = problem.to(tl.int64) * n + tl.minimum(rows, n - 1)
     b_rows = problem.to(tl.int64) * m + tl.minimum(columns, m - 1)

@@ -1,19 +1,24 @@
 """Inputs on which the textbook float32 formula fails."""
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from fastmmd import PAPER_SIGMAS
 
 REGIMES = ("plain", "offset", "pixels", "clusters", "duplicates", "outlier", "one-feature", "close")
 
 
-def make(regime, n, m, features, seed=0):
+def make(
+    regime: str, n: int, m: int, features: int, seed: int = 0
+) -> tuple[Tensor, Tensor, tuple[float, ...]]:
     """(a, b, sigmas) in float32 on CPU. `close` pairs the first min(n, m) rows."""
     generator = torch.Generator().manual_seed(seed)
     features = 1 if regime == "one-feature" else features
     a, b = (torch.randn(rows, features, generator=generator) for rows in (n, m))
     b = 0.9 * b + 0.1
-    sigmas = PAPER_SIGMAS
+    sigmas: tuple[float, ...] = PAPER_SIGMAS
     if regime == "offset":
         a, b = a + 1e4, b + 1e4
     elif regime == "pixels":
@@ -32,7 +37,8 @@ def make(regime, n, m, features, seed=0):
     return a, b, sigmas
 
 
-def conditions(kind, rows, seed=0):
+def conditions(kind: str, rows: int, seed: int = 0) -> Tensor:
+    """Conditions whose W is dense, diagonal (as in the paper), from a singular K, or from labels."""
     generator = torch.Generator().manual_seed(seed + 100)
     if kind == "labels":
         return torch.randint(4, (rows,), generator=generator)
@@ -42,12 +48,14 @@ def conditions(kind, rows, seed=0):
     return y[torch.arange(rows) % 6] if kind == "singular" else y
 
 
-def relative_error(actual, expected):
+def relative_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
-def value_and_gradients(function, *inputs):
+def value_and_gradients(
+    function: Callable[..., Tensor], *inputs: Tensor
+) -> tuple[Tensor, tuple[Tensor, ...]]:
     leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
     value = function(*leaves)
     return value.detach(), torch.autograd.grad(value.sum(), [x for x in leaves if x.requires_grad])

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint gpu-check
+
+demo: .venv/.train
+	$(BIN)/python -m fastmmd_train digits --preset tiny --out runs/demo --overwrite
+
+test: .venv/.test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.test .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Installs nothing: it uses the torch of .venv if there is one, and else that of $(PYTHON).
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check
+
+# One stamp for each installed extra.
+.venv/.%: setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -e '.[$*]'
+	touch $@

@@ -1,0 +1,95 @@
+import os
+import socket
+
+import pytest
+import torch
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Workers share the cores, and bit-identical results need one thread count in every process.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def device():
+    return "cuda" if CUDA else "cpu"
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture
+def launches():
+    """Every Triton launch of the test, so that it can assert which kernels ran."""
+    pytest.importorskip("triton")
+    from bench.kernels import recorded_launches
+
+    with recorded_launches(execute=True) as recorded:
+        yield recorded
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTMMD_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+    resolve = socket.getaddrinfo
+
+    def loopback_only(host, *args, **kwargs):
+        assert host in ("127.0.0.1", "localhost", "::1"), f"a test reached for {host}"
+        return resolve(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Fresh float buffers hold NaN, so an element that a kernel fails to write shows."""
+
+    def poisoned(allocate):
+        def wrapper(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() and not tensor.is_meta else tensor
+
+        return wrapper
+
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """A folder with a random DINOv2 of one small layer."""
+    transformers = pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("dinov2")
+    config = transformers.Dinov2Config(
+        hidden_size=12, num_hidden_layers=1, num_attention_heads=1, patch_size=56
+    )
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def stand_in_inception(monkeypatch):
+    """Replaces torch-fidelity's network, whose weights are a download, and checks what it is fed."""
+    utils = pytest.importorskip("torch_fidelity.utils")
+
+    class StandIn(torch.nn.Module):
+        def __init__(self, name, layers, **options):
+            super().__init__()
+            assert name == "inception-v3-compat"
+            self.layers = layers
+
+        def forward(self, images):
+            assert images.dtype == torch.uint8 and images.shape[1] == 3
+            pooled = torch.nn.functional.adaptive_avg_pool2d(images / 64, 2).flatten(1)
+            widths = {"2048": 2048, "logits_unbiased": 1008}
+            return tuple(torch.nn.functional.pad(pooled, (0, widths[name] - 12)) for name in self.layers)
+
+    monkeypatch.setattr(utils, "create_feature_extractor", StandIn)

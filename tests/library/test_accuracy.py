@@ -1,0 +1,175 @@
+"""Both backends against the float64 reference. Every bound is the one in docs/accuracy.md."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import fastmmd
+from bench import accuracy, regimes
+from bench.regimes import relative_error, value_and_gradients
+from fastmmd import reference
+from fastmmd.backends.torch import pair_sum_float32, products
+
+pytestmark = [
+    pytest.mark.usefixtures("poisoned_memory"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]
+
+
+def assert_within_bounds(found, regime):
+    assert found["gram"] <= 1e-4
+    assert found["rke"] <= 1e-5
+    assert found["mmd2"] <= 1 and found["cmmd"] <= 1
+    limit = 1e-3 if regime == "close" else 1e-4
+    assert found["mmd2 gradient"] <= limit and found["cmmd gradient"] <= limit
+
+
+@pytest.mark.parametrize("shape", accuracy.SHAPES, ids=str)
+@pytest.mark.parametrize("regime", regimes.REGIMES)
+def test_hard_regimes(regime, shape, backend, device):
+    assert_within_bounds(accuracy.errors(regime, shape, backend, device), regime)
+
+
+@pytest.mark.parametrize("kind", ["diagonal", "singular", "labels"])
+@pytest.mark.parametrize("regime", ["plain", "close", "pixels"])
+def test_other_kinds_of_weights(regime, kind, backend, device):
+    assert_within_bounds(accuracy.errors(regime, (45, 38, 300), backend, device, kind), regime)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("regime", ["plain", "duplicates"])
+def test_many_cpu_tiles_with_either_product(regime, onednn, monkeypatch):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("torch was built without oneDNN")
+    monkeypatch.setattr(products, "USE_ONEDNN", onednn)
+    monkeypatch.setattr(pair_sum_float32, "TILE_SIDE", 80)
+    assert_within_bounds(accuracy.errors(regime, (401, 140, 11), "torch", "cpu"), regime)
+
+
+@pytest.mark.parametrize("rows", [1, 7, 64, 150])
+@pytest.mark.parametrize(
+    ("kind", "ridge"), [("dense", 1e-2), ("dense", 1e-6), ("singular", 1e-2), ("labels", 1e-2)]
+)
+def test_weights(rows, kind, ridge, backend, device):
+    y = regimes.conditions(kind, rows)
+    y = y + 1e4 if y.is_floating_point() else y
+    weights = fastmmd.cmmd_weights(y.to(device), ridge=ridge, backend=backend)
+    assert weights.dtype == torch.float32
+    assert relative_error(weights, reference.cmmd_weights(y, ridge=ridge)) <= 1e-5
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(64, 1), (64, 8), (1024, 4)])
+def test_weights_of_a_singular_kernel_match_the_closed_form(rows, classes, backend, device):
+    labels = torch.arange(rows) % classes
+    weights = fastmmd.cmmd_weights(100.0 * labels.to(device), ridge=1e-6, backend=backend)
+    assert relative_error(weights, (labels[:, None] == labels) / (rows / classes + 1e-6) ** 2) <= 1e-5
+
+
+@pytest.mark.parametrize(("n", "m", "features"), [(33, 21, 50), (259, 70, 12), (70, 259, 2)])
+def test_every_gradient_of_weighted_mmd(n, m, features, backend, device):
+    a, b, _ = regimes.make("plain", n, m, features)
+    inputs = (a, b, torch.rand(n), torch.rand(m), torch.tensor([1.5, 6.0]))
+    mix = torch.tensor([2.0, -1.0])
+
+    def ours(a, b, u, v, sigmas):
+        shares = fastmmd.mmd2(
+            a, b, a_weights=u, b_weights=v, sigmas=sigmas, unbiased=True, per_sigma=True, backend=backend
+        )
+        return shares @ mix.to(device)
+
+    def exact(a, b, u, v, sigmas):
+        each = partial(reference.mmd2, a, b, a_weights=u, b_weights=v, unbiased=True)
+        return 2 * each(sigmas=sigmas[0]) - each(sigmas=sigmas[1])
+
+    assert_same(ours, exact, inputs, device)
+
+
+@pytest.mark.parametrize(("n", "m"), [(40, None), (40, 27), (258, 66)])
+def test_every_gradient_of_cmmd(n, m, backend, device):
+    x, x_gen, _ = regimes.make("plain", n, m or n, 40)
+    conditions = [regimes.conditions("dense", rows, seed) for seed, rows in enumerate((n, m)) if rows]
+
+    def loss(function, x, x_gen, sigmas, y_sigmas, y, y_gen=None):
+        return function(x, y, x_gen, y_gen, sigmas=sigmas, y_sigmas=y_sigmas)
+
+    inputs = (x, x_gen, torch.tensor([3.0, 8.0]), torch.tensor(0.8), *conditions)
+    assert_same(
+        partial(loss, partial(fastmmd.cmmd, backend=backend)), partial(loss, reference.cmmd), inputs, device
+    )
+
+
+@pytest.mark.parametrize("shape", [(37, 20, 45), (260, 33, 20), (260, None, 20), (260, None, 2)], ids=str)
+def test_gram_gradients(shape, backend, device):
+    n, m, features = shape
+    a, b, _ = regimes.make("plain", n, m or n, features)
+    upstream = torch.randn(n, m or n)
+
+    def loss(function, sigmas, *sets):
+        return (function(*sets, sigmas=sigmas) * upstream.to(sigmas)).sum()
+
+    inputs = (torch.tensor([2.0, 5.0]), a, b)[: 3 if m else 2]
+    assert_same(
+        partial(loss, partial(fastmmd.rbf_gram, backend=backend)),
+        partial(loss, reference.rbf_gram),
+        inputs,
+        device,
+    )
+
+
+@pytest.mark.parametrize(("n", "m"), [(30, 19), (270, 100)])
+def test_labels_on_both_sides(n, m, backend, device):
+    x, x_gen, _ = regimes.make("plain", n, m, 20)
+    y, y_gen = torch.randint(5, (n,)) * 10**12, torch.randint(1, 6, (m,)) * 10**12
+    assert_same(partial(fastmmd.cmmd, backend=backend), reference.cmmd, (x, y, x_gen, y_gen), device)
+
+
+def test_given_weights_need_not_be_symmetric(backend, device):
+    def exact(x, weights, x_gen):
+        return (
+            weights * (reference.rbf_gram(x) + reference.rbf_gram(x_gen) - 2 * reference.rbf_gram(x, x_gen))
+        ).sum()
+
+    for rows, features in ((60, 200), (257, 10), (257, 2)):
+        x, x_gen, _ = regimes.make("plain", rows, rows, features)
+        inputs = (x, torch.randn(rows, rows) + torch.eye(rows), x_gen)
+        assert_same(
+            lambda x, w, x_gen: fastmmd.cmmd(x, None, x_gen, weights=w, backend=backend),
+            exact,
+            inputs,
+            device,
+            pair_weight=inputs[1].abs().sum().item(),
+        )
+
+
+@pytest.mark.parametrize("name", ["rke", "rrke", "vendi"])
+def test_entropies_and_their_gradients(name, backend, device):
+    a, b, _ = regimes.make("offset", 45, 30, 6)
+    inputs = (torch.tensor(2.0), a, b)[: 3 if name == "rrke" else 2]
+    ours, exact = partial(getattr(fastmmd, name), backend=backend), getattr(reference, name)
+    assert_same(lambda s, *sets: ours(*sets, sigma=s), lambda s, *sets: exact(*sets, sigma=s), inputs, device)
+
+
+@pytest.mark.parametrize(
+    ("features", "sigma"), [(2, 3.0), (3, 1.0), (20, 3.0)], ids=["low rank", "between", "full rank"]
+)
+def test_rrke_on_each_route(features, sigma, device):
+    a, b, _ = regimes.make("plain", 800, 830, features)
+    found = fastmmd.rrke(a.to(device), b.to(device), sigma=sigma).item()
+    assert found == pytest.approx(reference.rrke(a, b, sigma=sigma).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("rows", [50, 260])
+def test_an_outlier_whose_square_overflows(rows, backend, device):
+    a, b, _ = regimes.make("plain", rows, rows, 200)
+    a[3] = 1e25
+    assert_same(partial(fastmmd.mmd2, backend=backend), reference.mmd2, (a, b), device)
+
+
+def assert_same(ours, exact, inputs, device, pair_weight=1):
+    value, gradients = value_and_gradients(ours, *(x.to(device) for x in inputs))
+    truth, true_gradients = value_and_gradients(
+        exact, *(x.double() if x.is_floating_point() else x for x in inputs)
+    )
+    assert value.item() == pytest.approx(truth.item(), rel=3e-5, abs=3e-7 * pair_weight)
+    assert max(map(relative_error, gradients, true_gradients)) <= 1e-4

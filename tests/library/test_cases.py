@@ -1,0 +1,119 @@
+"""Small inputs with known answers. Each is a fault that some kernel library has had."""
+
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fastmmd
+
+A, B = [0.0, 1.0], [2.0, 4.0]
+close = partial(pytest.approx, abs=2e-6)
+
+
+@pytest.fixture
+def on(backend, device):
+    """The public functions at σ = 1, taking lists."""
+
+    def bound(function, **fixed):
+        def call(*sets, **options):
+            tensors = [torch.tensor(rows, device=device) if isinstance(rows, list) else rows for rows in sets]
+            return function(*tensors, **{**fixed, **options}, backend=backend)
+
+        return call
+
+    functions = {name: bound(getattr(fastmmd, name), sigmas=1.0) for name in ("mmd2", "cmmd")}
+    functions |= {
+        name: bound(getattr(fastmmd, name), sigma=1.0) for name in ("rke", "mode_count", "rrke", "vendi")
+    }
+    return SimpleNamespace(
+        **functions, median_sigma=bound(fastmmd.median_sigma), tensor=partial(torch.tensor, device=device)
+    )
+
+
+@pytest.mark.parametrize(
+    ("b", "biased", "unbiased"),
+    [(B, 0.994278, 0.365211), (A, 0.0, -0.393469), ([2.0, 4.0, 5.0], 1.052710, 0.606306)],
+)
+def test_estimators(on, b, biased, unbiased):
+    assert on.mmd2(A, b).item() == close(biased)
+    assert on.mmd2(A, b, unbiased=True).item() == close(unbiased)
+
+
+def test_one_row(on):
+    assert on.mmd2([0.0], [1.0]).item() == close(0.786939)
+    with pytest.raises(ValueError, match=r"unbiased.*two rows in a"):
+        on.mmd2([0.0], [1.0], unbiased=True)
+
+
+@pytest.mark.parametrize(("b", "expected"), [(B, [0.1673, -0.6232]), (A, [0.0, 0.0])])
+def test_gradient(on, b, expected):
+    a = on.tensor(A, requires_grad=True)
+    on.mmd2(a, b).backward()
+    assert a.grad.tolist() == pytest.approx(expected, abs=5e-5 if any(expected) else 1e-12)
+
+
+@pytest.mark.parametrize("sigma", [0, -1, math.nan, math.inf, [1, 0], torch.tensor([1.0, -1.0])])
+def test_bad_bandwidth(on, sigma):
+    with pytest.raises(ValueError, match="sigmas must be positive and finite"):
+        on.mmd2(A, B, sigmas=sigma)
+
+
+@pytest.mark.parametrize(
+    ("offset", "dtype"), [(1e4, torch.float32), (300, torch.float16), (30, torch.bfloat16)]
+)
+def test_offsets_change_nothing_even_under_autocast(on, device, offset, dtype):
+    a, b = ((on.tensor(rows) + offset).to(dtype) for rows in (A, B))
+    with torch.autocast(device, torch.bfloat16 if device == "cpu" else torch.float16):
+        value = on.mmd2(a, b)
+    assert value.dtype == torch.float32
+    assert value.item() == close(0.994278)
+
+
+def test_repeated_rows(on, backend, device):
+    copies = 150 if (backend, device) == ("triton", "cpu") else 25_000
+    assert on.mmd2(A * copies, B * copies).item() == close(0.994278)
+
+
+def test_zero_median(on):
+    assert on.median_sigma(A, B).item() == 2
+    with pytest.raises(ValueError, match="median distance"):
+        on.median_sigma([1.0, 1.0], [1.0, 1.0])
+
+
+def test_singular_conditions(on):
+    assert on.cmmd(A, [0.0, 0.0], B).item() == close(0.984409)
+
+
+def test_conditioning_matters(on):
+    assert on.cmmd([0.0, 1.0], [0.0, 10.0], [1.0, 0.0]).item() == close(1.542866)
+    assert on.mmd2([0.0, 1.0], [1.0, 0.0]).item() == close(0)
+
+
+def test_entropy_and_count(on):
+    assert on.rke([0, 0, 10, 10]).item() == close(math.log(2))
+    assert on.mode_count([0, 0, 10, 10]).item() == close(2)
+    assert on.mode_count(on.tensor([0, 16], dtype=torch.uint8)).item() == close(2)
+
+
+def test_shared_modes(on):
+    assert on.rrke([0, 0, 10, 10], [0, 0]).item() == close(math.log(2))
+    assert on.rrke([0], [100]).item() == pytest.approx(10_000)
+    rows = torch.linspace(0, 60, 1200).tolist()
+    assert on.rrke(rows, rows[::-1]).item() == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize(("order", "expected"), [(1, 1.754765), (2, 1.6), (0.5, 1.866025), (math.inf, 4 / 3)])
+def test_vendi_orders(on, order, expected):
+    assert on.vendi([0, 0, 0, 10], order=order).item() == close(expected)
+
+
+def test_spread_modes(on, device):
+    n, modes, deviation, features = 1000, 5, 0.1, 4
+    rows = torch.randn(n, features) * deviation + 50 * (torch.arange(n) % modes)[:, None]
+    overlap = (1 + 4 * deviation**2) ** (-features / 2)
+    assert on.mode_count(rows.to(device)).item() == pytest.approx(
+        1 / (1 / n + (1 - 1 / n) * overlap / modes), rel=0.02
+    )

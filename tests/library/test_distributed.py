@@ -1,0 +1,83 @@
+"""Run by pytest, this file starts itself on several gloo ranks."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import fastmmd
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_agree_with_one_process(ranks):
+    import processes
+
+    assert processes.on_ranks(ranks, __file__).count("agreed") == ranks
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
+def test_pairs_are_divided_evenly_and_taken_once(ranks):
+    taken, work = torch.zeros(3, 60, 60), []
+    for rank in range(ranks):
+        work.append(0)
+        for block, rows, columns in fastmmd.distributed._share_of_tiles([60, 60], rank, ranks):
+            taken[block, rows, columns] += 1
+            if block < 2 and rows != columns:
+                taken[block, columns, rows] += 1
+            work[-1] += taken[block, rows, columns].numel()
+    assert (taken == 1).all()
+    assert max(work) <= 1.05 * min(work)
+
+
+def check_on_this_rank():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    real, noise, y, weights = torch.randn(23, 4), torch.randn(23, 3), torch.randn(23, 2), torch.rand(23)
+    labels, model = torch.arange(23) % 3, torch.nn.Linear(3, 4)
+    losses = [
+        lambda on, part, out: on.mmd2(part(real), out),
+        lambda on, part, out: on.mmd2(
+            part(real), out, unbiased=True, sigmas="median", a_weights=part(weights)
+        ),
+        lambda on, part, out: on.mmd2(part(real), out, per_sigma=True)[1],
+        lambda on, part, out: on.cmmd(part(real), part(y), out),
+        lambda on, part, out: on.cmmd(part(real), part(y), out, out[:, :2]),
+        lambda on, part, out: on.cmmd(part(real), part(labels), out),
+        lambda on, part, out: on.rke(out, sigma=[0.5, 1])[0],
+    ]
+    for cuts, loss in itertools.product(([5, 21], [0, 9]), losses):
+
+        def part(rows, cuts=cuts):
+            return rows.tensor_split(cuts[: ranks - 1])[rank]
+
+        alone, shared = copy.deepcopy(model), DistributedDataParallel(copy.deepcopy(model))
+        expected, value = (
+            loss(fastmmd, lambda rows: rows, alone(noise)),
+            loss(fastmmd.distributed, part, shared(part(noise))),
+        )
+        expected.backward()
+        value.backward()
+        torch.testing.assert_close(value, expected)
+        torch.testing.assert_close(shared.module.weight.grad, alone.weight.grad, rtol=1e-4, atol=1e-5)
+
+    def shard(rows):
+        return rows.tensor_split(ranks)[rank]
+
+    rows = torch.arange(4.0)
+    assert fastmmd.distributed.mmd2(shard(rows), shard(rows.flip(0)), sigmas=1).item() == pytest.approx(
+        0, abs=3e-7
+    )
+    lone = shard(rows[:1]).clone().requires_grad_()  # fewer rows than ranks
+    fastmmd.distributed.rke(lone, sigma=1).backward()
+    with pytest.raises(ValueError, match="may differ only in their rows"):
+        fastmmd.distributed.rke(torch.zeros(2, 1 + rank), sigma=1)
+    print("agreed", flush=True)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    check_on_this_rank()
+    dist.destroy_process_group()

@@ -1,0 +1,50 @@
+from unittest import mock
+
+import pytest
+import torch
+
+import fastmmd
+
+pytest.importorskip("torchmetrics")
+
+from fastmmd import _ops
+from fastmmd.metrics import MMD, ModeCount
+
+
+def test_batches_are_not_averaged():
+    metric, rows = MMD(sigmas=1), torch.arange(4.0)
+    for a, b in zip(rows.split(2), rows.flip(0).split(2), strict=True):
+        metric.update(a, b)
+    assert metric.compute().item() == pytest.approx(0, abs=3e-7)
+
+
+@pytest.mark.parametrize("size", [1, 7, 50])
+@pytest.mark.parametrize("unbiased", [False, True])
+def test_any_batching_gives_the_whole_value(size, unbiased, device):
+    a, b = torch.randn(23, 2, 3, device=device), torch.randn(17, 2, 3, device=device) + 1
+    both, fixed, modes = MMD(unbiased=unbiased), MMD(b, unbiased=unbiased), ModeCount(sigma=[1, 2])
+    both.update(b=b)
+    for batch in a.split(size):
+        buffer = batch.clone()
+        for metric in (both, fixed, modes):
+            metric.update(buffer)
+        buffer.zero_()
+    for metric in (both, fixed):
+        torch.testing.assert_close(metric.compute(), fastmmd.mmd2(a, b, unbiased=unbiased))
+    torch.testing.assert_close(modes.compute(), fastmmd.mode_count(a, sigma=[1, 2]))
+
+
+def test_the_references_own_term_is_computed_once():
+    metric = MMD(torch.randn(31, 2), sigmas="median")
+    with mock.patch.object(_ops, "pair_sum", wraps=_ops.pair_sum) as pair_sum:
+        for _ in range(3):
+            metric(torch.randn(5, 2))
+            metric.compute()
+            metric.reset()
+    assert [call.args[0].shape[1] for call in pair_sum.call_args_list].count(31) == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_compute_needs_rows():
+    with pytest.raises(ValueError, match="call update"):
+        MMD().compute()

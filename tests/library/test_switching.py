@@ -1,0 +1,31 @@
+"""Runs each line of the table in docs/switching.md."""
+
+import re
+
+import pytest
+import torch
+from processes import ROOT
+
+import fastmmd
+
+EXPECTED = {
+    "GeomLoss": 0.497139,
+    "Ignite": 0.604327,
+    "alibi-detect": 0.365211,
+    "frouros": 0.365211,
+    "MMD-GAN": 0.994278,
+    "CLIP-MMD": 60.4431,
+    "Domain adaptation": 3.8851,
+}
+
+
+@pytest.mark.parametrize("library", EXPECTED)
+def test_the_documented_line_gives_the_same_number(library, backend, device):
+    guide = (ROOT / "docs" / "switching.md").read_text(encoding="utf-8")
+    line, stated = re.search(rf"^\| {library}.*\| `([^`]+)` \| ([\d.]+) \|$", guide, re.MULTILINE).groups()
+    a, b = torch.tensor([[0.0, 1.0], [2.0, 4.0]], device=device)
+    names = {"a": a, "b": b, "blur": 1, "var": 1, "sigma": 1, "sigmas": [1]}
+    names["mmd2"] = lambda *sets, **options: fastmmd.mmd2(*sets, **options, backend=backend)
+    assert float(stated) == EXPECTED[library]
+    last_digit = 10.0 ** -len(stated.partition(".")[2])
+    assert eval(line, names).item() == pytest.approx(EXPECTED[library], abs=last_digit)

@@ -1,0 +1,72 @@
+"""Each speed switch leaves the loss curve as it was."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bench.iteration import OURS, build
+from fastmmd_train import _step
+
+
+def curve(device, steps=12, **switches):
+    step = build(OURS, "tiny", torch.device(device), **switches)
+    return [float(step(index)) for index in range(steps)]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"channels_last": False},
+        {"fused_adam": False},
+        {"resident": False},
+        {"cuda_graph": False},
+        {"amp": "bfloat16"},
+        {"amp": "float16"},
+    ],
+    ids=str,
+)
+def test_switches(switch, device):
+    # Two seeds differ by several percent over these steps.
+    assert curve(device, **{"amp": "off", **switch}) == pytest.approx(curve(device, amp="off"), rel=5e-3)
+
+
+class NoReads(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.overloadpacket not in (
+            torch.ops.aten._local_scalar_dense,
+            torch.ops.aten.nonzero,
+            torch.ops.aten.lift_fresh,
+        )
+        return op(*args, **(kwargs or {}))
+
+
+def test_the_graph_is_captured_once_and_reads_no_value(monkeypatch):
+    captures = []
+
+    def capture(work):
+        def replay():
+            with NoReads():
+                work()
+
+        captures.append(work)
+        return replay
+
+    monkeypatch.setattr(_step, "capture", capture)
+    monkeypatch.setattr(_step, "on_side_stream", lambda work: work())
+    step = build(OURS, "tiny", torch.device("cpu"), average=0.9)
+    step.graphed = True
+    assert [float(step(index)) for index in range(6)] == curve("cpu", 6)
+    assert len(captures) == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_replayed_step_does_not_synchronise():
+    step = build(OURS, "tiny", torch.device("cuda"))
+    for index in range(5):
+        step(index)
+    assert step.replay is not None
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,137 @@
+"""Runs that are stopped, killed, starved of disk or fed NaN."""
+
+import errno
+import shutil
+import signal
+import time
+
+import numpy as np
+import processes
+import pytest
+import torch
+
+import fastmmd_train
+from fastmmd_train import _objective
+from fastmmd_train._run_folder import load_checkpoint, read_metrics
+
+FORMAT_1 = processes.ROOT / "tests" / "fixtures" / "format-1"
+
+
+def assert_same_run(first, second):
+    states = [load_checkpoint(run) for run in (first, second)]
+    for key in ("generator", "optimizer", "codes", "step"):
+        torch.testing.assert_close(states[0][key], states[1][key], rtol=0, atol=0)
+    assert [(r["step"], r["loss"]) for r in read_metrics(first)] == [
+        (r["step"], r["loss"]) for r in read_metrics(second)
+    ]
+
+
+def flags(archive, out):
+    return (
+        "-m",
+        "fastmmd_train",
+        "images",
+        "--data",
+        archive,
+        "--out",
+        out,
+        "--preset",
+        "tiny",
+        "--vae-steps",
+        5,
+        "--batch-size",
+        16,
+        "--device",
+        "cpu",
+    )
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name
+)
+def test_resume_is_bit_identical_after(number, quick, archive, tmp_path):
+    run, killed = tmp_path / "stopped", number == signal.SIGKILL
+    process = processes.start(
+        *flags(archive, run), "--steps", 10**6, "--log-every", 3, "--checkpoint-every", 7 if killed else 10**5
+    )
+    deadline = time.monotonic() + 120
+    while len(read_metrics(run)) < 10 and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+    process.send_signal(number)
+    errors = processes.finish(process, -9 if killed else 130)[1]
+    assert "Traceback" not in errors and (killed or "--resume" in errors)
+    reached = load_checkpoint(run)["step"]
+    assert reached >= 7
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "lo')
+    assert_same_run(quick("stopped", resume=True, steps=reached + 9), quick("whole", steps=reached + 9))
+
+
+def test_a_run_stopped_before_its_first_checkpoint_starts_over(quick):
+    (quick("stopped") / "checkpoint.pt").unlink()
+    assert_same_run(quick("stopped", resume=True), quick("whole"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(quick, monkeypatch):
+    run = quick()
+
+    def full(state, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"checkpoint\.pt: No space left"):
+        patch.setattr(torch, "save", full)
+        quick(resume=True, steps=9)
+    assert load_checkpoint(run)["step"] == 6 and not list(run.glob(".*"))
+    assert_same_run(quick(resume=True, steps=9), quick("whole", steps=9))
+
+
+def test_a_non_finite_loss_leaves_the_last_checkpoint(quick, monkeypatch, tmp_path):
+    factors, loss = iter([1] * 5 + [torch.nan] * 9), _objective.Objective.__call__
+    monkeypatch.setattr(_objective.Objective, "__call__", lambda *args: loss(*args) * next(factors))
+    with pytest.raises(FloatingPointError, match=r"non-finite.* at step 6.*at step 4"):
+        quick(steps=12, checkpoint_every=4)
+    assert load_checkpoint(tmp_path / "run")["step"] == 4
+
+
+def test_changes_are_refused_by_name_but_data_may_move(quick, archive, tmp_path):
+    quick(seed=1)
+    with pytest.raises(ValueError, match=r"--seed was 1 and is now 0; --ridge was 0\.01 and is now 0\.1"):
+        quick(resume=True, seed=0, ridge=0.1)
+    with pytest.raises(ValueError, match="--steps 3 is behind"):
+        quick(resume=True, steps=3)
+    images = np.load(archive)["images"]
+    np.save(tmp_path / "moved.npy", images)
+    assert load_checkpoint(quick(resume=True, steps=7, data=tmp_path / "moved.npy"))["step"] == 7
+    images[50, 0, 0, 0] ^= 1
+    np.save(tmp_path / "other.npy", images)
+    with pytest.raises(ValueError, match=r"data set in .*other\.npy"):
+        quick(resume=True, steps=8, data=tmp_path / "other.npy")
+
+
+def test_a_format_1_run_samples_and_resumes(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    images = fastmmd_train.sample(run, 4, device="cpu")
+    assert (images.int() - torch.from_numpy(np.load(run / "expected.npz")["images"])).abs().max() <= 1
+    fastmmd_train.train(fastmmd_train.Config(dataset="digits", out=run, steps=52, device="cpu"), resume=True)
+    assert [record["step"] for record in read_metrics(run)] == list(range(1, 53))
+
+
+def test_newer_and_damaged_checkpoints_are_named(tmp_path):
+    torch.save({"format_version": 99}, tmp_path / "checkpoint.pt")
+    with pytest.raises(ValueError, match="format version 99"):
+        fastmmd_train.sample(tmp_path)
+    (tmp_path / "checkpoint.pt").write_bytes((FORMAT_1 / "checkpoint.pt").read_bytes()[:5000])
+    with pytest.raises(ValueError, match="damaged"):
+        fastmmd_train.sample(tmp_path)
+
+
+def test_two_processes_train_and_resume(quick, archive, tmp_path):
+    said = processes.on_ranks(2, *flags(archive, tmp_path / "whole"), "--steps", 8)
+    assert said.count("2 processes") == 1
+    processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 3)
+    processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 8, "--resume")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert read_metrics(tmp_path / "whole")[0]["loss"] != read_metrics(quick("alone"))[0]["loss"]
+    with pytest.raises(ValueError, match="processes was 2 and is now 1"):
+        quick("parts", resume=True, steps=9)

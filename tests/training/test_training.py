@@ -1,0 +1,215 @@
+import json
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fastmmd_train
+from fastmmd_train import Config
+from fastmmd_train.__main__ import main
+from fastmmd_train._config import resolve
+from fastmmd_train._datasets import load_dataset
+from fastmmd_train._models import Generator
+from fastmmd_train._run_folder import load_checkpoint, read_metrics
+
+
+def command(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def test_digits_from_the_command_line(tmp_path, capsys):
+    run = tmp_path / "run"
+    command("digits", "--preset", "tiny", "--steps", 150, "--vae-steps", 150, "--out", run, "--device", "cpu")
+    said = capsys.readouterr().out
+    assert all(
+        words in said
+        for words in ("device cpu", "backend torch", "preset tiny", "off the diagonal", "ms per iteration")
+    )
+    assert {path.name for path in run.iterdir()} == {
+        "config.json",
+        "metrics.jsonl",
+        "samples.png",
+        "loss.png",
+        "checkpoint.pt",
+    }
+    records = read_metrics(run)
+    assert [record["step"] for record in records] == list(range(1, 151))
+    assert np.mean([r["loss"] for r in records[-10:]]) < 0.8 * np.mean([r["loss"] for r in records[:10]])
+
+    moved = shutil.move(run, tmp_path / "moved é")
+    for out in ("a.npz", "b.npz", "grid.png", "folder"):
+        command("sample", moved, "--count", 5, "--seed", 3, "--out", tmp_path / out, "--device", "cpu")
+    images = np.load(tmp_path / "a.npz")["images"]
+    assert (images.shape, images.dtype) == ((5, 8, 8, 1), np.uint8)
+    assert (images == np.load(tmp_path / "b.npz")["images"]).all()
+    assert (np.asarray(Image.open(tmp_path / "folder" / "000004.png")) == images[4, ..., 0]).all()
+    assert (images != fastmmd_train.sample(moved, 5, seed=4).numpy()).any()
+    command("interpolate", moved)
+    rows = fastmmd_train.interpolate(moved, frames=4, dimension=1)
+    assert (moved / "interpolation.png").exists() and rows.shape == (8, 4, 8, 8, 1)
+    assert (rows[:, 0] != rows[:, -1]).flatten(1).any(1).all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"partition": name} for name in ("dae", "kmeans", "labels", "random")] + [{"loss": "mmd"}],
+    ids=str,
+)
+def test_every_method_lowers_its_loss(settings, quick):
+    losses = [
+        record["loss"] for record in read_metrics(quick(steps=60, learning_rate=5e-3, clusters=2, **settings))
+    ]
+    assert np.mean(losses[-12:]) < 0.8 * np.mean(losses[:12])
+
+
+def test_a_chosen_class_is_sampled(quick):
+    run = quick(partition="labels", steps=120, learning_rate=5e-3, batch_size=64)
+    dark, bright = (fastmmd_train.sample(run, 16, label=label).float().mean() for label in (2, "7"))
+    assert dark < 80 and bright > 170
+    with pytest.raises(ValueError, match="it has 2, 7"):
+        fastmmd_train.sample(run, label=0)
+
+
+@pytest.fixture
+def tiny_resnet(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True
+    )
+    return str(tmp_path / "resnet")
+
+
+def test_the_features_recipe_resumes_exactly_and_samples_without_its_encoder(quick, tiny_resnet):
+    settings = {"recipe": "features", "encoder": tiny_resnet}
+    whole = quick("whole", steps=4, **settings)
+    quick("parts", steps=2, **settings)
+    parts = quick("parts", resume=True, steps=4)
+    shutil.rmtree(tiny_resnet)
+    assert torch.equal(fastmmd_train.sample(whole), fastmmd_train.sample(parts))
+    assert load_checkpoint(whole)["average"] is not None
+    assert read_metrics(whole)[0]["loss"] > read_metrics(quick("pixels"))[0]["loss"]
+
+
+def test_a_saturated_kernel_is_reported(quick, capsys):
+    quick("fine")
+    assert "kernel is saturated" not in capsys.readouterr().out
+    quick("blind", sigmas=(0.1,))
+    assert "kernel is saturated" in capsys.readouterr().out
+
+
+def test_the_paper_preset_has_the_stated_size():
+    config = resolve({"dataset": "cifar10", "preset": "paper"}, torch.device("cpu"))
+    with torch.device("meta"):
+        generator = Generator(config.code_dim + config.noise_dim, config.widths, (32, 32, 3))
+    assert round(sum(p.numel() for p in generator.parameters()) / 1e6) == 172
+
+
+@pytest.mark.parametrize("shape", [(28, 28, 1), (64, 64, 3), (5, 70, 3), (1, 1, 1)])
+def test_the_generator_fits_any_shape(shape):
+    assert Generator(4, (32, 16), shape)(torch.rand(2, 4)).shape == (2, shape[2], *shape[:2])
+
+
+def test_a_messy_folder_smaller_than_a_batch(quick, tmp_path):
+    for name, mode, size in (
+        ("cats/a.JPG", "CMYK", (30, 20)),
+        ("cats/deep/b.png", "RGBA", (9, 40)),
+        ("dogs/c.bmp", "P", (16, 16)),
+    ):
+        (path := tmp_path / "photos" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, "red").convert(mode).save(path)
+    (tmp_path / "photos" / "._a.jpg").write_text("clutter")
+    run = quick(data=tmp_path / "photos", size=12, partition="labels")
+    assert load_checkpoint(run)["data"]["classes"] == ("cats", "dogs")
+    assert fastmmd_train.sample(run, 2, label="dogs").shape == (2, 12, 12, 3)
+    assert fastmmd_train.sample(quick("one", data=tmp_path / "photos" / "dogs"), 1).shape == (1, 16, 16, 3)
+
+
+@pytest.mark.parametrize(
+    ("folder", "given"), [("celeba/img_align_celeba", "."), ("img_align_celeba", "img_align_celeba")]
+)
+def test_celeba_is_cropped_to_its_centre(folder, given, tmp_path):
+    face = np.zeros((218, 178, 3), np.uint8)
+    face[10:-10, :, 0] = 255
+    (tmp_path / folder).mkdir(parents=True)
+    Image.fromarray(face).save(tmp_path / folder / "000001.jpg", quality=100)
+    images = load_dataset(Config(dataset="celeba", data=tmp_path / given)).images
+    assert images.shape == (1, 64, 64, 3) and images[..., 0].min() > 240
+
+
+def test_held_out_images_are_apart_from_the_training_ones(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(100, dtype=np.uint8)[:, None, None] + np.zeros((8, 8), np.uint8))
+    dataset = load_dataset(Config(dataset="images", data=tmp_path / "x.npy"))
+    train, held_out = dataset.images[:, 0, 0, 0].tolist(), dataset.held_out[:, 0, 0, 0].tolist()
+    assert sorted(train + held_out) == list(range(100)) and held_out == list(range(0, 90, 9))
+    assert np.load(tmp_path / "x.npy")[:, 0, 0].tolist() == list(range(100))
+
+
+def test_a_torchvision_root(tmp_path):
+    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    for split, count in (("train", 5), ("t10k", 2)):
+        (raw / f"{split}-images-idx3-ubyte").write_bytes(
+            np.array([2051, count, 28, 28], ">i4").tobytes() + bytes(count * 784)
+        )
+        (raw / f"{split}-labels-idx1-ubyte").write_bytes(
+            np.array([2049, count], ">i4").tobytes() + bytes(count)
+        )
+    for given in (tmp_path, raw.parent, raw):
+        dataset = load_dataset(Config(dataset="mnist", data=given))
+        assert (dataset.images.shape, len(dataset.held_out)) == ((5, 28, 28, 1), 2)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "name"), [("mnist", "MNIST"), ("cifar10", "CIFAR10"), ("celeba", "CelebA")]
+)
+def test_a_failed_download_says_how_to_supply_the_files(dataset, name, monkeypatch, tmp_path):
+    def offline(*args, **options):
+        raise OSError("no route to host")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(f"torchvision.datasets.{name}", offline)
+    with pytest.raises(SystemExit, match=r"no route to host.*\n.*--data"):
+        command(dataset)
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("images", "needs --data"),
+        ("images --data nowhere", "does not exist"),
+        ("images --data .", "holds no images"),
+        ("digits --steps 0", "--steps must be positive"),
+        ("digits --sigmas 1 nan", "--sigmas must be positive and finite"),
+        ("digits --betas 0.9", "--betas"),
+        ("digits --size 9999", "at most 256"),
+        ("digits --device cuda:99", "not available"),
+        ("digits --resume", "no run to resume"),
+        ("sample .", "not a run folder"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=re.escape(message)) as stop:
+        command(*arguments.split())
+    assert "\n" not in str(stop.value)
+
+
+def test_a_missing_extra_gets_a_hint(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    with pytest.raises(SystemExit, match=r"\[train\]"):
+        command("digits", "--out", tmp_path)
+
+
+def test_a_run_is_never_overwritten_unasked(quick):
+    run = quick()
+    before = (run / "checkpoint.pt").read_bytes()
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        quick(seed=1)
+    assert (run / "checkpoint.pt").read_bytes() == before
+    (run / "notes.txt").write_text("mine")
+    quick(seed=1, overwrite=True)
+    assert json.loads((run / "config.json").read_text())["seed"] == 1 and (run / "notes.txt").exists()
