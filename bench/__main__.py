@@ -1,0 +1,109 @@
+"""Benchmarks this device, and writes results.json, report.md and plots."""
+
+import argparse
+import json
+import re
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import iteration, ops, report
+from .cases import Catalogue
+from .measure import ceilings, environment
+
+Job = tuple[str, str, Callable[[], Any]]  # name, section of the results, work
+
+
+def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]) -> list[Job]:
+    catalogue, cuda = Catalogue(device, args.data), device.type == "cuda"
+
+    def loops(preset: str, rounds: int, switches: bool) -> Job:
+        return (
+            f"iteration, {preset}",
+            "iterations",
+            partial(iteration.compare_loops, preset, device, rounds, switches),
+        )
+
+    if args.quick:  # Compiling takes most of the time, so only the first case has that rival.
+        cases = [(case, 0.5, index == 0) for index, case in enumerate(catalogue.quick())]
+        early, late = [loops("small", 10, False)], []
+    else:
+        cases = [(case, 0.5 if cuda else 3.0, True) for case in catalogue.full()]
+        early = [loops("paper", 3, True)] if cuda else []
+        late = [
+            loops("tiny", 100, False),
+            loops("small", 40, True),
+            *([] if cuda else [loops("paper", 1, False)]),
+        ]
+        late.append(("scaling", "scaling", partial(ops.scaling, device, 16_384 if cuda else 4096)))
+        late.append(
+            (
+                "loss curves",
+                "loss_curves",
+                partial(iteration.loss_curves, "small" if cuda else "tiny", device, 200),
+            )
+        )
+    timed: list[Job] = [
+        (case.name, "ops", partial(ops.run_case, case, device, peak, budget, compiled))
+        for case, budget, compiled in cases
+    ]
+    return [job for job in early + timed + late if re.search(args.only, job[0])]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a few cases, in under two minutes")
+    parser.add_argument(
+        "--out", type=Path, help="default: bench/results/DEVICE, or runs/bench for a partial run"
+    )
+    parser.add_argument(
+        "--data", type=Path, help="an .npz of real images (default: crops of two sample photographs)"
+    )
+    parser.add_argument("--only", default="", metavar="PATTERN", help="run the cases whose names match")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
+    args = parser.parse_args(argv)
+    if args.data and not args.data.exists():
+        sys.exit(f"error: --data {args.data} does not exist")
+
+    start, device = time.monotonic(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    results: dict[str, Any] = {"environment": environment(device), "ceilings": ceilings(device)}
+    results["command"] = "python -m bench" + " --quick" * args.quick + " --data IMAGES" * bool(args.data)
+    results["images"] = (
+        "/".join(args.data.parts[-2:]) if args.data else "crops of scikit-learn's two sample photographs"
+    )
+    results |= {"ops": [], "scaling": [], "iterations": [], "loss_curves": {}, "failures": {}}
+    slug = re.sub(r"\W+", "-", results["environment"]["device"].lower())
+    folder = args.out or (
+        Path("runs/bench") if args.quick or args.only else Path(__file__).parent / "results" / slug
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+
+    for name, section, work in _jobs(args, device, results["ceilings"]):
+        print(f"{time.monotonic() - start:4.0f} s  {name}", flush=True)
+        try:
+            if time.monotonic() - start > args.seconds:
+                raise TimeoutError("out of time")
+            found = work()
+            results[section] = (
+                found
+                if section == "loss_curves"
+                else results[section] + ([found] if section == "ops" else found)
+            )
+        except Exception as error:  # What has been measured is kept, and the rest still runs.
+            results["failures"][name] = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            print("        failed:", results["failures"][name], flush=True)
+        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        (folder / "report.md").write_text(report.markdown(results), encoding="utf-8")
+    print(f"report: {folder / 'report.md'}")
+    report.plot(results, folder)
+    if any(not why.startswith("TimeoutError") for why in results["failures"].values()):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

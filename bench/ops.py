@@ -1,0 +1,96 @@
+"""Times one case: contenders take turns, on inputs that rotate."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastmmd
+from fastmmd_train._step import capture, on_side_stream
+
+from .cases import Case, Catalogue, Function
+from .measure import peak_megabytes, seconds, summary
+from .regimes import relative_error
+
+ROUNDS = 15
+SAMPLE_SECONDS = 0.02  # short calls are repeated for this long, as in a training loop
+
+
+def _runner(case: Case, function: Function, inputs: list[tuple[Tensor, ...]]) -> Callable[[], Any]:
+    calls: list[Callable[[], Any]] = [functools.partial(case.call, function, given) for given in inputs]
+    if case.graphed:
+        for call in calls * 2:
+            on_side_stream(call)
+        calls = [capture(call) for call in calls]
+    turns = itertools.cycle(calls)
+    return lambda: next(turns)()
+
+
+def run_case(
+    case: Case, device: torch.device, ceilings: dict[str, float], budget: float, compiled: bool = True
+) -> dict[str, Any]:
+    """`budget` is about how many seconds each contender may spend on timed calls."""
+    inputs = [case.inputs(seed) for seed in range(4 if case.rows <= 512 else 2)]
+    truth = case.call(
+        functools.partial(case.ours, backend="torch"), tuple(tensor.double() for tensor in inputs[0])
+    )
+    moved = sum(tensor.nbytes for tensor in inputs[0]) + sum(4 * tensor.numel() for tensor in truth)
+    least = max(case.flops / ceilings["gflops"], moved / ceilings["gigabytes_per_second"]) / 1e9
+    functions, absent = case.contenders(compiled)
+    results: dict[str, dict[str, Any]] = {}
+    left_out = dict.fromkeys(absent, "not installed")
+    runners, samples = {}, {}
+    for name, function in functions.items():
+        try:
+            outputs = case.call(function, inputs[0])  # also compiles and warms up
+            runners[name] = runner = _runner(case, function, inputs)
+            first: list[float] = []
+            megabytes = peak_megabytes(lambda: first.append(seconds(runner, device)), device)  # noqa: B023
+        except (
+            Exception
+        ) as error:  # One rival's failure, such as running out of memory, must not end the run.
+            if name == "fastmmd":
+                raise
+            runners.pop(name, None)
+            left_out[name] = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+            continue
+        errors = [
+            None if got is None else relative_error(got, want)
+            for got, want in zip(outputs, truth, strict=True)
+        ]
+        results[name], samples[name] = {"megabytes": megabytes, "errors": errors}, first
+        del outputs
+
+    # The first timing, taken with cold memory, only sets the pace; it stands if there is time for no other.
+    pace = {name: times[0] for name, times in samples.items()}
+    slowest_of_note = 4 * min((pace[name] for name in pace if name != "fastmmd"), default=1e9)
+    for turn in range(ROUNDS):
+        for name, runner in runners.items():
+            rounds = max(budget / pace[name], 5 if name in ("fastmmd", "torch.compile") else 0)
+            if turn < int(rounds) and (name == "fastmmd" or pace[name] < max(slowest_of_note, 0.1)):
+                samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
+    for name, result in results.items():
+        result |= summary(samples[name][1:] or samples[name])
+        result["ceiling_share"] = 1e3 * least / result["ms"]
+
+    times = {name: result["ms"] for name, result in results.items() if name != "fastmmd"}
+    rival = case.versus if case.versus in times else min(times, key=times.__getitem__, default=None)
+    ratio = rival and times[rival] / results["fastmmd"]["ms"]
+    facts = {"name": case.name, "target": case.target, "most_ms": case.most_ms, "note": case.note}
+    return facts | {"results": results, "left_out": left_out, "rival": rival, "ratio": ratio}
+
+
+def scaling(device: torch.device, rows: int) -> list[dict[str, Any]]:
+    """`mmd2` with its gradient at n and 10n: time should grow at most a hundredfold, and memory tenfold."""
+    records = []
+    for count, repeats in ((rows, 3), (10 * rows, 1)):
+        case = Catalogue(device).mmd2(count, 64)
+        work = functools.partial(case.call, fastmmd.mmd2, case.inputs(0))
+        times: list[float] = []
+        for _ in range(repeats):
+            megabytes = peak_megabytes(lambda: times.append(seconds(work, device)), device)  # noqa: B023
+        records.append({"rows": count, "megabytes": megabytes, **summary(times)})
+    return records

@@ -1,0 +1,183 @@
+"""Turns a results file into Markdown and plots."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .iteration import OURS, PHASES, PLAIN, PLAIN_WITH_OUR_LOSS
+
+PAPER_MS = 250
+METHOD = (
+    "Times are medians in ms, with quartiles and the number of samples. Contenders take turns on rotating "
+    "inputs; a rival far behind the others is timed once. Gradients are in the generated set. Memory is the "
+    "peak beyond the inputs. Errors are relative, in norm, to fastmmd's float64 path, which the tests hold "
+    "to the reference formulas. The ceiling share is the time that the needed products or memory traffic "
+    "would take at the rates above, over the time taken; it leaves out the exponentials, which dominate at "
+    "small D. KeOps and GeomLoss run on random data at the smaller n²D only."
+)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return "–" if value is None else str(value)
+
+    return "\n".join(
+        "| " + " | ".join(map(cell, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+    )
+
+
+def _time(result: dict[str, Any]) -> str:
+    return (
+        f"{result['ms']:.5g}"
+        if result["samples"] == 1
+        else "{ms:.4g} ({ms_low:.4g}–{ms_high:.4g}, {samples})".format(**result)
+    )
+
+
+def _verdict(case: dict[str, Any]) -> str:
+    if case["ratio"] is None:
+        return "no rival ran"
+    if case["target"] is None:
+        return "**slower**" if case["ratio"] < 1 else ""
+    limit = case["most_ms"]
+    met = case["ratio"] >= case["target"] and (limit is None or case["results"]["fastmmd"]["ms"] <= limit)
+    return (
+        f"{case['target']:g}×{'' if limit is None else f' and {limit} ms'}: {'met' if met else '**missed**'}"
+    )
+
+
+def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
+    rows = [
+        (
+            c["name"],
+            c["results"]["fastmmd"]["ms"],
+            c["rival"],
+            c["rival"] and c["results"][c["rival"]]["ms"],
+            c["ratio"],
+            _verdict(c),
+        )
+        for c in cases
+    ]
+    parts = ["## Ops", table(["case", "fastmmd ms", "rival", "rival ms", "speed-up", "target"], rows)]
+    headline = [
+        c["ratio"] for c in cases if c["target"] and c["ratio"] and c["name"].startswith(("mmd2", "cmmd,"))
+    ]
+    if headline and kind == "cpu":
+        mean = statistics.geometric_mean(headline)
+        parts.append(
+            f"Geometric mean over the {len(headline)} `mmd2` and `cmmd` rows with a target: "
+            f"**{mean:.2f}×** (target 2×)."
+        )
+    parts += [case["note"] for case in cases if case["note"]]
+    details = [
+        (
+            case["name"] if name == "fastmmd" else "",
+            name,
+            _time(r),
+            r["megabytes"],
+            *[*r["errors"], None][:2],
+            f"{r['ceiling_share']:.1%}",
+        )
+        for case in cases
+        for name, r in case["results"].items()
+    ]
+    header = ["case", "contender", "ms", "MB", "value error", "gradient error", "of ceiling"]
+    parts += ["![Speed-up in each case](ops.png)", "### Every contender", METHOD, table(header, details)]
+    absent = sorted({f"{name} ({why})" for case in cases for name, why in case["left_out"].items()})
+    return [*parts, "Left out: " + "; ".join(absent) + "."] if absent else parts
+
+
+def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
+    rows = [(r["preset"], r["loop"], _time(r), *r["phases_ms"], r["megabytes"]) for r in records]
+    parts = [
+        "## Training iteration",
+        "64 images of 32×32×3. A flag stands for our loop with that flag. fastmmd forms its gradient "
+        "in the loss phase. On CUDA the phases wait for the device and run without a graph, so they add up "
+        "to more than the whole. Memory covers building the model and its first step.",
+        table(["preset", "loop", "ms", *PHASES, "MB"], rows),
+    ]
+    for preset in dict.fromkeys(record["preset"] for record in records):
+        ms = {record["loop"]: record["ms"] for record in records if record["preset"] == preset}
+        parts.append(
+            f"`{preset}`: {ms[PLAIN] / ms[OURS]:.2f}× the plain loop. Changing the loss alone saves "
+            f"{ms[PLAIN] - ms[PLAIN_WITH_OUR_LOSS]:,.1f} ms, "
+            f"and the rest of our step {ms[PLAIN_WITH_OUR_LOSS] - ms[OURS]:,.1f} ms."
+        )
+        if preset == "paper":
+            parts.append(
+                f"The `paper` preset takes **{ms[OURS]:,.1f} ms** on {device}; the paper reports "
+                f"**{PAPER_MS} ms** on an RTX 2080 Ti. The hardware differs, and the model is our "
+                "reconstruction of one whose widths were not published."
+            )
+    return [*parts, "![Time in each phase](iteration.png)"]
+
+
+def markdown(results: dict[str, Any]) -> str:
+    machine, peak = results["environment"], results["ceilings"]
+    parts = [
+        f"# Benchmarks on {machine['device']}",
+        f"`{results['command']}`, with "
+        + ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+        + ". "
+        f"Measured ceilings: {peak['gflops']:,.0f} GFLOP/s in float32 products, "
+        f"{peak['gigabytes_per_second']:,.0f} GB/s in copies. "
+        f"Images: {results['images']}.",
+    ]
+    if results["ops"]:
+        parts += _ops(results["ops"], machine["kind"])
+    if results["scaling"]:
+        rows = [(f"{record['rows']:,}", _time(record), record["megabytes"]) for record in results["scaling"]]
+        parts += ["## Scaling", "`mmd2` with its gradient at D = 64.", table(["n", "ms", "MB"], rows)]
+    if results["iterations"]:
+        parts += _iterations(results["iterations"], machine["device"])
+    if results["loss_curves"]:
+        parts += [
+            "## Loss under each switch",
+            "The mean over the last quarter of a short run. Other seeds show the noise.",
+        ]
+        parts.append(
+            table(["run", "loss"], [(name, f"{loss:.4g}") for name, loss in results["loss_curves"].items()])
+        )
+    if results["failures"]:
+        parts += [
+            "## Not measured",
+            "\n".join(f"- {name}: {why}" for name, why in results["failures"].items()),
+        ]
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(results: dict[str, Any], folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    if cases := [case for case in results["ops"] if case["ratio"]][::-1]:
+        figure = Figure(figsize=(9, 1 + 0.25 * len(cases)), layout="constrained")
+        axes = figure.add_subplot(
+            xscale="log", xlabel="rival's time / fastmmd's time", title=results["environment"]["device"]
+        )
+        ratios = [case["ratio"] for case in cases]
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
+        bars = axes.barh(
+            [case["name"] for case in cases], [ratio - 1 for ratio in ratios], left=1, color=colours
+        )
+        axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=2, fontsize=8)
+        axes.set_xlim(min(*ratios, 1) / 1.6, max(*ratios, 1) * 1.6)
+        axes.tick_params(axis="y", labelsize=8)
+        figure.savefig(folder / "ops.png")
+    if presets := list(dict.fromkeys(record["preset"] for record in results["iterations"])):
+        figure = Figure(figsize=(9, 2 * len(presets)), layout="constrained")
+        for index, preset in enumerate(presets):
+            axes = figure.add_subplot(len(presets), 1, index + 1, xlabel=f"ms, {preset} preset")
+            records = [record for record in results["iterations"] if record["preset"] == preset][::-1]
+            for phase, name in enumerate(PHASES):
+                starts = [sum(record["phases_ms"][:phase]) for record in records]
+                axes.barh(
+                    [r["loop"] for r in records],
+                    [r["phases_ms"][phase] for r in records],
+                    left=starts,
+                    label=name,
+                )
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
+        figure.savefig(folder / "iteration.png")

@@ -1,0 +1,121 @@
+"""The benchmark's logic, on inputs too small to time."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+
+from bench import __main__ as command
+from bench import gpu_check, iteration, ops, report
+from bench.cases import Case, Catalogue
+
+CPU = torch.device("cpu")
+CEILINGS = {"gflops": 100.0, "gigabytes_per_second": 10.0}
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(ops, "ROUNDS", 2)
+    monkeypatch.setattr(ops, "SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+
+
+def small_cases(catalogue):
+    return [
+        catalogue.mmd2(40, 48, "images", target=1.5),
+        catalogue.mmd2(40, 5),
+        catalogue.cmmd("dense", True, shape=(16, 20)),
+        catalogue.cmmd("diagonal", False, shape=(16, 20)),
+        catalogue.weights(2, gradient=True),
+        catalogue.gram(20, 9, True),
+        catalogue.rke(50),
+        catalogue.test(20, target=5),
+    ]
+
+
+def test_every_contender_computes_the_same_thing():
+    for case in small_cases(Catalogue(CPU)):
+        record = ops.run_case(case, CPU, CEILINGS, 0.01)
+        assert set(record["left_out"]) == set(case.packages)
+        assert all(error < 1e-3 for result in record["results"].values() for error in result["errors"])
+
+
+def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
+    def cases(catalogue):
+        broken = Case("broken", 1, 1, "random", lambda seed: 1 / 0, None, None, 0)
+        return [broken, *small_cases(catalogue)[::7]]
+
+    compare, scaling, curves = iteration.compare_loops, ops.scaling, iteration.loss_curves
+    monkeypatch.setattr(command, "ceilings", lambda device: CEILINGS)
+    monkeypatch.setattr(Catalogue, "full", cases)
+    monkeypatch.setattr(ops, "scaling", lambda device, rows: scaling(device, 20))
+    monkeypatch.setattr(iteration, "loss_curves", lambda preset, device, steps: curves("tiny", device, 1))
+    monkeypatch.setattr(
+        iteration,
+        "compare_loops",
+        lambda preset, device, rounds, switches: [
+            record | {"preset": preset} for record in compare("tiny", device, 1, switches)
+        ],
+    )
+    with pytest.raises(SystemExit):
+        command.main(["--out", str(tmp_path)])
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert [why.split(":")[0] for why in results["failures"].values()] == ["ZeroDivisionError"]
+    assert len(results["ops"]) == 2 and len(results["scaling"]) == 2
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    for words in (
+        torch.__version__.partition("+")[0],
+        "RTX 2080 Ti",
+        "reconstruction",
+        "hyppo (not installed)",
+    ):
+        assert words in text
+    assert (tmp_path / "ops.png").exists() and (tmp_path / "iteration.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "target", "most_ms", "verdict"),
+    [(2, 2, None, "met"), (1.9, 2, None, "missed"), (3, 2, 0.5, "missed"), (0.9, None, None, "slower")],
+)
+def test_losses_are_shown(ratio, target, most_ms, verdict):
+    case = {"ratio": ratio, "target": target, "most_ms": most_ms, "results": {"fastmmd": {"ms": 1}}}
+    assert verdict in report._verdict(case)
+
+
+def test_the_plan_for_a_card_builds_and_its_graphed_case_runs(monkeypatch):
+    cases = Catalogue(torch.device("cuda")).full()
+    assert len({case.name for case in cases}) == len(cases)
+    monkeypatch.setattr(ops, "capture", lambda work: work)
+    monkeypatch.setattr(ops, "on_side_stream", lambda work: work())
+    graphed = Catalogue(CPU).cmmd("dense", True, shape=(8, 8), graphed=True, versus="torch.compile")
+    assert ops.run_case(graphed, CPU, CEILINGS, 0.01)["rival"] == "torch.compile"
+
+
+def test_gpu_check_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
+    programs = {"fails": "1 / 0", "hangs": "import time; time.sleep(99)", "works": "print('measured')"}
+    stages = [
+        gpu_check.Stage(name, 0.5 if name == "hangs" else 60, [sys.executable, "-c", code])
+        for name, code in programs.items()
+    ]
+    monkeypatch.setattr(gpu_check, "stages", lambda folder, cuda: stages)
+    with pytest.raises(SystemExit) as stop:
+        gpu_check.main(["--out", str(tmp_path)])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert stop.value.code and [summary[name] for name in programs] == ["failed", "ran out of time", "passed"]
+    assert (tmp_path / "works.log").read_text() == "measured\n"
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="`make gpu-check` runs it on a card")
+def test_the_sweep_tries_each_entry_on_its_own_kernel(launches, tmp_path, capsys):
+    from bench import sweep
+
+    sweep.main(["--out", str(tmp_path / "sweep.json")])
+    trials = json.loads((tmp_path / "sweep.json").read_text())["trials"]
+    assert [trial for trial in trials if "error" in trial] == []
+    assert {(*trial["entry"], tuple(trial["tiles"])) for trial in trials} <= {
+        call.config for call in launches
+    }
+    assert capsys.readouterr().out.count("rehearsal, not a measurement") == len(sweep.CANDIDATES)
