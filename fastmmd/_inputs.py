@@ -63,7 +63,7 @@ def as_tensor(name: str, value: Array) -> Tensor:
 
 def for_backend(tensor: Tensor) -> Tensor:
     """Apple's GPUs have no float64, so their tensors are worked on by the CPU."""
-    return tensor.cpu() if tensor.device.type == "mps" else tensor
+    return tensor.cpu() if tensor.is_mps else tensor
 
 
 def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], Layout]:
@@ -132,7 +132,8 @@ def checked(tensor: Tensor, valid: Tensor, message: str) -> Tensor:
 
 
 def check_positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    # Looking at the type first spares plain numbers the slow abstract check.
+    if type(value) not in (int, float) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} must be a positive number, got {value!r}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}")

@@ -16,6 +16,10 @@ __all__ = ["as_images", "image_files", "load_array", "load_images"]
 IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
+class _NoChoice(ValueError):
+    """The archive is sound, but it is not clear which array is meant."""
+
+
 def load_array(path: str | Path, key: str | None = None, *, prefer: str | None = None) -> Tensor:
     """The array in a `.npy`, `.npz` or `.pt` file. Nothing is unpickled but tensors and plain containers.
 
@@ -38,13 +42,13 @@ def load_array(path: str | Path, key: str | None = None, *, prefer: str | None =
             content = {str(name): item for name, item in content.items() if isinstance(item, Tensor)}
         if isinstance(content, dict | np.lib.npyio.NpzFile):
             content = content[_choose(path, list(content), key, prefer)]
-    except LookupError as error:
-        raise ValueError(error.args[0]) from None
+    except _NoChoice:
+        raise
     except pickle.UnpicklingError as error:
         raise ValueError(
             f"{path} is damaged, or holds Python objects other than tensors, which are unsafe to load"
         ) from error
-    except (ValueError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, LookupError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = str(error).split(". ")[0].partition("\n")[0]
         raise ValueError(
             f"cannot read {path} as an array of numbers: {cause or 'the file is cut short'}"
@@ -59,7 +63,7 @@ def _choose(path: Path, names: list[str], key: str | None, prefer: str | None) -
         return key
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "") or "none"
     missing = "" if key is None else f"has no array {key!r}: it "
-    raise LookupError(f"{path} {missing}holds {len(names)} arrays ({listed}); choose one with --key")
+    raise _NoChoice(f"{path} {missing}holds {len(names)} arrays ({listed}); choose one with --key")
 
 
 def as_images(

@@ -57,6 +57,8 @@ def join(device: torch.device) -> Iterator[Ranks]:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size()) if running or started else Ranks(device)
+        if started:  # Gloo's threads abort the process if they still hold a tensor at exit.
+            dist.barrier()
     finally:
         if started:
             dist.destroy_process_group()

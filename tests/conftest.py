@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import socket
 
@@ -11,6 +12,26 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers share the cores, and bit-identical results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """The interpreter patches Triton's language again at every helper call; once a launch is enough."""
+    if CUDA or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch, patched_modules = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__name__.endswith("_kernel"):
+            patched_modules.clear()
+        elif function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch(function)
+
+    interpreter._patch_lang = patch_once
 
 
 @pytest.fixture

@@ -39,15 +39,26 @@ def pair_sum(
     early = not per_sigma or gammas.shape[1] == 1
     want_a, want_b = early and needs_gradient(a), early and b is not None and needs_gradient(b)
     flags = (cross_only, self_pairs, per_sigma, False, want_a, want_b)
-    return pair_sum_op(a, b, gammas, scales, *tensors, None, *flags, options.backend, options.precision)[0]
+    op = pair_sum_op if _is_traced(a, b, gammas, *tensors) else _EagerPairSum.apply
+    return op(a, b, gammas, scales, *tensors, None, *flags, options.backend, options.precision)[0]
+
+
+def _is_traced(*tensors: Tensor | None) -> bool:
+    """Whether a compiler, a transform or a tensor subclass may have to see the pair sum as one op."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or any(t is not None and (type(t) is not Tensor or t.is_meta) for t in tensors)
+    )
 
 
 def _blocks(b: Tensor | None, cross_only: bool) -> tuple[int, ...]:
     return (AA,) if b is None else (AB,) if cross_only else (AA, BB, AB)
 
 
-@torch.library.custom_op("fastmmd::pair_sum", mutates_args=())
-def pair_sum_op(
+def _forward(
     a: Tensor,
     b: Tensor | None,
     gammas: Tensor,
@@ -97,6 +108,9 @@ def pair_sum_op(
     sums, gradients = _dispatch.run(backend, a.device, lambda chosen: chosen.pair_sum(task))
     grad_a, grad_b = (a.new_empty(0) if gradient is None else gradient for gradient in gradients)
     return (sums * scales.unsqueeze(2)).sum(1), sums, grad_a, grad_b
+
+
+pair_sum_op = torch.library.custom_op("fastmmd::pair_sum", _forward, mutates_args=())
 
 
 @pair_sum_op.register_fake
@@ -189,6 +203,18 @@ def _row_weight_gradients(
 
 
 pair_sum_op.register_autograd(_backward, setup_context=_save)
+
+
+class _EagerPairSum(torch.autograd.Function):
+    """The op without the dispatcher, which costs as much as a small loss itself."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
 
 
 def gram_gradients(

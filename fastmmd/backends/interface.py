@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 LOG2_E = 1.4426950408889634
+PEAK_SHARE = 3  # One dominant term has no others to average its rounding with, so it counts this much more.
 
 AA, BB, AB = range(3)
 BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
@@ -51,9 +52,11 @@ class PairSum:
         """One tile of w, made symmetric in the blocks aa and bb; None where it is all ones."""
         left, right = BLOCK_SIDES[block]
         if self.dense is not None:
-            matrix = self.dense[block][problems]
-            tile = matrix[..., rows, columns]
-            return tile if block == AB else torch.lerp(tile, matrix[..., columns, rows].mT, 0.5)
+            tile = self.dense[block][problems, rows, columns]
+            if block == AB:
+                return tile
+            mirror = tile if rows == columns else self.dense[block][problems, columns, rows]
+            return torch.lerp(tile, mirror.mT, 0.5)
         if self.row_weights is None:
             return None
         tile = self.row_weights[left][problems, rows, None] * self.row_weights[right][problems, None, columns]

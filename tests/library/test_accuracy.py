@@ -38,13 +38,15 @@ def test_other_kinds_of_weights(regime, kind, backend, device):
 
 
 @pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("regime", ["plain", "duplicates"])
-def test_many_cpu_tiles_with_either_product(regime, onednn, monkeypatch):
+@pytest.mark.parametrize("shape", [(401, 140, 11), (170, 160, 512), (64, 50, 640)], ids=str)
+@pytest.mark.parametrize("regime", ["plain", "duplicates", "pixels"])
+def test_cpu_tiles_with_either_product(regime, shape, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
     monkeypatch.setattr(products, "USE_ONEDNN", onednn)
     monkeypatch.setattr(pair_sum_float32, "TILE_SIDE", 80)
-    assert_within_bounds(accuracy.errors(regime, (401, 140, 11), "torch", "cpu"), regime)
+    monkeypatch.setattr(products, "STRIP_ROWS", 32)
+    assert_within_bounds(accuracy.errors(regime, shape, "torch", "cpu"), regime)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 64, 150])

@@ -80,4 +80,5 @@ def check_on_this_rank():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     check_on_this_rank()
+    dist.barrier()  # Gloo's threads abort the process if they still hold a tensor at exit.
     dist.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..interface import robust_centre
-from .products import full_precision, product
+from .products import full_precision, product, symmetric_product
 
 # ‖a‖² + ‖b‖² − 2ab errs by rounding times ‖a‖², so a pair closer than this share of ‖a‖² is redone.
 NEAR_FLOAT32 = 0.1
@@ -23,7 +23,7 @@ def direct_distances(a: Tensor, b: Tensor) -> Tensor:
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square_()
 
 
-def _redo_pairs(tile: Tensor, near: Tensor, a: Tensor, b: Tensor) -> None:
+def redo_pairs(tile: Tensor, near: Tensor, a: Tensor, b: Tensor) -> None:
     """Overwrite the entries listed in `near`, rows of (..., i, j), by direct differences."""
     for chunk in near.split(max(1, GATHER_ELEMENTS // a.shape[-1])):
         *problem, row, column = chunk.unbind(1)
@@ -42,7 +42,7 @@ def exact_distances(a: Tensor, b: Tensor) -> Tensor:
     near = (tile > NEAR_FLOAT64[a.dtype] * norms).logical_not_().nonzero()
     if len(near) > 4 * CROWDED_SHARE * tile.numel():
         return direct_distances(a.double(), b.double())
-    _redo_pairs(tile, near, a, b)
+    redo_pairs(tile, near, a, b)
     return tile
 
 
@@ -50,7 +50,7 @@ def suits_float32(a: Tensor, b: Tensor, gammas: Tensor) -> bool:
     """Whether problems of this size and kind gain from `Float32Rows` and stay accurate with it."""
     rows = max(a.shape[1], b.shape[1])
     return (
-        a.device.type == "cpu"
+        a.is_cpu
         and a.dtype == torch.float32
         and rows >= 32  # fewer pairs do not average their rounding errors away
         and rows * rows * (a.shape[2] + 32) > SMALL_WORK
@@ -59,10 +59,20 @@ def suits_float32(a: Tensor, b: Tensor, gammas: Tensor) -> bool:
     )
 
 
+def squared_norms(rows: Tensor) -> Tensor:
+    # The norm kernel adds in order, so long rows go in pieces to keep its rounding error small.
+    piece = next((size for size in (128, 112, 100, 96, 64, 48, 32, 16) if rows.shape[-1] % size == 0), 0)
+    if piece:
+        return torch.linalg.vector_norm(rows.view(*rows.shape[:-1], -1, piece), dim=-1).square_().sum(-1)
+    return torch.cat([part.square().sum(-1) for part in rows.split(1024)])
+
+
 class Tile(NamedTuple):
     distances: Tensor
     low: float
     high: float
+    near: bool  # some pairs may be far closer than their rows are to the centre
+    repeats: bool  # and so many that rows are likely to repeat
 
 
 class Float32Rows:
@@ -75,14 +85,7 @@ class Float32Rows:
         self.centred = sets[0].new_empty(sum(sizes), sets[0].shape[1])
         for rows, part in zip(sets, self.centred.split(sizes), strict=True):
             torch.sub(rows, centre, out=part)
-        # The norm kernel adds in order, so long rows go in pieces to keep its rounding error small.
-        features = self.centred.shape[1]
-        piece = next((size for size in range(128, 15, -1) if features % size == 0), 0)
-        if piece:
-            pieces = self.centred.view(len(self.centred), -1, piece)
-            self.norms = torch.linalg.vector_norm(pieces, dim=2).square_().sum(1)
-        else:
-            self.norms = torch.cat([part.square().sum(1) for part in self.centred.split(1024)])
+        self.norms = squared_norms(self.centred)
         self.finite = self.norms.max().item() < 1e30
 
     @cached_property
@@ -97,24 +100,26 @@ class Float32Rows:
         if rows == columns:
             tile.fill_diagonal_(math.inf)
         if direct:
-            return Tile(tile, tile.min().item(), high)
+            low = tile.min().item()
+            return Tile(tile, low, high, True, low == 0)
         nearest, limits = tile.amin(1), NEAR_FLOAT32 * self.norms[rows]
         suspects = (nearest <= limits).nonzero()[:, 0]
         if not len(suspects):
-            return Tile(tile, nearest.min().item(), high)
+            return Tile(tile, nearest.min().item(), high, False, False)
         near = (tile[suspects] <= limits[suspects, None]).nonzero()
         a, b = self.original[rows], self.original[columns]
-        if len(near) > CROWDED_SHARE * tile.numel():
+        if crowded := len(near) > CROWDED_SHARE * tile.numel():
             tile.copy_(exact_distances(a, b))
             if rows == columns:
                 tile.fill_diagonal_(math.inf)
         else:
             near[:, 0] = suspects[near[:, 0]]
-            _redo_pairs(tile, near, a, b)
-        return Tile(tile, tile.min().item(), high)
+            redo_pairs(tile, near, a, b)
+        return Tile(tile, tile.min().item(), high, True, crowded)
 
     def _expansion(self, rows: slice, columns: slice) -> Tensor:
-        tile = product(self.centred[rows], self.centred[columns].T)
+        left = self.centred[rows]
+        tile = symmetric_product(left) if rows == columns else product(left, self.centred[columns].T)
         return torch.add(self.norms[columns], tile, alpha=-2, out=tile).add_(self.norms[rows, None])
 
     def _differences(self, rows: slice, columns: slice) -> Tensor:

@@ -4,47 +4,60 @@ import torch
 from torch import Tensor
 
 from ..interface import AB, PairSum, PairSumResult
+from . import few_rows
 from .distances import suits_float32
 from .pair_sum_float32 import Float32PairSum
 from .pair_sum_float64 import float64_pair_sum, problem_spans
 from .paired import paired_sum
 
+FEW_PROBLEMS = 4  # more small ones are faster side by side than one after another
+
 
 def pair_sum(task: PairSum) -> PairSumResult:
     if (result := paired_sum(task)) is not None:
         return result
-    if suits_float32(*task.sets, task.gammas) and not task.moment:
-        parts = [_try_float32(task, problem) for problem in range(len(task.gammas))]
+    float32, problems = suits_float32(*task.sets, task.gammas) and not task.moment, task.gammas.shape[0]
+    if float32 or (few_rows.suits(task) and problems <= FEW_PROBLEMS):
+        parts = [_one_problem(task, problem, float32) for problem in range(problems)]
     else:
-        parts = [float64_pair_sum(task, problems) for problems in problem_spans(*task.sets)]
-    sums = _join([part.sums for part in parts])
-    if task.self_pairs and not task.moment:
-        for block in task.blocks:
-            if block != AB:
-                sums[:, block].add_(_self_weight(task, block), alpha=task.gammas.shape[1] // task.outputs)
+        parts = [_in_float64(task, span) for span in problem_spans(*task.sets)]
+    if len(parts) == 1:
+        return parts[0]
     gradients = [
-        _join([g for part in parts if (g := part.gradients[side]) is not None]) if task.wanted[side] else None
-        for side in (0, 1)
+        torch.cat([g for part in parts if (g := part.gradients[side]) is not None]) if wanted else None
+        for side, wanted in enumerate(task.wanted)
     ]
-    return PairSumResult(sums, gradients)
+    return PairSumResult(torch.cat([part.sums for part in parts]), gradients)
 
 
-def _try_float32(task: PairSum, problem: int) -> PairSumResult:
-    attempt = Float32PairSum(task, problem)
-    if attempt.run():
-        sums = torch.tensor([attempt.sums], dtype=torch.float64, device="cpu")
-        return PairSumResult(sums, [g if g is None else g.unsqueeze(0) for g in attempt.gradients])
-    del attempt
-    return float64_pair_sum(task, slice(problem, problem + 1))
+def _one_problem(task: PairSum, problem: int, float32: bool) -> PairSumResult:
+    span, result = slice(problem, problem + 1), None
+    if few_rows.suits(task):
+        result = few_rows.few_rows_sum(task, problem, torch.float32) if float32 else None
+        result = result or few_rows.few_rows_sum(task, problem, torch.float64)
+    elif (result := Float32PairSum(task, problem).run()) is not None:
+        _add_self_pairs(task, span, result.sums)
+    return result or _in_float64(task, span)
 
 
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _in_float64(task: PairSum, problems: slice) -> PairSumResult:
+    result = float64_pair_sum(task, problems)
+    _add_self_pairs(task, problems, result.sums)
+    return result
 
 
-def _self_weight(task: PairSum, side: int) -> Tensor | int:
+def _add_self_pairs(task: PairSum, problems: slice, sums: Tensor) -> None:
+    if task.self_pairs and not task.moment:
+        for side in task.blocks:
+            if side != AB:
+                sums[:, side].add_(
+                    _self_weight(task, side, problems), alpha=task.gammas.shape[1] // task.outputs
+                )
+
+
+def _self_weight(task: PairSum, side: int, problems: slice) -> Tensor | int:
     if task.dense is not None:
-        return task.dense[side].diagonal(dim1=1, dim2=2).sum(1, keepdim=True, dtype=torch.float64)
+        return task.dense[side][problems].diagonal(dim1=1, dim2=2).sum(1, keepdim=True, dtype=torch.float64)
     if task.row_weights is not None:
-        return task.row_weights[side].double().square().sum(1, keepdim=True)
+        return task.row_weights[side][problems].double().square().sum(1, keepdim=True)
     return task.sets[side].shape[1]

@@ -3,18 +3,27 @@
 import torch
 from torch import Tensor
 
-from ..interface import AA, AB, BB, BLOCK_SIDES, PairSum, cancellation_limit, spans, tile_pairs
+from ..interface import (
+    AA,
+    AB,
+    BLOCK_SIDES,
+    PEAK_SHARE,
+    PairSum,
+    PairSumResult,
+    cancellation_limit,
+    spans,
+    tile_pairs,
+)
 from .distances import Float32Rows, Tile
 from .mixture import accumulate, kernel_values
 from .products import add_product
 
-TILE_SIDE = 384
+TILE_SIDE = 768
 FLOAT64_SUM_PAIRS = 1 << 15  # a larger tile has enough rows to average out float32 row sums
+REPEATS_FACTOR = 10  # Repeated rows round alike, so their errors add up where others average out.
 
 
-def _weighted_sum(values: Tensor, weights: Tensor | None) -> float:
-    if weights is not None:
-        values = values * weights
+def _total(values: Tensor) -> float:
     if values.numel() > FLOAT64_SUM_PAIRS:
         values = values.sum(1)
     return values.sum(dtype=torch.float64).item()
@@ -35,46 +44,27 @@ class Float32PairSum:
         self.slopes: list[float] = task.slopes[problem].tolist()
         self.scales: list[float] = task.scales[problem].tolist()
         self.sums = [[0.0] * task.outputs for _ in range(3)]
-        self.gradients: list[Tensor | None] = [None, None]
-        self.pull = torch.zeros(len(self.rows.centred), dtype=torch.float64)
-        self.mass = torch.zeros_like(self.pull)  # Σ_j |C_ij|: the size of the terms that may cancel
+        self.gradients = {
+            side: torch.zeros_like(self.rows.centred[self.ranges[side]])
+            for side in (0, 1)
+            if task.wanted[side]
+        }
+        # `mass` is the size of the terms that may cancel, and `peak` the largest of them.
+        self.pull, self.mass, self.peak = a.new_zeros(3, len(self.rows.centred), dtype=torch.float64)
 
-    def run(self) -> bool:
-        """Fill `sums` and `gradients`. False means that float32 was not enough."""
+    def run(self) -> PairSumResult | None:
+        """None means that float32 was not enough."""
         if not self.rows.finite:
-            return False
-        if len(self.task.blocks) == 3 and len(self.pull) <= TILE_SIDE // 2:
-            self._single_tile()
-        else:
-            for block in self.task.blocks:
-                self._block(block)
-        return all(self._finish_gradient(side) for side in (0, 1) if self.task.wanted[side])
+            return None
+        for block in self.task.blocks:
+            self._block(block)
+        if not all(self._finish_gradient(side) for side in self.gradients):
+            return None
+        gradients = [self.gradients[side].unsqueeze(0) if side in self.gradients else None for side in (0, 1)]
+        return PairSumResult(self.pull.new_tensor([self.sums]), gradients)
 
     def _local(self, side: int, span: slice) -> slice:
         return slice(span.start - self.ranges[side].start, span.stop - self.ranges[side].start)
-
-    def _single_tile(self) -> None:
-        """All three blocks from one product: with few rows, call overhead is much of the time."""
-        everything = slice(0, len(self.pull))
-        parts = [(self.ranges[left], self.ranges[right]) for left, right in BLOCK_SIDES]
-        weights = [self.task.weights(block, self.problem, slice(None), slice(None)) for block in (AA, BB, AB)]
-        outputs, coefficients = self._evaluate(self.rows.tile(everything, everything))
-        for index, values in outputs:
-            for block, part in enumerate(parts):
-                self.sums[block][index] += _weighted_sum(values[part], weights[block])
-        if coefficients is None:
-            return
-        for side in (0, 1):
-            if self.task.wanted[side]:
-                own, other = self.ranges[side], self.ranges[1 - side]
-                for block, columns, factor in ((side, own, -4.0), (AB, other, -2.0)):
-                    piece, weight = (
-                        coefficients[own, columns].mul_(factor * self.scales[block]),
-                        weights[block],
-                    )
-                    if weight is not None:
-                        piece.mul_(weight.T if side else weight)
-                self._push(side, own, everything, coefficients[own], 1.0, signed=True)
 
     def _block(self, block: int) -> None:
         left, right = BLOCK_SIDES[block]
@@ -82,60 +72,49 @@ class Float32PairSum:
             spans(self.ranges[side].start, self.ranges[side].stop, TILE_SIDE, 16) for side in (left, right)
         )
         factor = self.scales[block] * (-2.0 if block == AB else -4.0)
-        differentiate = self.task.wanted[left] or self.task.wanted[right]
         for rows, columns in tile_pairs(row_spans, column_spans, block != AB):
             weights = self.task.weights(
                 block, self.problem, self._local(left, rows), self._local(right, columns)
             )
-            outputs, coefficients = self._evaluate(self.rows.tile(rows, columns), differentiate)
-            copies = 2 if block != AB and rows != columns else 1
-            for index, values in outputs:
-                self.sums[block][index] += copies * _weighted_sum(values, weights)
+            tile = self.rows.tile(rows, columns)
+            coefficients = self._evaluate(tile, block, weights, 2 if block != AB and rows != columns else 1)
             if coefficients is None:
                 continue
-            if weights is not None:
-                coefficients.mul_(weights)
-            signed = self.task.dense is not None or self.task.mix is not None
-            if self.task.wanted[left]:
-                self._push(left, rows, columns, coefficients, factor, signed)
-            if self.task.wanted[right] and rows != columns:
-                self._push(right, columns, rows, coefficients.T, factor, signed)
+            if left in self.gradients:
+                self._push(left, rows, columns, coefficients, factor, tile)
+            if right in self.gradients and rows != columns:
+                self._push(right, columns, rows, coefficients.T, factor, tile)
 
-    def _evaluate(
-        self, tile: Tile, differentiate: bool = True
-    ) -> tuple[list[tuple[int, Tensor]], Tensor | None]:
-        """The kernel values of each output, and Σ γ k if a gradient is wanted."""
-        task = self.task
-        differentiate = differentiate and any(task.wanted)
-        outputs, total, coefficients = [], None, None
+    def _evaluate(self, tile: Tile, block: int, weights: Tensor | None, copies: int) -> Tensor | None:
+        """Add the tile to the sums, and return w · Σ γ k if a gradient needs it."""
+        task, sums, coefficients = self.task, self.sums[block], None
+        differentiate = any(side in self.gradients for side in BLOCK_SIDES[block])
         for index, values in kernel_values(tile, self.gammas, summed=not task.per_sigma and task.mix is None):
+            sums[index * task.per_sigma] += copies * _total(values if weights is None else values * weights)
             if differentiate:
                 coefficients = accumulate(coefficients, values, self.slopes[index])
-            if len(self.gammas) == 1:
-                total = values
-            elif task.per_sigma:
-                outputs.append((index, values.clone()))
-            else:
-                total = accumulate(total, values)
-        return outputs if total is None else [(0, total)], coefficients
+        return coefficients if coefficients is None or weights is None else coefficients.mul_(weights)
 
     def _push(
-        self, side: int, rows: slice, columns: slice, tile: Tensor, factor: float, signed: bool
+        self, side: int, rows: slice, columns: slice, coefficients: Tensor, factor: float, tile: Tile
     ) -> None:
-        gradient = self.gradients[side]
-        if gradient is None:
-            gradient = self.gradients[side] = torch.zeros_like(self.rows.centred[self.ranges[side]])
-        add_product(gradient[self._local(side, rows)], tile, self.rows.centred[columns], -factor)
-        pull = tile.sum(1)
+        add_product(
+            self.gradients[side][self._local(side, rows)], coefficients, self.rows.centred[columns], -factor
+        )
+        pull = coefficients.sum(1)
         self.pull[rows].add_(pull, alpha=factor)
-        self.mass[rows].add_(tile.abs().sum(1) if signed else pull.abs_(), alpha=abs(factor))
+        signed = self.task.dense is not None or self.task.mix is not None
+        sizes = coefficients.abs() if signed else coefficients
+        self.mass[rows].add_(
+            sizes.sum(1) if signed else pull, alpha=abs(factor) * (REPEATS_FACTOR if tile.repeats else 1)
+        )
+        if tile.near:
+            self.peak[rows].clamp_(min=sizes.amax(1) * abs(factor))
 
     def _finish_gradient(self, side: int) -> bool:
         rows, gradient = self.ranges[side], self.gradients[side]
-        if gradient is None:
-            self.gradients[side] = torch.zeros_like(self.rows.centred[rows])
-            return True
         gradient.addcmul_(self.rows.centred[rows], self.pull[rows, None].float())
-        terms = self.mass[rows].square().mul_(self.rows.norms[rows]).sum().item() ** 0.5
+        sizes = torch.add(self.mass[rows], self.peak[rows], alpha=PEAK_SHARE)
+        terms = sizes.square_().mul_(self.rows.norms[rows]).sum().item() ** 0.5
         size = torch.linalg.vector_norm(gradient).item()
         return self.task.precision == "tf32" or size >= cancellation_limit(len(self.pull)) * terms

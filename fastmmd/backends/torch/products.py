@@ -1,7 +1,11 @@
-"""Float32 matrix products on CPU."""
+"""Matrix products on CPU."""
 
 import torch
 from torch import Tensor
+
+from ..interface import spans
+
+STRIP_ROWS, STRIP_FEATURES = 128, 512
 
 # MKL leaves AVX-512 unused on AMD processors, where oneDNN is then about three times as fast.
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -13,13 +17,25 @@ def full_precision() -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    if USE_ONEDNN:
+    if USE_ONEDNN and left.dtype == torch.float32:
         return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
     return torch.mm(left, right)
 
 
+def symmetric_product(rows: Tensor) -> Tensor:
+    """rows @ rows.T. Long rows go in strips, each against the later ones, to skip most of one triangle."""
+    if rows.shape[1] < STRIP_FEATURES:
+        return product(rows, rows.T)
+    result = rows.new_empty(len(rows), len(rows))
+    for strip in spans(0, len(rows), STRIP_ROWS, 16):
+        part = product(rows[strip.start :], rows[strip].T)
+        result[strip.start :, strip] = part
+        result[strip, strip.stop :] = part[strip.stop - strip.start :].T
+    return result
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    if USE_ONEDNN:
+    if USE_ONEDNN and left.dtype == torch.float32:
         total.add_(product(left, right), alpha=factor)
     else:
         total.addmm_(left, right, alpha=factor)

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..interface import PEAK_SHARE
 from .distances import Rows, clamped_rows
 from .launch import ceil_div, configure, dot_precision, launch
 
 TARGET_PROGRAMS = 512
 MOST_SPLITS = 8
+PEAK = tl.constexpr(PEAK_SHARE)
 
 
 @triton.jit(do_not_specialize=["n", "m", "top", "left", "splits"])
@@ -32,6 +34,7 @@ def panel_gradient_kernel(
 
     products = tl.zeros((ROWS, FEATURES), tl.float32)
     pull, mass = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float32)
+    peak = tl.zeros_like(mass)
     for first in range(split * COLUMNS, width, splits * COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
         if TRANSPOSED:
@@ -44,6 +47,7 @@ def panel_gradient_kernel(
         products = tl.dot(coefficients, other, products, input_precision=PRECISION)
         pull += tl.sum(coefficients, 1).to(tl.float64)
         mass += tl.sum(tl.abs(coefficients), 1)
+        peak = tl.maximum(peak, tl.max(tl.abs(coefficients), 1))
 
     factor = tl.load(factors_ptr + problem).to(tl.float32)
     inside = (rows[:, None] < height) & (feature < features)
@@ -52,7 +56,7 @@ def panel_gradient_kernel(
     gradient_ptr += targets[:, None] * features + feature
     gradient = tl.load(gradient_ptr, inside) + factor * (pull.to(tl.float32)[:, None] * own - products)
     keeps_mass = rows < tl.where(tl.program_id(0) % slices == 0, height, 0)
-    mass = tl.load(mass_ptr + targets, keeps_mass) + tl.abs(factor) * mass
+    mass = tl.load(mass_ptr + targets, keeps_mass) + tl.abs(factor) * (mass + PEAK * peak)
     tl.debug_barrier()  # Several threads may hold one element: all must read it before one writes it.
     tl.store(gradient_ptr, gradient, inside)
     tl.store(mass_ptr + targets, mass, keeps_mass)

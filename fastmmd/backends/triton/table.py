@@ -40,7 +40,7 @@ TURING = {
     ("tile_sums", "dot"): Tiles(32, 32, 16),
     ("panel_gradient", "dot"): Tiles(32, 16, 32),
     ("gram", "dot"): Tiles(32, 32, 16),
-    ("kernel_matmul", "dot"): Tiles(32, 16, 16),
+    ("kernel_matmul", "dot"): Tiles(16, 16, 16),
     ("kernel_matmul", "direct"): Tiles(32, 16, 1),
 }
 
