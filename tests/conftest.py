@@ -97,6 +97,15 @@ def tiny_dinov2(tmp_path_factory):
 
 
 @pytest.fixture
+def tiny_resnet(tmp_path):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True
+    )
+    return str(tmp_path / "resnet")
+
+
+@pytest.fixture
 def stand_in_inception(monkeypatch):
     """Replaces torch-fidelity's network, whose weights are a download, and checks what it is fed."""
     utils = pytest.importorskip("torch_fidelity.utils")

@@ -74,15 +74,6 @@ def test_a_chosen_class_is_sampled(quick):
         fastmmd_train.sample(run, label=0)
 
 
-@pytest.fixture
-def tiny_resnet(tmp_path):
-    timm = pytest.importorskip("timm")
-    timm.models._hub.save_for_hf(
-        timm.create_model("test_resnet"), tmp_path / "resnet", safe_serialization=True
-    )
-    return str(tmp_path / "resnet")
-
-
 def test_the_features_recipe_resumes_exactly_and_samples_without_its_encoder(quick, tiny_resnet):
     settings = {"recipe": "features", "encoder": tiny_resnet}
     whole = quick("whole", steps=4, **settings)

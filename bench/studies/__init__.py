@@ -1,0 +1,1 @@
+"""Experiments behind the docs. Each writes `report.md` and pictures into a folder."""
