@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
 
 import fastmmd_train
 from fastmmd_train import Config
@@ -58,25 +57,22 @@ def score_table(args: argparse.Namespace, runs: dict[str, tuple[Path, Any]], fea
     return table([*header, "distance ratio", "own image"], lines)
 
 
-def reconstructions(run: Path, count: int) -> tuple[Tensor, Tensor]:
-    """Samples at h = 0, and the training images that gave them their codes."""
-    sampler = Sampler(run, None)
-    codes, noise, sources = sampler.draw(count, 0.0, 0)
-    return sampler.render(sampler.generator, codes, noise), load_dataset(sampler.config).images[sources]
-
-
 def rms(run: Path) -> float:
-    samples, originals = reconstructions(run, 2000)
+    """From samples at h = 0 to the training images that gave them their codes, on [-1, 1]."""
+    sampler = Sampler(run, None)
+    codes, noise, sources = sampler.draw(2000, 0.0, 0)
+    samples = sampler.render(sampler.generator, codes, noise)
+    originals = load_dataset(sampler.config).images[sources]
     return ((samples.float() - originals) / 127.5).square().mean().sqrt().item()
 
 
 def comparison_grid(path: Path, runs: list[Path]) -> str:
-    """A row for each run, then the last one's VAE decoder and training images, on the same codes."""
+    """A row for each run, then the last one's VAE decoder, on the same draws."""
     sampler = Sampler(runs[-1], None)
     rows = [fastmmd_train.sample(run, SHOWN) for run in runs]
     rows += [sampler.render(sampler.decoder, sampler.draw(SHOWN, None, 0).codes)]
-    save_grid(path, torch.cat([*rows, reconstructions(runs[-1], SHOWN)[1]]), SHOWN)
-    return f"![Rows: {', '.join(run.name for run in runs)}, VAE decoder, training images]({path.name})"
+    save_grid(path, torch.cat(rows), SHOWN)
+    return f"![Rows: {', '.join(run.name for run in runs)}, VAE decoder]({path.name})"
 
 
 def interpolations(path: Path, run: Path) -> str:
