@@ -81,7 +81,7 @@ def inspect(call: Launch, capability: int, aligned: bool) -> dict[str, Any]:
     compiled = triton.compile(
         ASTSource(call.kernel, signature, call.constants, hints),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": tiles.warps, "num_stages": tiles.stages},
+        options=launch.compiler_options(tiles),
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])

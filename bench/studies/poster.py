@@ -72,20 +72,20 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     subsampled = subsampling(half[: 2 * count], real[: 2 * count], sigma)
     yield from ("## Subsampling, five classes", table(["rows", "RRKE", "Vendi"], subsampled))
 
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
-    first, second, third = figure.subplots(1, 3)
+    figure = Figure(figsize=(11, 2.8), layout="constrained")
+    first, *middle, last = figure.subplots(1, 4)
     modes, found, expected = torch.tensor(mixed).T
     first.loglog(modes, expected, label="closed form")
     first.loglog(modes, found, "o", label="mode count")
     first.set(xlabel="Gaussians in the mixture")
     classes, *columns = torch.tensor(dropped).T
-    for name, column in zip(("mode count", "RRKE"), columns, strict=False):
-        second.plot(classes, column, "o-", label=name)
-    second.set(xlabel="MNIST classes kept")
+    for axes, name, column in zip(middle, ("mode count", "RRKE"), columns, strict=False):
+        axes.plot(classes, column, "o-", label=name)
+        axes.set(xlabel="MNIST classes kept")
     sizes, *columns = torch.tensor(growing).T
     for name, column in zip(("mode count", "recall", "coverage"), columns, strict=True):
-        third.semilogx(sizes, column / column[-1], "o-", label=name)
-    third.set(xlabel="samples", ylabel="relative to the largest sample")
+        last.semilogx(sizes, column / column[-1], "o-", label=name, base=2)
+    last.set(xlabel="samples", ylabel="relative to the largest sample")
     for axes in figure.axes:
         axes.legend()
     figure.savefig(args.out / "poster.png")

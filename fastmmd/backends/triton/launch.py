@@ -58,4 +58,9 @@ def launch(kernel: Any, config: Config, programs: int, *arguments: Any, **consta
 def run(
     kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
 ) -> None:
-    kernel[(programs,)](*arguments, **constants, num_warps=config.tiles.warps, num_stages=config.tiles.stages)
+    kernel[(programs,)](*arguments, **constants, **compiler_options(config.tiles))
+
+
+def compiler_options(tiles: Tiles) -> dict[str, Any]:
+    # Triton 3.10 stops fusing multiplies with adds unless it is asked to.
+    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}

@@ -26,7 +26,7 @@ COMMON = {
     ("panel_gradient", "dot"): Tiles(64, 16, 64, 4, 3),
     ("direct_gradient", "direct"): Tiles(16, 16, 4),
     ("direct_gradient", "float64"): Tiles(16, 16, 4),
-    ("gram", "dot"): Tiles(64, 64, 32, 8, 3),
+    ("gram", "dot"): Tiles(64, 64, 32, 8, 2),
     ("gram", "direct"): Tiles(64, 64, 1, 8),
     ("gram", "float64"): Tiles(16, 16, 4),
     ("kernel_matmul", "dot"): Tiles(32, 32, 32),
