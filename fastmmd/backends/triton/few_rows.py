@@ -84,11 +84,11 @@ def pair_terms_kernel(
     inside, symmetric = (rows < height) & (columns < width), block != 2
 
     stored = tl.where(symmetric & (columns < rows), columns * side + rows, pairs)
-    split = tl.arange(0, MOST_SPLITS)[:, None]
-    place = (plane.to(tl.int64) * splits + split) * side * side + stored[None, :]
-    distances = tl.sum(
-        tl.load(partials_ptr + place, (split < splits) & inside[None, :], 0.0).to(tl.float64), 0
-    )
+    partials_ptr += plane.to(tl.int64) * splits * side * side + stored
+    distances = tl.zeros((COLUMNS,), tl.float64)
+    for split in tl.static_range(MOST_SPLITS):  # Unrolled, so that all loads are in flight together.
+        present = inside & (rows < tl.where(split < splits, height, 0))
+        distances += tl.load(partials_ptr + split * side * side, present, 0.0).to(tl.float64)
     weights = pair_weights(
         left_weights_ptr, right_weights_ptr, left_groups_ptr, right_groups_ptr, dense_ptr, kind,
         problem, rows, columns, height, width, symmetric, 0, self_pairs,

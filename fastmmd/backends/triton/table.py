@@ -23,7 +23,7 @@ COMMON = {
     ("tile_sums", "dot"): Tiles(64, 64, 32, 8, 3),
     ("tile_sums", "direct"): Tiles(64, 64, 1, 8),
     ("tile_sums", "float64"): Tiles(16, 16, 4),
-    ("panel_gradient", "dot"): Tiles(64, 16, 64, 4, 3),
+    ("panel_gradient", "dot"): Tiles(64, 16, 64, 8, 3),
     ("direct_gradient", "direct"): Tiles(16, 16, 4),
     ("direct_gradient", "float64"): Tiles(16, 16, 4),
     ("gram", "dot"): Tiles(64, 64, 32, 8, 2),
@@ -39,10 +39,13 @@ COMMON = {
 TURING = {
     ("tile_sums", "dot"): Tiles(32, 32, 16),
     ("panel_gradient", "dot"): Tiles(32, 16, 32),
-    ("gram", "dot"): Tiles(32, 32, 16),
+    ("gram", "dot"): Tiles(32, 32, 16, 8),
     ("kernel_matmul", "dot"): Tiles(16, 16, 16),
     ("kernel_matmul", "direct"): Tiles(32, 16, 1),
 }
+
+# With 32 features a step, this kernel spills on sm_120.
+BLACKWELL = {("tile_sums", "dot"): Tiles(64, 64, 16, 8, 3)}
 
 # The interpreter pays for each step and not for its size.
 INTERPRETER = {
@@ -68,7 +71,7 @@ INTERPRETER = {
 }
 
 # By compute capability; 0 is the interpreter. A card takes the newest table that is not newer than it.
-TABLES = {0: COMMON | INTERPRETER, 1: COMMON | TURING, 80: dict(COMMON)}
+TABLES = {0: COMMON | INTERPRETER, 1: COMMON | TURING, 80: dict(COMMON), 120: COMMON | BLACKWELL}
 
 
 def table_for(capability: int) -> dict[tuple[str, str], Tiles]:
