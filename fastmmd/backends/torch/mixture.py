@@ -14,6 +14,11 @@ NEGLIGIBLE = math.log(1e-8)
 MOST_SQUARINGS = 4  # each one doubles the rounding error
 
 
+def is_negligible(gamma: float, widest: float, nearest: float) -> bool:
+    """Whether k and its slope are lost beside the widest kernel's, at squared distances from `nearest` up."""
+    return math.log(gamma / widest) - (gamma - widest) * nearest < NEGLIGIBLE
+
+
 def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator[tuple[int, Tensor]]:
     """Yield (index, exp(−γ d²)) from the widest bandwidth to the narrowest, always in the same buffer.
 
@@ -26,7 +31,7 @@ def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator
         gamma = gammas[index]
         if gamma * LOG2_E * tile.low > FLUSH_EXPONENT:
             return
-        if summed and math.log(gamma / widest) - (gamma - widest) * tile.low < NEGLIGIBLE:
+        if summed and is_negligible(gamma, widest, tile.low):
             return
         underflows = gamma * LOG2_E * tile.high > FLUSH_EXPONENT
         steps = math.log2(gamma / previous) if previous else math.inf

@@ -35,7 +35,9 @@ def symmetric_product(rows: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-    if USE_ONEDNN and left.dtype == torch.float32:
-        total.add_(product(left, right), alpha=factor)
-    else:
+    if not (USE_ONEDNN and left.dtype == torch.float32):
         total.addmm_(left, right, alpha=factor)
+    elif left.is_contiguous() or 2 * right.shape[1] >= left.shape[0]:
+        total.add_(product(left, right), alpha=factor)
+    else:  # oneDNN needs a contiguous left factor, and the narrow one is cheaper to transpose.
+        total.add_(product(right.T, left.T).T, alpha=factor)
