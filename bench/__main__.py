@@ -38,7 +38,7 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
         late = [
             loops("tiny", 100, False),
             loops("small", 40, True),
-            *([] if cuda else [loops("paper", 1, False)]),
+            *([] if cuda else [loops("paper", 3, False)]),
         ]
         late.append(("scaling", "scaling", partial(ops.scaling, device, 16_384 if cuda else 4096)))
         late.append(

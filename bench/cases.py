@@ -203,11 +203,11 @@ class Catalogue:
         packages: dict[str, tuple[str, Function]] = {
             "alibi-detect": (
                 "alibi_detect",
-                functools.partial(rivals.alibi_test, sigma=40.0, permutations=999),
+                functools.partial(rivals.alibi_test, sigma=40.0, permutations=99),
             ),
             "hyppo": ("hyppo", functools.partial(rivals.hyppo_test, sigma=40.0, permutations=9)),
         }
-        note = "In `mmd_test`, fastmmd and alibi-detect take 999 permutations; hyppo is timed on only 9."
+        note = "In `mmd_test`, fastmmd takes 999 permutations, alibi-detect only 99 and hyppo only 9."
         inputs, flops = functools.partial(self.sets, "random", rows, 784), 4 * rows * rows * (784 + 1000)
         return Case(
             "mmd_test",

@@ -15,7 +15,8 @@ from .cases import Case, Catalogue, Function
 from .measure import peak_megabytes, seconds, summary
 from .regimes import relative_error
 
-ROUNDS = 15
+ROUNDS = 45
+WRONG = 1e-2  # a relative error past this is no matter of rounding
 SAMPLE_SECONDS = 0.02  # short calls are repeated for this long, as in a training loop
 
 
@@ -62,6 +63,7 @@ def run_case(
             for got, want in zip(outputs, truth, strict=True)
         ]
         results[name], samples[name] = {"megabytes": megabytes, "errors": errors}, first
+        results[name]["wrong"] = not all(error is None or error < WRONG for error in errors)
         del outputs
 
     # The first timing, taken with cold memory, only sets the pace; it stands if there is time for no other.
@@ -69,7 +71,8 @@ def run_case(
     slowest_of_note = 4 * min((pace[name] for name in pace if name != "fastmmd"), default=1e9)
     for turn in range(ROUNDS):
         for name, runner in runners.items():
-            rounds = max(budget / pace[name], 5 if name in ("fastmmd", "torch.compile") else 0)
+            rounds = budget / max(pace[name], SAMPLE_SECONDS)
+            rounds = max(rounds, 5 if name in ("fastmmd", "torch.compile") else 0)
             if turn < int(rounds) and (name == "fastmmd" or pace[name] < max(slowest_of_note, 0.1)):
                 samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
     for name, result in results.items():

@@ -54,7 +54,7 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
         (
             c["name"],
             c["results"]["fastmmd"]["ms"],
-            c["rival"],
+            c["rival"] and c["rival"] + " (**wrong result**)" * c["results"][c["rival"]]["wrong"],
             c["rival"] and c["results"][c["rival"]]["ms"],
             c["ratio"],
             _verdict(c),
@@ -90,6 +90,14 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
     return [*parts, "Left out: " + "; ".join(absent) + "."] if absent else parts
 
 
+def _saving(before: dict[str, Any], after: dict[str, Any]) -> str:
+    saved = before["ms"] - after["ms"]
+    noise = max(record["ms_high"] - record["ms_low"] for record in (before, after))
+    return f"{'saves' if saved >= 0 else 'costs'} {abs(saved):,.1f} ms" + " (within noise)" * (
+        abs(saved) < noise
+    )
+
+
 def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
     rows = [(r["preset"], r["loop"], _time(r), *r["phases_ms"], r["megabytes"]) for r in records]
     parts = [
@@ -100,15 +108,15 @@ def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
         table(["preset", "loop", "ms", *PHASES, "MB"], rows),
     ]
     for preset in dict.fromkeys(record["preset"] for record in records):
-        ms = {record["loop"]: record["ms"] for record in records if record["preset"] == preset}
+        loops = {record["loop"]: record for record in records if record["preset"] == preset}
+        plain, between, ours = (loops[name] for name in (PLAIN, PLAIN_WITH_OUR_LOSS, OURS))
         parts.append(
-            f"`{preset}`: {ms[PLAIN] / ms[OURS]:.2f}× the plain loop. Changing the loss alone saves "
-            f"{ms[PLAIN] - ms[PLAIN_WITH_OUR_LOSS]:,.1f} ms, "
-            f"and the rest of our step {ms[PLAIN_WITH_OUR_LOSS] - ms[OURS]:,.1f} ms."
+            f"`{preset}`: {plain['ms'] / ours['ms']:.2f}× the plain loop. Changing the loss alone "
+            f"{_saving(plain, between)}, and the rest of our step {_saving(between, ours)}."
         )
         if preset == "paper":
             parts.append(
-                f"The `paper` preset takes **{ms[OURS]:,.1f} ms** on {device}; the paper reports "
+                f"The `paper` preset takes **{ours['ms']:,.1f} ms** on {device}; the paper reports "
                 f"**{PAPER_MS} ms** on an RTX 2080 Ti. The hardware differs, and the model is our "
                 "reconstruction of one whose widths were not published."
             )

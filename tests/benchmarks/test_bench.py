@@ -43,6 +43,14 @@ def test_every_contender_computes_the_same_thing():
         assert all(error < 1e-3 for result in record["results"].values() for error in result["errors"])
 
 
+def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: lambda a, b: 2 * function(a, b))
+    case = Catalogue(CPU).mmd2(20, 5, versus="torch.compile")
+    record = ops.run_case(case, CPU, CEILINGS, 0.01)
+    assert [name for name, result in record["results"].items() if result["wrong"]] == ["torch.compile"]
+    assert "torch.compile (**wrong result**)" in report._ops([record], "cpu")[1]
+
+
 def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
     def cases(catalogue):
         broken = Case("broken", 1, 1, "random", lambda seed: 1 / 0, None, None, 0)
