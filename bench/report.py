@@ -18,23 +18,21 @@ METHOD = (
 )
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-        return "–" if value is None else str(value)
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+    return "–" if value is None else str(value)
 
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(
-        "| " + " | ".join(map(cell, row)) + " |" for row in (header, ["---"] * len(header), *rows)
+        "| " + " | ".join(map(_cell, row)) + " |" for row in (header, ["---"] * len(header), *rows)
     )
 
 
 def _time(result: dict[str, Any]) -> str:
-    return (
-        f"{result['ms']:.5g}"
-        if result["samples"] == 1
-        else "{ms:.4g} ({ms_low:.4g}–{ms_high:.4g}, {samples})".format(**result)
-    )
+    middle, low, high = (_cell(result[key]) for key in ("ms", "ms_low", "ms_high"))
+    return middle if result["samples"] == 1 else f"{middle} ({low}–{high}, {result['samples']})"
 
 
 def _verdict(case: dict[str, Any]) -> str:
@@ -118,7 +116,9 @@ def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
             parts.append(
                 f"The `paper` preset takes **{ours['ms']:,.1f} ms** on {device}; the paper reports "
                 f"**{PAPER_MS} ms** on an RTX 2080 Ti. The hardware differs, and the model is our "
-                "reconstruction of one whose widths were not published."
+                "reconstruction of one whose widths were not published. Its loops are too large to take "
+                "turns, so drift in the machine's speed enters their differences: the plain loop's loss "
+                f"phase is only {plain['phases_ms'][PHASES.index('loss')]:,.1f} ms."
             )
     return [*parts, "![Time in each phase](iteration.png)"]
 
