@@ -171,6 +171,10 @@ class Step:
         self.optimise()
         self.loss.copy_(loss.detach())
 
+    def close(self) -> None:
+        """Drop the parallel model. Freed after its process group, it can deadlock with Gloo's threads."""
+        self.model = self.generator
+
     def state(self) -> dict[str, Any]:
         return {
             "generator": self.generator.state_dict(),

@@ -6,7 +6,7 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,9 @@ def train(asked: Config, resume: bool, overwrite: bool) -> Path:
         config = dataclasses.replace(config, data=given.get("data", config.data))  # Machines may differ here.
         dataset = load_dataset(config)
         state = _starting_state(folder, config, dataset, saved, ranks)
-        step = Step(config, dataset.images, state, ranks)
-        ranks.say(*diagnose(config, step.first_batch, step.weights))
-        _loop(folder, step, state)
+        with closing(Step(config, dataset.images, state, ranks)) as step:
+            ranks.say(*diagnose(config, step.first_batch, step.weights))
+            _loop(folder, step, state)
         ranks.on_first(lambda: _finish(folder, config, ranks))
     return folder
 

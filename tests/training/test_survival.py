@@ -4,6 +4,9 @@ import errno
 import shutil
 import signal
 import time
+import weakref
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import processes
@@ -135,3 +138,25 @@ def test_two_processes_train_and_resume(quick, archive, tmp_path):
     assert read_metrics(tmp_path / "whole")[0]["loss"] != read_metrics(quick("alone"))[0]["loss"]
     with pytest.raises(ValueError, match="processes was 2 and is now 1"):
         quick("parts", resume=True, steps=9)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_process_group_outlives_the_parallel_model(fails, quick, monkeypatch):
+    """In the other order the model frees the group while it holds the GIL, which deadlocks now and then."""
+    models, alive = weakref.WeakSet(), []
+
+    def wrap(module):
+        models.add(model := torch.nn.Sequential(module))
+        alive.append(len(models))
+        return model
+
+    stand_in = mock.Mock(is_initialized=lambda: False, get_rank=lambda: 0, get_world_size=lambda: 2)
+    stand_in.destroy_process_group = lambda: alive.append(len(models))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("fastmmd_train._ranks.dist", stand_in)
+    monkeypatch.setattr("fastmmd_train._step.DistributedDataParallel", wrap)
+    if fails:
+        monkeypatch.setattr("fastmmd_train._run_folder.append_metrics", mock.Mock(side_effect=OSError))
+    with pytest.raises(OSError) if fails else nullcontext():
+        quick()
+    assert alive == [1, 0]
