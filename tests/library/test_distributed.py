@@ -1,6 +1,7 @@
 """Run by pytest, this file starts itself on several gloo ranks."""
 
 import copy
+import gc
 import itertools
 
 import pytest
@@ -80,5 +81,6 @@ def check_on_this_rank():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     check_on_this_rank()
+    gc.collect()  # A parallel model that is freed after its group can deadlock.
     dist.barrier()  # Gloo's threads abort the process if they still hold a tensor at exit.
     dist.destroy_process_group()
