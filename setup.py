@@ -1,10 +1,38 @@
+import platform
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 TRAIN = ["torchvision", "scikit-learn", "tqdm", "matplotlib", "pillow>=10.1", "timm"]
 EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "tqdm"]
 METRICS = ["torchmetrics"]
+
+NATIVE = "fastmmd/backends/torch/native"
+INSTRUCTION_SETS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+}
+# Optional: where they do not build, torch ops do their work.
+NATIVE_LOOPS = [
+    Extension(
+        f"{NATIVE.replace('/', '.')}._{name}",
+        [f"{NATIVE}/exports.cpp"],
+        depends=sorted(map(str, Path(NATIVE).glob("*.h"))),
+        extra_compile_args=[
+            "-std=gnu++17",
+            "-O3",
+            "-g0",
+            "-fopenmp",
+            "-fno-math-errno",
+            "-fno-wrapv",
+            *flags,
+        ],
+        extra_link_args=["-fopenmp"],
+        optional=True,
+    )
+    for name, flags in INSTRUCTION_SETS.items()
+    if (platform.system(), platform.machine()) == ("Linux", "x86_64")
+]
 
 setup(
     name="fastmmd",
@@ -15,6 +43,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["fastmmd*"]),
     package_data={"fastmmd": ["py.typed"], "fastmmd_train": ["py.typed"]},
+    ext_modules=NATIVE_LOOPS,
     install_requires=["torch>=2.11", "numpy", "triton>=3.6; platform_system == 'Linux'"],
     extras_require={
         "train": TRAIN,

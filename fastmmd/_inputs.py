@@ -58,7 +58,7 @@ def as_tensor(name: str, value: Array) -> Tensor:
         raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(value).__name__}")
     if value.is_complex() or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor of real numbers, got {value.dtype}, {value.layout}")
-    return value
+    return value.resolve_neg()  # The kernels read memory, where a lazy negation does not show.
 
 
 def for_backend(tensor: Tensor) -> Tensor:

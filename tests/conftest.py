@@ -39,11 +39,19 @@ def device():
     return "cuda" if CUDA else "cpu"
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", *([] if CUDA else ["torch-ops-only"])])
 def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
+    elif request.param == "torch-ops-only":
+        request.getfixturevalue("no_native_loops")
+        return "torch"
     return request.param
+
+
+@pytest.fixture
+def no_native_loops(monkeypatch):
+    monkeypatch.setattr("fastmmd.backends.torch.native.library", None)
 
 
 @pytest.fixture

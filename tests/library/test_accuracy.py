@@ -37,10 +37,12 @@ def test_other_kinds_of_weights(regime, kind, backend, device):
     assert_within_bounds(accuracy.errors(regime, (45, 38, 300), backend, device, kind), regime)
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("onednn", "loops"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("shape", [(401, 140, 11), (170, 160, 512), (64, 50, 640)], ids=str)
 @pytest.mark.parametrize("regime", ["plain", "duplicates", "pixels"])
-def test_cpu_tiles_with_either_product(regime, shape, onednn, monkeypatch):
+def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch, request):
+    if not loops:
+        request.getfixturevalue("no_native_loops")
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
     monkeypatch.setattr(products, "USE_ONEDNN", onednn)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..interface import spans, tile_pairs
+from . import native
 from .distances import Float32Rows, Tile, exact_distances, suits_float32
-from .mixture import accumulate, kernel_values
+from .mixture import kernel_values, mixture_values
 from .pair_sum_float64 import exponentials, problem_spans, tile_side
 from .products import add_product
 
@@ -36,15 +37,15 @@ def _tiles(a: Tensor, b: Tensor | None, gammas: Tensor | None) -> Iterator[tuple
 
 
 def gram(a: Tensor, b: Tensor | None, gammas: Tensor | None, precision: str) -> Tensor:
-    result = a.new_empty(*a.shape[:2], (a if b is None else b).shape[1])
+    other = a if b is None else b
+    if gammas is not None and native.suits(a, other):
+        return native.gram(a, b, gammas, suits_float32(a, other, gammas))
+    result = a.new_empty(*a.shape[:2], other.shape[1])
     for (problems, rows, columns), tile in _tiles(a, b, gammas):
         on_diagonal = b is None and rows == columns
         if isinstance(tile, Tile):
             assert gammas is not None
-            total = None
-            for _, values in kernel_values(tile, gammas[problems].tolist(), summed=True):
-                total = accumulate(total, values)
-            total = torch.zeros_like(tile.distances) if total is None else total
+            total = mixture_values(tile, gammas[problems].tolist())
             if on_diagonal:
                 total.fill_diagonal_(gammas.shape[1])
         else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..interface import LOG2_E
+from . import native
 from .distances import Tile
 
 FLUSH_EXPONENT = 100.0  # values under 2^-100 become 0: subnormal numbers are slow on many processors
@@ -19,20 +20,31 @@ def is_negligible(gamma: float, widest: float, nearest: float) -> bool:
     return math.log(gamma / widest) - (gamma - widest) * nearest < NEGLIGIBLE
 
 
-def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator[tuple[int, Tensor]]:
-    """Yield (index, exp(−γ d²)) from the widest bandwidth to the narrowest, always in the same buffer.
+def _visible(tile: Tile, gammas: Sequence[float], summed: bool) -> list[int]:
+    """The bandwidths, widest first, but for those that vanish or, if `summed`, are lost beside the widest."""
+    return [
+        index
+        for index in sorted(range(len(gammas)), key=gammas.__getitem__)
+        if gammas[index] * LOG2_E * tile.low <= FLUSH_EXPONENT
+        and not (summed and is_negligible(gammas[index], min(gammas), tile.low))
+    ]
 
-    Bandwidths that vanish on the tile are left out; if `summed`, so are those lost beside the widest.
-    """
+
+def fused_sum(
+    tile: Tile, weights: Tensor | None, gammas: Sequence[float], factors: Sequence[float] | None, summed: bool
+) -> float:
+    """`native.weigh_tile` for the bandwidths that show on the tile."""
+    kept = _visible(tile, gammas, summed)
+    factors = None if factors is None else [factors[index] for index in kept]
+    return native.weigh_tile(tile.distances, weights, [gammas[index] for index in kept], factors)
+
+
+def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator[tuple[int, Tensor]]:
+    """Yield (index, exp(−γ d²)) for the bandwidths that show on the tile, always in the same buffer."""
     values = torch.empty_like(tile.distances)
-    order = sorted(range(len(gammas)), key=gammas.__getitem__)
-    widest, previous, squarings = gammas[order[0]], None, 0
-    for index in order:
+    previous, squarings = None, 0
+    for index in _visible(tile, gammas, summed):
         gamma = gammas[index]
-        if gamma * LOG2_E * tile.low > FLUSH_EXPONENT:
-            return
-        if summed and is_negligible(gamma, widest, tile.low):
-            return
         underflows = gamma * LOG2_E * tile.high > FLUSH_EXPONENT
         steps = math.log2(gamma / previous) if previous else math.inf
         # Halving σ raises k to the fourth power, and two products cost less than an exponential.
@@ -48,6 +60,17 @@ def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator
             squarings = 0
         previous = gamma
         yield index, values
+
+
+def mixture_values(tile: Tile, gammas: Sequence[float]) -> Tensor:
+    """The kernel's values. They may take the place of the tile's distances."""
+    if native.library is not None:
+        fused_sum(tile, None, gammas, [1.0] * len(gammas), summed=True)
+        return tile.distances
+    total = None
+    for _, values in kernel_values(tile, gammas, summed=True):
+        total = accumulate(total, values)
+    return torch.zeros_like(tile.distances) if total is None else total
 
 
 def accumulate(total: Tensor | None, values: Tensor, factor: float = 1.0) -> Tensor:

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 from ..interface import AB, PairSum, PairSumResult
-from . import few_rows
+from . import few_rows, native
 from .distances import suits_float32
 from .pair_sum_float32 import Float32PairSum
 from .pair_sum_float64 import float64_pair_sum, problem_spans
 from .paired import paired_sum
-
-FEW_PROBLEMS = 4  # more small ones are faster side by side than one after another
 
 
 def pair_sum(task: PairSum) -> PairSumResult:
     if (result := paired_sum(task)) is not None:
         return result
     float32, problems = suits_float32(*task.sets, task.gammas) and not task.moment, task.gammas.shape[0]
-    if float32 or (few_rows.suits(task) and problems <= FEW_PROBLEMS):
+    if native.suits(*task.sets) and not (task.per_sigma or task.moment):
+        parts = [native.pair_sum(task, problem, float32) for problem in range(problems)]
+    elif float32 or (few_rows.suits(task) and problems <= native.FEW_PROBLEMS):
         parts = [_one_problem(task, problem, float32) for problem in range(problems)]
     else:
         parts = [_in_float64(task, span) for span in problem_spans(*task.sets)]

@@ -14,8 +14,9 @@ from ..interface import (
     spans,
     tile_pairs,
 )
+from . import native
 from .distances import Float32Rows, Tile
-from .mixture import accumulate, kernel_values
+from .mixture import accumulate, fused_sum, kernel_values
 from .products import add_product
 
 TILE_SIDE = 768
@@ -89,6 +90,10 @@ class Float32PairSum:
         """Add the tile to the sums, and return w · Σ γ k if a gradient needs it."""
         task, sums, coefficients = self.task, self.sums[block], None
         differentiate = any(side in self.gradients for side in BLOCK_SIDES[block])
+        if native.library is not None and not task.per_sigma:
+            slopes = self.slopes if differentiate else None
+            sums[0] += copies * fused_sum(tile, weights, self.gammas, slopes, summed=task.mix is None)
+            return tile.distances if differentiate else None
         for index, values in kernel_values(tile, self.gammas, summed=not task.per_sigma and task.mix is None):
             sums[index * task.per_sigma] += copies * _total(values if weights is None else values * weights)
             if differentiate:

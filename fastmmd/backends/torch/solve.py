@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..interface import spans
+from . import native
 from .matrices import gram
 
 CPU_CHUNK_ENTRIES = 1 << 17
@@ -26,6 +27,8 @@ def cholesky_ridge_solve(kernel: Tensor, rhs: Tensor | None, ridge: float) -> Te
 
 
 def ridge_solve(y: Tensor, rhs: Tensor | None, gammas: Tensor, ridge: float) -> Tensor:
+    if native.suits_solve(y):
+        return native.ridge_solve(y, rhs, gammas, ridge)
     # On CPU, a few systems at a time keep the factors in cache between the solves.
     chunk = max(1, CPU_CHUNK_ENTRIES // y.shape[1] ** 2) if y.device.type == "cpu" else len(y)
     parts = []
