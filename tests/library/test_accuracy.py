@@ -163,6 +163,26 @@ def test_rrke_on_each_route(features, sigma, device):
     assert found == pytest.approx(reference.rrke(a, b, sigma=sigma).item(), abs=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["one row", "two rows", "two weights", "flat"])
+def test_rounding_errors_that_do_not_average_out(kind, backend, device):
+    """Float32 pairs would miss the bound by up to ten times, so the sum has to be that of float64."""
+    generator = torch.Generator().manual_seed(0)
+    a, noise = torch.randn(2, 170 if backend == "torch" else 257, 12, generator=generator)
+    b, weights = a + 1e-2 * noise, None
+    if kind == "two weights":
+        weights = torch.full((len(a),), 2.0**-20).index_fill_(0, torch.tensor([3, 77]), 1)
+    elif kind == "flat":
+        a, b = 2e-3 * a, 3e-3 * noise
+    else:
+        a, b = (rows[torch.arange(len(a)) % (1 if kind == "one row" else 2)] for rows in (a, b))
+    truth = reference.mmd2(a, b, a_weights=weights, b_weights=weights).item()
+    a, b, weights = (x if x is None else x.to(device) for x in (a, b, weights))
+    found = fastmmd.mmd2(
+        a, b, a_weights=weights, b_weights=weights, per_sigma=kind == "two rows", backend=backend
+    )
+    assert found.sum().item() == pytest.approx(truth, rel=1e-6, abs=1e-12)
+
+
 @pytest.mark.parametrize("rows", [50, 260])
 def test_an_outlier_whose_square_overflows(rows, backend, device):
     a, b, _ = regimes.make("plain", rows, rows, 200)

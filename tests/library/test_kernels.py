@@ -18,6 +18,8 @@ from fastmmd.backends.triton import launch, many_rows, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
+FLOAT64_GUARDS = ("find_repeats direct", "strip_sums float64", "direct_gradient float64")
+
 
 def ran(launches):
     return [f"{call.config.kernel} {call.config.variant}" for call in launches]
@@ -28,8 +30,8 @@ def ran(launches):
     [
         ("mmd2", 9, 70, {"partial_distances direct", "pair_terms direct", "pooled_gradient direct"}),
         ("mmd2", 9, 5, {"partial_distances float64", "pair_terms float64", "pooled_gradient float64"}),
-        ("mmd2", 257, 21, {"tile_sums dot", "panel_gradient dot", "direct_gradient float64"}),
-        ("mmd2", 257, 3, {"tile_sums direct", "direct_gradient direct", "direct_gradient float64"}),
+        ("mmd2", 257, 21, {"tile_sums dot", "panel_gradient dot", *FLOAT64_GUARDS}),
+        ("mmd2", 257, 3, {"tile_sums direct", "direct_gradient direct", *FLOAT64_GUARDS}),
         (
             "rbf_gram",
             9,
@@ -42,6 +44,16 @@ def test_each_shape_reaches_its_kernels(op, rows, features, expected, launches, 
     a, b = torch.randn(2, rows, features, device=device, requires_grad=True)
     getattr(fastmmd, op)(a, b[2:], backend="triton").sum().backward()
     assert set(ran(launches)) == expected
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("binary", 0), ("collapsed", 0), ("repeated", 1)])
+def test_sums_are_redone_only_if_rows_repeat_and_the_value_cancels(kind, expected, launches, device):
+    a, b = (torch.rand(2, 257, 40, device=device) < 0.5).float()
+    if kind != "binary":
+        b = b[:1].expand_as(b)
+    fastmmd.mmd2(b + 1e-3 if kind == "repeated" else a, b, backend="triton")
+    (probe,) = (call for call in launches if call.config.kernel == "find_repeats")
+    assert probe.arguments[probe.kernel.arg_names.index("found_ptr")].item() == expected
 
 
 def test_the_permutation_test_reaches_its_kernels(launches, device):

@@ -11,6 +11,7 @@ from . import native
 from .distances import Tile
 
 FLUSH_EXPONENT = 100.0  # values under 2^-100 become 0: subnormal numbers are slow on many processors
+LEAST_SPREAD = 1e-3  # of γ d² on a tile. Values that vary less round alike, which squaring would magnify.
 NEGLIGIBLE = math.log(1e-8)
 MOST_SQUARINGS = 4  # each one doubles the rounding error
 
@@ -42,11 +43,11 @@ def fused_sum(
 def kernel_values(tile: Tile, gammas: Sequence[float], summed: bool) -> Iterator[tuple[int, Tensor]]:
     """Yield (index, exp(−γ d²)) for the bandwidths that show on the tile, always in the same buffer."""
     values = torch.empty_like(tile.distances)
-    previous, squarings = None, 0
+    previous, squarings = 0.0, 0
     for index in _visible(tile, gammas, summed):
         gamma = gammas[index]
         underflows = gamma * LOG2_E * tile.high > FLUSH_EXPONENT
-        steps = math.log2(gamma / previous) if previous else math.inf
+        steps = math.log2(gamma / previous) if previous * tile.high > LEAST_SPREAD else math.inf
         # Halving σ raises k to the fourth power, and two products cost less than an exponential.
         if not underflows and squarings + steps < MOST_SQUARINGS + 0.5 and abs(steps - round(steps)) < 1e-9:
             for _ in range(round(steps)):

@@ -9,6 +9,7 @@ from .distances import suits_float32
 from .pair_sum_float32 import Float32PairSum
 from .pair_sum_float64 import float64_pair_sum, problem_spans
 from .paired import paired_sum
+from .repeats import errors_add_up
 
 
 def pair_sum(task: PairSum) -> PairSumResult:
@@ -31,13 +32,14 @@ def pair_sum(task: PairSum) -> PairSumResult:
 
 
 def _one_problem(task: PairSum, problem: int, float32: bool) -> PairSumResult:
-    span, result = slice(problem, problem + 1), None
-    if few_rows.suits(task):
+    span, few = slice(problem, problem + 1), few_rows.suits(task)
+    if few:
         result = few_rows.few_rows_sum(task, problem, torch.float32) if float32 else None
-        result = result or few_rows.few_rows_sum(task, problem, torch.float64)
     elif (result := Float32PairSum(task, problem).run()) is not None:
         _add_self_pairs(task, span, result.sums)
-    return result or _in_float64(task, span)
+    if result is not None and not errors_add_up(task, problem, result.sums):
+        return result
+    return (few and few_rows.few_rows_sum(task, problem, torch.float64)) or _in_float64(task, span)
 
 
 def _in_float64(task: PairSum, problems: slice) -> PairSumResult:

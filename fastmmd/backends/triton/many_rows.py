@@ -12,6 +12,7 @@ from .direct_gradient import direct_gradient
 from .distances import distance_tile, gaussian, prepare
 from .launch import ceil_div, configure, dot_precision, launch, variant_for
 from .panel_gradient import PanelGradient
+from .repeats import redo_if_errors_add_up
 from .weights import pair_weights, weights_of
 
 PANEL_PAIRS = 1 << 25  # 128 MB of coefficients
@@ -95,12 +96,15 @@ def add_tile_sum(ptr: tl.tensor, terms: tl.tensor, copies: tl.tensor) -> None:
 def pair_sum(task: PairSum) -> PairSumResult:
     variant = variant_for(task.sets[0])
     sums, attempts = _sweep_panels(task, variant)
+    guarded = variant != "float64" and task.precision != "tf32"
+    if guarded and not task.moment:
+        sums = redo_if_errors_add_up(task, sums)
     gradients: list[Tensor | None] = [None, None]
     for side in (0, 1):
         if not task.wanted[side]:
             continue
         gradient, terms = attempts[side] if variant == "dot" else direct_gradient(task, side, variant)
-        if variant != "float64" and task.precision != "tf32":
+        if guarded:
             # The float64 kernel is always launched, and returns at once unless the gradient cancelled.
             limit = cancellation_limit(sum(rows.shape[1] for rows in task.sets) if variant == "dot" else 1)
             sound = torch.linalg.vector_norm(gradient, dim=(1, 2)) >= limit * terms
