@@ -9,23 +9,33 @@ import torch
 from torch import Tensor
 
 import fastmmd
+from fastmmd.backends.torch import native
 from fastmmd_train._step import capture, on_side_stream
 
 from .cases import Case, Catalogue, Function
 from .measure import peak_megabytes, seconds, summary
 from .regimes import relative_error
 
+OPS_ONLY = "fastmmd without C++"  # what an install without a compiler gives; shown, but no rival
 ROUNDS = 45
 WRONG = 1e-2  # a relative error past this is no matter of rounding
 SAMPLE_SECONDS = 0.02  # short calls are repeated for this long, as in a training loop
 
 
-def _runner(case: Case, function: Function, inputs: list[tuple[Tensor, ...]]) -> Callable[[], Any]:
-    calls: list[Callable[[], Any]] = [functools.partial(case.call, function, given) for given in inputs]
+def _call_without_loops(case: Case, function: Function, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    library, native.library = native.library, None
+    try:
+        return case.call(function, inputs)
+    finally:
+        native.library = library
+
+
+def _runner(case: Case, call: Function, inputs: list[tuple[Tensor, ...]]) -> Callable[[], Any]:
+    calls: list[Callable[[], Any]] = [functools.partial(call, given) for given in inputs]
     if case.graphed:
-        for call in calls * 2:
-            on_side_stream(call)
-        calls = [capture(call) for call in calls]
+        for work in calls * 2:
+            on_side_stream(work)
+        calls = [capture(work) for work in calls]
     turns = itertools.cycle(calls)
     return lambda: next(turns)()
 
@@ -41,19 +51,23 @@ def run_case(
     moved = sum(tensor.nbytes for tensor in inputs[0]) + sum(4 * tensor.numel() for tensor in truth)
     least = max(case.flops / ceilings["gflops"], moved / ceilings["gigabytes_per_second"]) / 1e9
     functions, absent = case.contenders(compiled)
+    calls = {name: functools.partial(case.call, function) for name, function in functions.items()}
+    if device.type == "cpu" and native.library is not None:
+        calls[OPS_ONLY] = functools.partial(_call_without_loops, case, case.ours)
+    rivals = set(functions) - {"fastmmd"}
     results: dict[str, dict[str, Any]] = {}
     left_out = dict.fromkeys(absent, "not installed")
     runners, samples = {}, {}
-    for name, function in functions.items():
+    for name, call in calls.items():
         try:
-            outputs = case.call(function, inputs[0])  # also compiles and warms up
-            runners[name] = runner = _runner(case, function, inputs)
+            outputs = call(inputs[0])  # also compiles and warms up
+            runners[name] = runner = _runner(case, call, inputs)
             first: list[float] = []
             megabytes = peak_megabytes(lambda: first.append(seconds(runner, device)), device)  # noqa: B023
         except (
             Exception
         ) as error:  # One rival's failure, such as running out of memory, must not end the run.
-            if name == "fastmmd":
+            if name not in rivals:
                 raise
             runners.pop(name, None)
             left_out[name] = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
@@ -68,18 +82,18 @@ def run_case(
 
     # The first timing, taken with cold memory, only sets the pace; it stands if there is time for no other.
     pace = {name: times[0] for name, times in samples.items()}
-    slowest_of_note = 4 * min((pace[name] for name in pace if name != "fastmmd"), default=1e9)
+    slowest_of_note = 4 * min((pace[name] for name in pace if name in rivals), default=1e9)
     for turn in range(ROUNDS):
         for name, runner in runners.items():
             rounds = budget / max(pace[name], SAMPLE_SECONDS)
-            rounds = max(rounds, 5 if name in ("fastmmd", "torch.compile") else 0)
-            if turn < int(rounds) and (name == "fastmmd" or pace[name] < max(slowest_of_note, 0.1)):
+            rounds = max(rounds, 5 if name in ("fastmmd", OPS_ONLY, "torch.compile") else 0)
+            if turn < int(rounds) and (name not in rivals or pace[name] < max(slowest_of_note, 0.1)):
                 samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
     for name, result in results.items():
         result |= summary(samples[name][1:] or samples[name])
         result["ceiling_share"] = 1e3 * least / result["ms"]
 
-    times = {name: result["ms"] for name, result in results.items() if name != "fastmmd"}
+    times = {name: result["ms"] for name, result in results.items() if name in rivals}
     rival = case.versus if case.versus in times else min(times, key=times.__getitem__, default=None)
     ratio = rival and times[rival] / results["fastmmd"]["ms"]
     facts = {"name": case.name, "target": case.target, "most_ms": case.most_ms, "note": case.note}

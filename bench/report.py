@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .iteration import OURS, PHASES, PLAIN, PLAIN_WITH_OUR_LOSS
+from .ops import OPS_ONLY
 
 PAPER_MS = 250
 METHOD = (
@@ -47,7 +48,13 @@ def _verdict(case: dict[str, Any]) -> str:
     )
 
 
+def _ratio_without_loops(case: dict[str, Any]) -> float | None:
+    results = case["results"]
+    return results[case["rival"]]["ms"] / results[OPS_ONLY]["ms"] if case["rival"] else None
+
+
 def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
+    loops = all(OPS_ONLY in case["results"] for case in cases)
     rows = [
         (
             c["name"],
@@ -56,19 +63,24 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
             c["rival"] and c["results"][c["rival"]]["ms"],
             c["ratio"],
             _verdict(c),
+            *([_ratio_without_loops(c)] if loops else []),
         )
         for c in cases
     ]
-    parts = ["## Ops", table(["case", "fastmmd ms", "rival", "rival ms", "speed-up", "target"], rows)]
-    headline = [
-        c["ratio"] for c in cases if c["target"] and c["ratio"] and c["name"].startswith(("mmd2", "cmmd,"))
-    ]
+    header = ["case", "fastmmd ms", "rival", "rival ms", "speed-up", "target"]
+    parts = ["## Ops", table(header + ["speed-up without C++"] * loops, rows)]
+    headline = [c for c in cases if c["target"] and c["ratio"] and c["name"].startswith(("mmd2", "cmmd,"))]
     if headline and kind == "cpu":
-        mean = statistics.geometric_mean(headline)
+        mean = statistics.geometric_mean(case["ratio"] for case in headline)
         parts.append(
             f"Geometric mean over the {len(headline)} `mmd2` and `cmmd` rows with a target: "
             f"**{mean:.2f}×** (target 2×)."
         )
+        if loops:
+            mean = statistics.geometric_mean(filter(None, map(_ratio_without_loops, headline)))
+            parts[-1] += f" Without the C++ loops it is {mean:.2f}×."
+    if kind == "cpu" and not loops:
+        parts.append("fastmmd's optional C++ loops were not built.")
     parts += [case["note"] for case in cases if case["note"]]
     details = [
         (

@@ -10,6 +10,7 @@ import torch
 from bench import __main__ as command
 from bench import gpu_check, iteration, ops, report
 from bench.cases import Case, Catalogue
+from fastmmd.backends.torch import native
 
 CPU = torch.device("cpu")
 CEILINGS = {"gflops": 100.0, "gigabytes_per_second": 10.0}
@@ -41,6 +42,20 @@ def test_every_contender_computes_the_same_thing():
         record = ops.run_case(case, CPU, CEILINGS, 0.01)
         assert set(record["left_out"]) == set(case.packages)
         assert all(error < 1e-3 for result in record["results"].values() for error in result["errors"])
+
+
+@pytest.mark.skipif(native.library is None, reason="the C++ loops were not built")
+def test_the_run_without_loops_uses_none_and_is_no_rival(monkeypatch):
+    seen = set()
+
+    def ours(a, **how):
+        seen.add(native.library)
+        return a
+
+    case = Case("op", 1, 1, "random", lambda seed: (torch.ones(1),), ours, None, 0)
+    record = ops.run_case(case, CPU, CEILINGS, 0.01)
+    assert set(record["results"]) == {"fastmmd", ops.OPS_ONLY} and record["rival"] is None
+    assert len(seen) == 2 and native.library is not None
 
 
 def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
