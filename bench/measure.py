@@ -76,6 +76,7 @@ def environment(device: torch.device) -> dict[str, Any]:
     else:
         info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
         model = next(iter(re.findall(r"model name\s*: (.*)", info)), platform.processor())
+        model = re.sub(r"\((R|TM)\)| Processor", "", model)
         name = f"{model} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     versions = {"python": platform.python_version()}
     for package in PACKAGES:

@@ -17,9 +17,9 @@ from ..interface import (
 from . import native
 from .distances import Float32Rows, Tile
 from .mixture import accumulate, fused_sum, kernel_values
-from .products import add_product
+from .products import USE_ONEDNN, add_product
 
-TILE_SIDE = 768
+TILE_SIDE = 768 if USE_ONEDNN else 1024
 FLOAT64_SUM_PAIRS = 1 << 15  # a larger tile has enough rows to average out float32 row sums
 REPEATS_FACTOR = 10  # Repeated rows round alike, so their errors add up where others average out.
 

@@ -1,5 +1,8 @@
 """Matrix products on CPU."""
 
+import platform
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -7,8 +10,20 @@ from ..interface import spans
 
 STRIP_ROWS, STRIP_FEATURES = 128, 512
 
-# MKL leaves AVX-512 unused on AMD processors, where oneDNN is then about three times as fast.
-USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+def _made_by_intel() -> bool:
+    if not (info := Path("/proc/cpuinfo")).exists():
+        return "GenuineIntel" in platform.processor()
+    with info.open("rb") as lines:
+        return b"GenuineIntel" in lines.read(200)
+
+
+# MKL is the faster on Intel processors. On AMD's it leaves AVX-512 unused, which oneDNN does not.
+USE_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and not _made_by_intel()
+)
 
 
 def full_precision() -> bool:
