@@ -9,7 +9,7 @@ import fastmmd
 from bench import accuracy, regimes
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
-from fastmmd.backends.torch import pair_sum_float32, products
+from fastmmd.backends.torch import matrices, pair_sum_float32, products
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
@@ -37,7 +37,8 @@ def test_other_kinds_of_weights(regime, kind, backend, device):
     assert_within_bounds(accuracy.errors(regime, (45, 38, 300), backend, device, kind), regime)
 
 
-@pytest.mark.parametrize(("onednn", "loops"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("shape", [(401, 140, 11), (170, 160, 512), (64, 50, 640)], ids=str)
 @pytest.mark.parametrize("regime", ["plain", "duplicates", "pixels"])
 def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch, request):
@@ -47,6 +48,7 @@ def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch
         pytest.skip("torch was built without oneDNN")
     monkeypatch.setattr(products, "USE_ONEDNN", onednn)
     monkeypatch.setattr(pair_sum_float32, "TILE_SIDE", 80)
+    monkeypatch.setattr(matrices, "FLOAT32_TILE_SIDE", 112)
     monkeypatch.setattr(products, "STRIP_ROWS", 32)
     assert_within_bounds(accuracy.errors(regime, shape, "torch", "cpu"), regime)
 

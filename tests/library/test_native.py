@@ -16,6 +16,7 @@ from bench import regimes
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
 from fastmmd.backends.torch import native
+from fastmmd.backends.torch.distances import Float32Rows, direct_distances
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
@@ -83,12 +84,27 @@ def test_arithmetic_widens_only_when_it_must(regime, rows, bits, calls):
     assert calls == [("pair_sum", bits)]
 
 
-@pytest.mark.parametrize(("rows", "name"), [(20, "gram"), (400, "weigh_tile")])
-def test_exponentials_over_their_whole_range(rows, name, calls):
+@pytest.mark.parametrize(("rows", "names"), [(20, {"gram"}), (400, {"distance_tile", "weigh_tile"})])
+def test_exponentials_over_their_whole_range(rows, names, calls):
     b = torch.linspace(0, 15, rows)
     gram = fastmmd.rbf_gram(b / 1e3, b, sigmas=1)
-    assert {called for called, _ in calls} == {name}
+    assert {called for called, _ in calls} == names
     torch.testing.assert_close(gram.double(), reference.rbf_gram(b / 1e3, b, sigmas=1), rtol=2e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+@pytest.mark.parametrize(("rows", "features"), [(1, 9), (37, 3), (67, 21), (530, 130)])
+def test_a_tile_is_accurate_and_within_its_bounds(rows, features, diagonal, calls):
+    a = torch.randn(rows + 20, features)
+    a[-5:] = a[:5] + 1e-3
+    source, first = Float32Rows(a), slice(0, len(a))
+    second = first if diagonal else slice(20, len(a))
+    tile, expected = source.tile(first, second), direct_distances(a.double(), a[second].double())
+    assert expected.max() <= tile.high * (1 + 1e-5)
+    if diagonal:
+        expected.fill_diagonal_(torch.inf)
+    torch.testing.assert_close(tile.distances.double(), expected, rtol=2e-5, atol=0)
+    assert tile.near and tile.low == tile.distances.min()
 
 
 def test_float64_keeps_its_digits(calls):

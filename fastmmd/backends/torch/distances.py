@@ -1,13 +1,13 @@
 """Tiles of squared distances: a matrix product, with the pairs it cannot resolve taken directly."""
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..interface import robust_centre
+from . import native
 from .products import full_precision, product, symmetric_product
 
 # ‖a‖² + ‖b‖² − 2ab errs by rounding times ‖a‖², so a pair closer than this share of ‖a‖² is redone.
@@ -88,44 +88,64 @@ class Float32Rows:
         self.norms = squared_norms(self.centred)
         self.finite = self.norms.max().item() < 1e30
 
-    @cached_property
-    def original(self) -> Tensor:
-        return torch.cat(self.sets) if len(self.sets) > 1 else self.sets[0]
+    def original(self, span: slice) -> Tensor:
+        """The uncentred rows of a span, which lies within one set."""
+        first = len(self.sets[0])
+        return (
+            self.sets[0][span] if span.start < first else self.sets[1][span.start - first : span.stop - first]
+        )
 
     def tile(self, rows: slice, columns: slice) -> Tile:
         """Distances with their bounds. Self-pairs are infinite, which gives them a kernel value of 0."""
-        direct = self.centred.shape[1] <= DIRECT_FEATURES
-        tile = self._differences(rows, columns) if direct else self._expansion(rows, columns)
-        high = tile.max().item()
-        if rows == columns:
-            tile.fill_diagonal_(math.inf)
-        if direct:
-            low = tile.min().item()
+        a, b, diagonal = self.original(rows), self.original(columns), rows == columns
+        if a.shape[1] <= DIRECT_FEATURES:
+            tile = a.new_empty(len(a), len(b))
+            low, high, _ = (native.distance_tile if native.library else _subtract)(tile, a, b, diagonal)
             return Tile(tile, low, high, True, low == 0)
-        nearest, limits = tile.amin(1), NEAR_FLOAT32 * self.norms[rows]
-        suspects = (nearest <= limits).nonzero()[:, 0]
-        if not len(suspects):
-            return Tile(tile, nearest.min().item(), high, False, False)
-        near = (tile[suspects] <= limits[suspects, None]).nonzero()
-        a, b = self.original[rows], self.original[columns]
-        if crowded := len(near) > CROWDED_SHARE * tile.numel():
-            tile.copy_(exact_distances(a, b))
-            if rows == columns:
-                tile.fill_diagonal_(math.inf)
-        else:
-            near[:, 0] = suspects[near[:, 0]]
-            redo_pairs(tile, near, a, b)
-        return Tile(tile, tile.min().item(), high, True, crowded)
-
-    def _expansion(self, rows: slice, columns: slice) -> Tensor:
         left = self.centred[rows]
-        tile = symmetric_product(left) if rows == columns else product(left, self.centred[columns].T)
-        return torch.add(self.norms[columns], tile, alpha=-2, out=tile).add_(self.norms[rows, None])
+        tile = symmetric_product(left) if diagonal else product(left, self.centred[columns].T)
+        norms, most_near = (self.norms[rows], self.norms[columns]), int(CROWDED_SHARE * tile.numel())
+        expand = native.distance_tile if native.library else _expand
+        low, high, near = expand(tile, a, b, diagonal, norms, NEAR_FLOAT32, most_near)
+        if near > most_near:
+            low, high = _bounds(tile.copy_(exact_distances(a, b)), diagonal)
+        return Tile(tile, low, high, near > 0, near > most_near)
 
-    def _differences(self, rows: slice, columns: slice) -> Tensor:
-        a, b = self.original[rows].T, self.original[columns].T.contiguous()
-        tile = (a[0, :, None] - b[0]).square_()
-        for feature in range(1, len(a)):
-            difference = a[feature, :, None] - b[feature]
-            tile.addcmul_(difference, difference)
-        return tile
+
+def _bounds(tile: Tensor, diagonal: bool) -> tuple[float, float]:
+    high = tile.max().item()
+    return (tile.fill_diagonal_(math.inf) if diagonal else tile).min().item(), high
+
+
+def _subtract(tile: Tensor, a: Tensor, b: Tensor, diagonal: bool) -> tuple[float, float, int]:
+    """`native.distance_tile` for short rows, in torch ops."""
+    a, b = a.T, b.T.contiguous()
+    torch.sub(a[0, :, None], b[0], out=tile).square_()
+    for feature in range(1, len(a)):
+        difference = a[feature, :, None] - b[feature]
+        tile.addcmul_(difference, difference)
+    return *_bounds(tile, diagonal), 0
+
+
+def _expand(
+    tile: Tensor,
+    a: Tensor,
+    b: Tensor,
+    diagonal: bool,
+    norms: tuple[Tensor, Tensor],
+    near_share: float,
+    most_near: int,
+) -> tuple[float, float, int]:
+    """`native.distance_tile` from products, in torch ops."""
+    high = torch.add(norms[1], tile, alpha=-2, out=tile).add_(norms[0][:, None]).max().item()
+    if diagonal:
+        tile.fill_diagonal_(math.inf)
+    nearest, limits = tile.amin(1), near_share * norms[0]
+    suspects = (nearest <= limits).nonzero()[:, 0]
+    if not len(suspects):
+        return nearest.min().item(), high, 0
+    near = (tile[suspects] <= limits[suspects, None]).nonzero()
+    if len(near) <= most_near:
+        near[:, 0] = suspects[near[:, 0]]
+        redo_pairs(tile, near, a, b)
+    return tile.min().item(), high, len(near)

@@ -12,14 +12,20 @@ from .mixture import kernel_values, mixture_values
 from .pair_sum_float64 import exponentials, problem_spans, tile_side
 from .products import add_product
 
+FLOAT32_TILE_SIDE = 768
+
 Place = tuple[slice | int, slice, slice]
+
+
+def _places(a: Tensor, b: Tensor | None, side: int) -> Iterator[tuple[slice, slice]]:
+    rows = spans(0, a.shape[1], side, 16)
+    return tile_pairs(rows, rows if b is None else spans(0, b.shape[1], side, 16), b is None)
 
 
 def _tiles(a: Tensor, b: Tensor | None, gammas: Tensor | None) -> Iterator[tuple[Place, Tile | Tensor]]:
     """Distances as float32 `Tile`s or float64 tensors; without `b`, only on and above the diagonal."""
     other = a if b is None else b
-    side, offset = tile_side(a.device), 0 if b is None else a.shape[1]
-    places = list(tile_pairs(spans(0, a.shape[1], side, 16), spans(0, other.shape[1], side, 16), b is None))
+    offset = 0 if b is None else a.shape[1]
     exact = problem_spans(a, other)
     if gammas is not None and suits_float32(a, other, gammas):
         exact = []
@@ -28,11 +34,11 @@ def _tiles(a: Tensor, b: Tensor | None, gammas: Tensor | None) -> Iterator[tuple
             if not source.finite:
                 exact.append(slice(problem, problem + 1))
                 continue
-            for rows, columns in places:
+            for rows, columns in _places(a, b, FLOAT32_TILE_SIDE):
                 stacked = slice(columns.start + offset, columns.stop + offset)
                 yield (problem, rows, columns), source.tile(rows, stacked)
     for problems in exact:
-        for rows, columns in places:
+        for rows, columns in _places(a, b, tile_side(a.device)):
             yield (problems, rows, columns), exact_distances(a[problems, rows], other[problems, columns])
 
 

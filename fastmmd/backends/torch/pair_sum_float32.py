@@ -90,7 +90,7 @@ class Float32PairSum:
         """Add the tile to the sums, and return w · Σ γ k if a gradient needs it."""
         task, sums, coefficients = self.task, self.sums[block], None
         differentiate = any(side in self.gradients for side in BLOCK_SIDES[block])
-        if native.library is not None and not task.per_sigma:
+        if native.library is not None and task.outputs == 1:
             slopes = self.slopes if differentiate else None
             sums[0] += copies * fused_sum(tile, weights, self.gammas, slopes, summed=task.mix is None)
             return tile.distances if differentiate else None

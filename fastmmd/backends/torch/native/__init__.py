@@ -42,6 +42,7 @@ _SIGNATURES = {
     "pair_sum": "flag rows rows size size size int rows rows rows "
     "f64 f64 f64 size flag flag real f64 rows rows",
     "gram": "flag rows rows size size size f64 size flag rows",
+    "distance_tile": "f32 f32 f32 f32 f32 size size size flag real size f64",
     "weigh_tile": "f32 f32 size size f64 f64 size",
     "ridge_solve": "f64 f64 size size size size f64 size real f64",
 }
@@ -114,6 +115,26 @@ def gram(a: Tensor, b: Tensor | None, gammas: Tensor, float32: bool) -> Tensor:
         mixture = (gammas[index], gammas.shape[1])
         _call("gram", *sets, *result.shape[1:], features, *mixture, float32, result[index])
     return result
+
+
+def distance_tile(
+    tile: Tensor,
+    a: Tensor,
+    b: Tensor,
+    diagonal: bool,
+    norms: tuple[Tensor, Tensor] | None = None,
+    near_share: float = 0,
+    most_near: int = 0,
+) -> tuple[float, float, int]:
+    """Fill the tile with squared distances, and return their bounds and the number of near pairs.
+
+    With `norms` it starts from the products in the tile, and redoes up to `most_near` near pairs, or none.
+    """
+    bounds = torch.empty(3, dtype=torch.float64)
+    operands = (tile, a, b, *norms) if norms else (tile, a, b.T.contiguous(), None, None)
+    _call("distance_tile", *operands, *tile.shape, a.shape[1], diagonal, near_share, most_near, bounds)
+    low, high, near = bounds.tolist()
+    return low, high, int(near)
 
 
 def weigh_tile(

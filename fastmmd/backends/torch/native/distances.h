@@ -12,7 +12,7 @@ struct Rows {
     const Stored* operator[](Index row) const { return data + std::min(row, count - 1) * features; }
 };
 
-// Adds ‖a_i − b_j‖² to out[i * stride + j]; if `upper`, only where j ≥ i. A team of threads may share the call.
+// Adds ‖a_i − b_j‖² to out[i * stride + j]; if `upper`, only where j ≥ i. A team of threads may share it.
 template <class T, class Stored>
 void add_distances(Rows<Stored> a, Rows<Stored> b, bool upper, double* out, Index stride) {
     constexpr Index ROWS = 4, COLUMNS = REGISTERS / 8;

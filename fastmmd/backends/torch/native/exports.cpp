@@ -2,6 +2,7 @@
 
 #include "few_rows.h"
 #include "solve.h"
+#include "tiles.h"
 
 namespace {
 
@@ -18,7 +19,8 @@ void gram(Rows<Stored> a, Rows<Stored> b, bool symmetric, bool single, Mixture m
     std::vector<double> values(a.count * b.count);
 #pragma omp parallel num_threads(threads_for(a.count * b.count * (a.features + 32), threads))
     {
-        (single ? add_distances<Stored, Stored> : add_distances<double, Stored>)(a, b, symmetric, values.data(), b.count);
+        const auto add = single ? add_distances<Stored, Stored> : add_distances<double, Stored>;
+        add(a, b, symmetric, values.data(), b.count);
 #pragma omp barrier
 #pragma omp for schedule(static, 4)
         for (Index i = 0; i < a.count; ++i) {
@@ -64,6 +66,16 @@ void fastmmd_gram(bool wide, const void* a, const void* b, Index n, Index m, Ind
                 {gammas, nullptr, bandwidths}, (S*)out, threads);
     };
     wide ? run(0.0) : run(0.0f);
+}
+
+// With norms, the tile holds products and b its rows; without, b is transposed. `bounds` takes low, high and near.
+void fastmmd_distance_tile(float* tile, const float* a, const float* b, const float* a_norms, const float* b_norms,
+                           Index n, Index m, Index features, bool diagonal, double near_share, Index most_near,
+                           double* bounds, int threads) {
+    const Bounds found = a_norms ? expand(tile, {a, n, features}, {b, m, features}, a_norms, b_norms, diagonal,
+                                          near_share, most_near, threads)
+                                 : subtract(tile, {a, n, features}, b, m, diagonal, threads);
+    bounds[0] = found.low, bounds[1] = found.high, bounds[2] = found.near;
 }
 
 // Returns Σ w · k over a tile of distances. Given factors, the tile is overwritten with w · Σ factor · k.

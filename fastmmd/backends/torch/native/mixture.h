@@ -57,7 +57,7 @@ inline void apply_kernel(Mixture mixture, double* row, Index count) {
     }
 }
 
-// Returns Σ w · k over a row. Given factors, overwrites its distances with w · Σ factor · k. Null weights are ones.
+// Returns Σ w · k over a row. Given factors, overwrites its distances with w · Σ factor · k. Null weights are 1.
 template <class T>
 double weigh_row(Mixture mixture, T* row, const T* weights, Index count) {
     T ones[LANES<T>];
