@@ -24,7 +24,7 @@ COMMON = {
     ("tile_sums", "direct"): Tiles(64, 64, 1, 8),
     ("tile_sums", "float64"): Tiles(16, 16, 4),
     ("find_repeats", "direct"): Tiles(32, 32, 2, 8),
-    ("strip_sums", "float64"): Tiles(16, 16, 4),
+    ("strip_sums", "float64"): Tiles(16, 16, 4, 8),
     ("panel_gradient", "dot"): Tiles(64, 16, 64, 8, 3),
     ("direct_gradient", "direct"): Tiles(16, 16, 4),
     ("direct_gradient", "float64"): Tiles(16, 16, 4),
