@@ -56,7 +56,7 @@ def panel_gradient_kernel(
     gradient_ptr += targets[:, None] * features + feature
     gradient = tl.load(gradient_ptr, inside) + factor * (pull.to(tl.float32)[:, None] * own - products)
     keeps_mass = rows < tl.where(tl.program_id(0) % slices == 0, height, 0)
-    mass = tl.load(mass_ptr + targets, keeps_mass) + tl.abs(factor) * (mass + PEAK * peak)
+    mass = tl.load(mass_ptr + targets, keeps_mass) + tl.abs(factor) * (mass + peak * PEAK)
     tl.debug_barrier()  # Several threads may hold one element: all must read it before one writes it.
     tl.store(gradient_ptr, gradient, inside)
     tl.store(mass_ptr + targets, mass, keeps_mass)

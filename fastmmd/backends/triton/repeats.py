@@ -50,7 +50,8 @@ def find_repeats_kernel(
     terms *= tl.load(scales_ptr + problem * 3 + blocks, blocks < 3, 0.0)
     found = n * 0
     # The caller of a lone block may yet subtract another from it.
-    if (whole == 0) | (tl.abs(tl.sum(terms)) < CANCELLED * tl.sum(tl.abs(terms))):
+    # The constant comes last, or Triton 3.8's interpreter takes the product for a constant too.
+    if (whole == 0) | (tl.abs(tl.sum(terms)) < tl.sum(tl.abs(terms)) * CANCELLED):
         narrowest = tl.load(gammas_ptr + problem * sigmas)
         for sigma in range(1, sigmas):
             narrowest = tl.maximum(narrowest, tl.load(gammas_ptr + problem * sigmas + sigma))
