@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import product
 
 import processes
 import pytest
@@ -146,7 +147,7 @@ def test_launchers_read_no_value_and_cover_the_table():
 # sm_86 and sm_89 share a table, so between them it is compiled with and without divisibility hints.
 @pytest.mark.parametrize(
     ("capability", "sizes"),
-    [(75, "aligned"), (86, "aligned"), (89, "odd"), (90, "aligned"), (120, "aligned")],
+    [(75, "aligned"), (86, "aligned"), (89, "odd"), *product((90, 120), ("aligned", "odd"))],
 )
 def test_every_kernel_compiles_for(capability, sizes):
     rows = json.loads(

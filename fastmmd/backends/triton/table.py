@@ -46,8 +46,12 @@ TURING = {
     ("kernel_matmul", "direct"): Tiles(32, 16, 1),
 }
 
-# With 32 features a step, this kernel spills on sm_120.
-BLACKWELL = {("tile_sums", "dot"): Tiles(64, 64, 16, 8, 3)}
+# With the common tiles, some supported Triton makes these kernels spill.
+HOPPER = {
+    ("partial_distances", "direct"): Tiles(16, 16, 32, 8),
+    ("tile_sums", "float64"): Tiles(16, 16, 8, 8),
+}
+BLACKWELL = {("tile_sums", "dot"): Tiles(64, 64, 16, 8, 2)}
 
 # The interpreter pays for each step and not for its size.
 INTERPRETER = {
@@ -75,7 +79,13 @@ INTERPRETER = {
 }
 
 # By compute capability; 0 is the interpreter. A card takes the newest table that is not newer than it.
-TABLES = {0: COMMON | INTERPRETER, 1: COMMON | TURING, 80: dict(COMMON), 120: COMMON | BLACKWELL}
+TABLES = {
+    0: COMMON | INTERPRETER,
+    1: COMMON | TURING,
+    80: dict(COMMON),
+    90: COMMON | HOPPER,
+    120: COMMON | BLACKWELL,
+}
 
 
 def table_for(capability: int) -> dict[tuple[str, str], Tiles]:
