@@ -6,7 +6,7 @@ from processes import ROOT
 
 
 def output_of(name, capsys):
-    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     return capsys.readouterr().out
 
 
