@@ -19,7 +19,7 @@ gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check
 
 # One stamp for each installed extra.
-.venv/.%: setup.py $(wildcard fastmmd/backends/torch/native/*.h fastmmd/backends/torch/native/*.cpp)
+.venv/.%: setup.py $(wildcard fastmmd/backends/cpu/loops/*.h fastmmd/backends/cpu/loops/*.cpp)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[$*]'
 	touch $@

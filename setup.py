@@ -7,7 +7,7 @@ TRAIN = ["torchvision", "scikit-learn", "tqdm", "matplotlib", "pillow>=10.1", "t
 EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "tqdm"]
 METRICS = ["torchmetrics"]
 
-NATIVE = "fastmmd/backends/torch/native"
+NATIVE = "fastmmd/backends/cpu/loops"
 INSTRUCTION_SETS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
@@ -15,7 +15,7 @@ INSTRUCTION_SETS = {
 # Optional: where they do not build, torch ops do their work.
 NATIVE_LOOPS = [
     Extension(
-        f"{NATIVE.replace('/', '.')}._{name}",
+        f"fastmmd.backends.cpu._{name}",
         [f"{NATIVE}/exports.cpp"],
         depends=sorted(map(str, Path(NATIVE).glob("*.h"))),
         extra_compile_args=[
@@ -36,7 +36,7 @@ NATIVE_LOOPS = [
 
 setup(
     name="fastmmd",
-    version="0.1.0",
+    version="0.2.0",
     description="Fast, accurate MMD, conditional MMD and kernel entropy for PyTorch",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

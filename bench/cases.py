@@ -1,84 +1,22 @@
-"""The op benchmarks: what is computed, on which inputs, and by whom."""
+"""The rows of the benchmark."""
 
-import functools
-import importlib.util
+import dataclasses
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
 import fastmmd
-from fastmmd.data import as_images, load_array
+from fastmmd import kernels
 
 from . import regimes, rivals
+from .case import Case, Function
+from .inputs import two_sets
 
-Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Case:
-    op: str
-    rows: int
-    features: int
-    data: str
-    inputs: Callable[[int], tuple[Tensor, ...]]  # by seed; a gradient is taken in the last one
-    ours: Function
-    textbook: Function | None
-    flops: float  # of the products that the problem needs
-    gradient: bool = False
-    graphed: bool = False
-    target: float | None = None  # over the fastest rival, or over `versus`
-    versus: str | None = None
-    most_ms: float | None = None
-    packages: dict[str, tuple[str, Function]] = field(default_factory=dict)  # name: (module, function)
-    note: str = ""
-
-    @property
-    def name(self) -> str:
-        work = "value and gradient" if self.gradient else "value"
-        return (
-            f"{self.op}, {self.rows} × {self.features}, {self.data}, {work}" + ", CUDA graph" * self.graphed
-        )
-
-    def contenders(self, compiled: bool = True) -> tuple[dict[str, Function], list[str]]:
-        """Who runs, and the rivals that are not installed."""
-        running, absent = {"fastmmd": self.ours}, []
-        if self.textbook is not None:
-            running["eager"] = self.textbook
-            if compiled:
-                torch.compiler.reset()
-                running["torch.compile"] = torch.compile(self.textbook, dynamic=False)
-        for name, (module, function) in self.packages.items():
-            if importlib.util.find_spec(module):
-                running[name] = function
-            else:
-                absent.append(name)
-        return running, absent
-
-    def call(self, function: Function, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
-        if not self.gradient:
-            return (function(*inputs),)
-        leaf = inputs[-1].detach().requires_grad_()
-        value = function(*inputs[:-1], leaf)
-        return value.detach(), *torch.autograd.grad(value, leaf, torch.ones_like(value))
-
-
-@functools.cache
-def _photographs(path: Path | None) -> Tensor:
-    """32×32 colour images in [−1, 1]: those in `path`, or crops of the two photographs in scikit-learn."""
-    if path is not None:
-        images = as_images(load_array(path / "train.npz" if path.is_dir() else path, prefer="images"))
-        return adaptive_avg_pool2d(images.permute(0, 3, 1, 2).expand(-1, 3, -1, -1) / 127.5 - 1, 32)
-    from sklearn.datasets import load_sample_images
-
-    photos = torch.from_numpy(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 127.5 - 1
-    return photos.unfold(2, 32, 5).unfold(3, 32, 5).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
+CPU_TARGET = 1.2
 
 
 class Catalogue:
@@ -86,42 +24,61 @@ class Catalogue:
         self.device, self.images = device, images
 
     def sets(self, data: str, rows: int, features: int, seed: int) -> tuple[Tensor, Tensor]:
-        if data == "random":
-            source = torch.Generator(self.device).manual_seed(seed)
-            a, b = (torch.randn(rows, features, generator=source, device=self.device) for _ in range(2))
-            return a, b + 0.1
-        photos = _photographs(self.images)
-        order = torch.randperm(len(photos), generator=torch.Generator().manual_seed(seed))
-        chosen = photos[order[torch.arange(2 * rows) % len(photos)]]
-        chosen = chosen if features % 3 == 0 else chosen.mean(1, keepdim=True)
-        flat = adaptive_avg_pool2d(chosen, math.isqrt(features // chosen.shape[1])).flatten(1).to(self.device)
-        return flat[:rows], flat[rows:]
+        a, b = two_sets(data, rows, features, seed, self.images)
+        return a.to(self.device), b.to(self.device)
 
     def mmd2(
-        self, rows: int, features: int, data: str = "random", gradient: bool = True, **options: Any
+        self,
+        rows: int,
+        features: int,
+        data: str = "random",
+        gradient: bool = True,
+        kernel: str = "gaussians",
+        **options: Any,
     ) -> Case:
-        packages: dict[str, tuple[str, Function]] = {}
-        # Neither uses matrix products for all bandwidths at once, so they are far behind at large n²D.
-        if data == "random" and rows * rows * features <= (
-            1 << 34 if self.device.type == "cuda" else 1 << 30
-        ):
-            packages = {
-                "KeOps": ("pykeops", rivals.keops_mmd2),
-                "GeomLoss": ("geomloss", rivals.geomloss_mmd2),
-            }
-        inputs = functools.partial(self.sets, data, rows, features)
-        flops = 4 * rows * rows * features * (1 + gradient)
+        sigma = math.sqrt(features)
+        ours: Function = fastmmd.mmd2
+        textbook: Function = rivals.mmd2
+        packages: dict[str, tuple[str, Function]] = {
+            "KeOps": ("pykeops", partial(rivals.keops_mmd2, kernel=kernel, sigma=sigma)),
+            "GeomLoss": ("geomloss", partial(rivals.geomloss_mmd2, kernel=kernel, sigma=sigma)),
+        }
+        if kernel == "energy":
+            ours, textbook = (
+                partial(ours, kernel=kernels.Energy()),
+                partial(textbook, kernel=rivals.energy_gram),
+            )
+        elif kernel == "laplace":
+            ours = partial(ours, kernel=kernels.Laplace(sigma))
+            textbook = partial(textbook, kernel=partial(rivals.laplace_gram, sigma=sigma))
+        elif kernel == "polynomial":
+            ours = partial(ours, kernel=kernels.Polynomial(), unbiased=True)
+            textbook = partial(rivals.unbiased_mmd2, kernel=rivals.polynomial_gram)
+            packages = {"torchmetrics": ("torchmetrics", rivals.torchmetrics_kid)}
+        left_out = {}
+        if rows * rows * features > (1 << 34 if self.device.type == "cuda" else 1 << 28):
+            reasons = {"KeOps": "it uses no matrix product, and is far behind at this size"}
+            reasons |= (
+                {"GeomLoss": "it takes one pass for each of seven widths"} if kernel == "gaussians" else {}
+            )
+            left_out = {name: why for name, why in reasons.items() if packages.pop(name, None)}
+        op, flops = (
+            "mmd2" + f", {kernel}" * (kernel != "gaussians"),
+            4 * rows * rows * features * (1 + gradient),
+        )
+        inputs = partial(self.sets, data, rows, features)
         return Case(
-            "mmd2",
+            op,
             rows,
             features,
             data,
             inputs,
-            fastmmd.mmd2,
-            rivals.mmd2,
+            ours,
+            textbook,
             flops,
             gradient,
             packages=packages,
+            left_out=left_out,
             **options,
         )
 
@@ -139,12 +96,14 @@ class Catalogue:
         def inputs(seed: int) -> tuple[Tensor, ...]:
             x, x_gen = self.sets(data, rows, features, seed)
             y = regimes.conditions(kind, rows, seed).to(self.device)
-            return x, fastmmd.cmmd_weights(y) if cached else y, x_gen
+            return x, rivals.without_subnormals(fastmmd.cmmd_weights(y)) if cached else y, x_gen
 
         def with_weights(x: Tensor, weights: Tensor, x_gen: Tensor, **how: Any) -> Tensor:
             return fastmmd.cmmd(x, None, x_gen, weights=weights, **how)
 
         ours, textbook = (with_weights, rivals.cached_cmmd) if cached else (fastmmd.cmmd, rivals.cmmd)
+        if cached and kind == "diagonal":
+            options["shortcut"] = rivals.paired_cmmd
         flops = 4 * rows * (rows if kind == "dense" else 1) * features * (1 + gradient)
         op = f"cmmd, {'cached ' * cached}{kind} W"
         return Case(op, rows, features, data, inputs, ours, textbook, flops, gradient, **options)  # type: ignore[arg-type]
@@ -153,24 +112,18 @@ class Catalogue:
         def inputs(seed: int) -> tuple[Tensor, ...]:
             return (0.15 * self.sets("random", systems * 64, 64, seed)[0].view(systems, 64, 64),)
 
-        ours = functools.partial(fastmmd.cmmd_weights, batch_dims=1)
-        flops = systems * 64**3 * (1 + 1 / 3 + 4) * (1 + gradient)
-        return Case(
-            f"cmmd_weights, {systems} systems",
-            64,
-            64,
-            "random",
-            inputs,
-            ours,
-            rivals.cmmd_weights,
-            flops,
-            gradient,
-            **options,
+        ours, flops = (
+            partial(fastmmd.cmmd_weights, batch_dims=1),
+            systems * 64**3 * (1 + 1 / 3 + 4) * (1 + gradient),
         )
+        op = f"cmmd_weights, {systems} system{'s' * (systems > 1)}"
+        return Case(op, 64, 64, "random", inputs, ours, rivals.cmmd_weights, flops, gradient, **options)
 
     def gram(self, rows: int, features: int, gradient: bool) -> Case:
-        inputs = functools.partial(self.sets, "random", rows, features)
-        flops = 2 * rows * rows * features * (1 + gradient)
+        inputs, flops = (
+            partial(self.sets, "random", rows, features),
+            2 * rows * rows * features * (1 + gradient),
+        )
         return Case(
             "rbf_gram", rows, features, "random", inputs, fastmmd.rbf_gram, rivals.gram, flops, gradient
         )
@@ -179,80 +132,60 @@ class Catalogue:
         def inputs(seed: int) -> tuple[Tensor, ...]:
             return self.sets("random", rows, 384, seed)[:1]
 
-        ours, textbook = (functools.partial(function, sigma=20.0) for function in (fastmmd.rke, rivals.rke))
-        packages = {"rke-score": ("rke_score", lambda a: rivals.rke_score(a[: rows // 10], 20.0))}
-        note = f"rke-score is timed on {rows // 10:,} rows, a hundredth of the pairs."
-        return Case(
-            "rke",
-            rows,
-            384,
-            "random",
-            inputs,
-            ours,
-            textbook,
-            rows * rows * 384,
-            packages=packages,
-            note=note,
-            **options,
-        )
+        ours, textbook = (partial(function, sigma=20.0) for function in (fastmmd.rke, rivals.rke))
+        options["packages"] = {"rke-score": ("rke_score", lambda a: rivals.rke_score(a[: rows // 10], 20.0))}
+        options["note"] = f"rke-score is timed on {rows // 10:,} rows, a hundredth of the pairs."
+        return Case("rke", rows, 384, "random", inputs, ours, textbook, rows * rows * 384, **options)
 
     def test(self, rows: int, **options: Any) -> Case:
         def ours(a: Tensor, b: Tensor, **how: Any) -> Tensor:
             return torch.tensor(fastmmd.mmd_test(a, b, sigmas=40.0, seed=0, **how).statistic)
 
-        packages: dict[str, tuple[str, Function]] = {
-            "alibi-detect": (
-                "alibi_detect",
-                functools.partial(rivals.alibi_test, sigma=40.0, permutations=99),
-            ),
-            "hyppo": ("hyppo", functools.partial(rivals.hyppo_test, sigma=40.0, permutations=9)),
+        options["packages"] = {
+            "alibi-detect": ("alibi_detect", partial(rivals.alibi_test, sigma=40.0, permutations=99)),
+            "hyppo": ("hyppo", partial(rivals.hyppo_test, sigma=40.0, permutations=9)),
         }
-        note = "In `mmd_test`, fastmmd takes 999 permutations, alibi-detect only 99 and hyppo only 9."
-        inputs, flops = functools.partial(self.sets, "random", rows, 784), 4 * rows * rows * (784 + 1000)
-        return Case(
-            "mmd_test",
-            rows,
-            784,
-            "random",
-            inputs,
-            ours,
-            None,
-            flops,
-            packages=packages,
-            note=note,
-            **options,
+        options["note"] = (
+            "In `mmd_test`, fastmmd takes 999 permutations, alibi-detect only 99 and hyppo only 9."
         )
+        inputs, flops = partial(self.sets, "random", rows, 784), 4 * rows * rows * (784 + 1000)
+        return Case("mmd_test", rows, 784, "random", inputs, ours, None, flops, **options)
 
     def quick(self) -> list[Case]:
         first = [self.cmmd(kind, True) for kind in ("dense", "diagonal")]
         return [*first, self.mmd2(1024, 768), self.weights(100), self.gram(512, 64, False)]
 
-    def full(self) -> list[Case]:
-        """Cases with a target come first, in case time runs out."""
-        if self.device.type == "cuda":
-            cases = [
-                self.cmmd("dense", True, target=10, versus="eager"),
-                self.cmmd("dense", True, graphed=True, target=2, versus="torch.compile", most_ms=0.025),
-                self.weights(781, target=2),
-                *(self.mmd2(16_384, features, target=2) for features in (64, 768, 3072)),
-                *(self.mmd2(4096, 768, "images"), self.mmd2(16_384, 3), self.cmmd("diagonal", True)),
-            ]
-        else:
-            shapes = ((64, 3072), (1024, 3072), (4096, 64), (4096, 768))
-            cases = [self.mmd2(*shape, data, target=1.5) for shape in shapes for data in ("random", "images")]
-            cases += [
-                self.cmmd(kind, True, data, target=1.5)
-                for kind in ("dense", "diagonal")
-                for data in ("random", "images")
-            ]
-            cases += [self.weights(781), self.mmd2(2048, 3)]
+    def card_targets(self) -> list[Case]:
         return [
-            *cases,
-            self.rke(10_000, target=1.5, versus="torch.compile"),
-            self.test(2000, target=5),
+            self.cmmd("dense", True, target=10, versus="eager"),
+            self.cmmd("dense", True, graphed=True, target=2, versus="torch.compile", most_ms=0.025),
+            *(self.weights(781, target=2), self.weights(1, target=1)),
+            *(self.mmd2(16_384, features, target=2, most_megabytes=256) for features in (64, 768, 3072)),
+        ]
+
+    def full(self) -> list[Case]:
+        """On a card, the cases with a target come first, in case time runs out."""
+        shapes = ((64, 3072), (1024, 3072), (4096, 64), (4096, 768))
+        cases = [
+            *(self.mmd2(*shape, data) for shape in shapes for data in ("random", "images")),
+            *(self.mmd2(*shape) for shape in ((32, 8), (64, 16), (256, 128), (2048, 3))),
+            *(self.mmd2(2000, 96, data) for data in ("random", "equal means", "clusters")),
+            *(self.mmd2(*shape, "untrained") for shape in ((64, 3072), (1024, 3072))),
+            *(
+                self.mmd2(*shape, kernel=kernel)
+                for kernel in ("energy", "laplace", "polynomial")
+                for shape in ((64, 16), (2048, 64))
+            ),
+            *(self.cmmd(kind, True, data) for kind in ("dense", "diagonal") for data in ("random", "images")),
             *(self.cmmd(kind, False) for kind in ("dense", "diagonal")),
             *(self.cmmd("dense", True, gradient=False), self.cmmd("dense", True, shape=(512, 768))),
-            *(self.mmd2(64, 16), self.mmd2(1024, 3072, gradient=False), self.mmd2(2048, 64, gradient=False)),
+            *(self.mmd2(1024, 3072, gradient=False), self.mmd2(2048, 64, gradient=False)),
             *(self.gram(64, 3072, False), self.gram(2048, 256, False), self.gram(2048, 256, True)),
-            self.weights(100, gradient=True),
+            *(self.weights(781), self.weights(1), self.weights(100, gradient=True), self.rke(10_000)),
         ]
+        if self.device.type == "cuda":
+            first = self.card_targets()
+            cases = first + [case for case in cases if case.name not in {known.name for known in first}]
+        else:
+            cases = [dataclasses.replace(case, target=CPU_TARGET) for case in cases]
+        return [*cases, self.test(2000, target=5)]

@@ -1,158 +1,170 @@
-"""What the compiler makes of every kernel: `python -m bench.kernels`. It needs Triton but no GPU."""
+"""What the compiler makes of every Triton kernel: `python -m bench.kernels`. It needs Triton but no GPU."""
 
 import argparse
 import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-from unittest import mock
+from typing import Any
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from fastmmd.backends import triton as backend
-from fastmmd.backends.interface import AA, AB, BB, PairSum
-from fastmmd.backends.triton import launch
+from fastmmd import kernels
+from fastmmd.backends import dispatch
+from fastmmd.backends.tasks import BlockWeights, Dense, Groups, PairWeights, RankOne, Task, Uniform
 
-SHARED_MEMORY = {75: 65_536, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
-POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.int32: "*i32", torch.int64: "*i64"}
+from .report import table
+from .stand_in import SHARED_MEMORY, Launch, recorded_launches
 
-
-class Launch(NamedTuple):
-    kernel: Any
-    config: launch.Config
-    programs: int
-    arguments: tuple[Any, ...]
-    constants: dict[str, Any]
+OTHER_KERNELS = (
+    *(kernels.Laplace(1), kernels.Matern(1), kernels.Matern(1, 2.5), kernels.RationalQuadratic(1, 0.7)),
+    *(kernels.Energy(), kernels.Energy(1.5), kernels.Polynomial()),
+)
 
 
-@contextmanager
-def recorded_launches(execute: bool) -> Iterator[list[Launch]]:
-    launches: list[Launch] = []
-    real = launch.run
-
-    def record(*call: Any) -> None:
-        launches.append(Launch(*call))
-        if execute:
-            real(*call)
-
-    with mock.patch.object(launch, "run", record):
-        yield launches
+def empty(*shape: int, dtype: torch.dtype = torch.float64) -> torch.Tensor:
+    return torch.empty(1, *shape, dtype=dtype, device="meta")
 
 
-def every_launch(capability: int, precision: str = "float32") -> list[Launch]:
-    """One launch of each distinct compiled kernel, from the real launchers run on tensors without data."""
-    with (
-        mock.patch.object(launch, "capability", lambda device: capability),
-        recorded_launches(False) as launches,
-    ):
-        for dtype, features in ((torch.float32, 3072), (torch.float32, 3), (torch.float64, 3072)):
-            gammas = torch.empty(1, 7, dtype=torch.float64, device="meta")
-            for rows in (64, 16_384):
-                a, b = torch.empty(2, 1, rows, features, dtype=dtype, device="meta")
-                backend.pair_sum(
-                    PairSum(
-                        (a, b), gammas, gammas[:, :3], (AA, BB, AB), wanted=(True, True), precision=precision
-                    )
-                )
-            backend.gram(a, b, gammas, precision)
-            backend.kernel_matmul(a, b, a.new_empty(1, rows, 1008), gammas, precision)
-        backend.ridge_solve(torch.empty(781, 64, 64, dtype=torch.float64, device="meta"), None, gammas, 0.01)
-    distinct: dict[str, Launch] = {}
-    for call in launches:
-        distinct.setdefault(f"{call.config}{call.constants}{call.arguments[0].dtype}", call)
-    return list(distinct.values())
-
-
-def inspect(call: Launch, capability: int, aligned: bool) -> dict[str, Any]:
-    """Compile as the JIT would. Unless `aligned`, no size is a multiple of 16, which changes register use."""
-    signature, hints = dict.fromkeys(call.kernel.arg_names, "constexpr"), {}
-    for parameter, value in zip(call.kernel.params, call.arguments, strict=False):
-        pointer = isinstance(value, torch.Tensor)
-        signature[parameter.name] = POINTERS[value.dtype] if pointer else "i32"
-        if pointer or (aligned and not parameter.do_not_specialize):
-            hints[(parameter.num,)] = [["tt.divisibility", 16]]
-    tiles = call.config.tiles
-    compiled = triton.compile(
-        ASTSource(call.kernel, signature, call.constants, hints),
-        target=GPUTarget("cuda", capability, 32),
-        options=launch.compiler_options(tiles),
+def pair_sum(
+    rows: int,
+    features: int,
+    kernel: Any = None,
+    weights: PairWeights | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Any:
+    """A value and a gradient, on tensors without data."""
+    weights, profile = weights or Uniform(), (kernel or kernels.Gaussian(1))._profile()
+    task = Task(profile, "triton", "float32", "all", type(weights).__name__, want_b=True)
+    return dispatch.run(
+        "pair_sum", task, *(empty(rows, features, dtype=dtype) for _ in "ab"), empty(7), weights
     )
+
+
+def launch_everything(odd: bool, variants: bool) -> None:
+    """Each entry of the tile table. Sizes that are multiples of 16 change the use of registers, so there are `odd` ones too."""
+    many, long, task = 1024 + odd, 512 + odd, Task(kernels.Gaussian(1)._profile(), "triton", "float32")
+    for dtype in (torch.float32, torch.float64):
+        pair_sum(64, long, weights=Dense(*[empty(64, 64, dtype=torch.float32)] * 3), dtype=dtype)
+        pair_sum(many, long, dtype=dtype)
+        pair_sum(many, 3, dtype=dtype)
+    dispatch.run("solve", task, empty(64 - odd, 64 - odd), None)
+    if not variants:
+        return
+    labels, rows = empty(many, dtype=torch.int64), empty(many, 64 + odd, dtype=torch.float32)
+    for weights in (
+        RankOne(*[empty(many)] * 4),
+        Groups(empty(many), empty(many), labels, labels),
+        Dense(*[empty(many, many)] * 3),
+    ):
+        pair_sum(many, 64 + odd, weights=weights)
+    for kernel in OTHER_KERNELS:
+        pair_sum(64, long, kernel)
+        pair_sum(many, 64 + odd, kernel)
+    dispatch.run("matrix", task, rows, rows, empty(7))
+    dispatch.run("matrix", task, empty(64, 64), empty(64, 64), empty(7))
+    dispatch.run(
+        "product",
+        task._replace(profile=task.profile.slope()),
+        *[rows.double()] * 2,
+        empty(7),
+        rows.double(),
+        None,
+        BlockWeights(),
+    )
+
+
+def _loops(assembly: str) -> list[str]:
+    """The instructions of each innermost loop: from a label to the conditional branch back to it."""
+    found = []
+    for branch in re.finditer(r"@!?U?P\d +BRA\S* [^;]*`\((\.L_x_\d+)\)", assembly):
+        if 0 <= (start := assembly.find(branch[1] + ":")) < branch.start():
+            found.append((start, branch.end()))
+    inner = [(a, b) for a, b in found if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in found)]
+    return [assembly[start:stop] for start, stop in inner]
+
+
+def inspect(call: Launch, card: int) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
+        cubin.write(call.compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
+        assembly = subprocess.check_output(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True, stderr=subprocess.DEVNULL
+        )
     figures = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", usage)}
-    ptx = compiled.asm["ptx"]
+    hot = [loop for loop in _loops(assembly) if re.search(r"\b(FFMA|FADD|FMUL)\b", loop)]
     return {
-        "kernel": call.config.kernel,
-        "variant": call.config.variant,
-        "input": str(call.arguments[0].dtype).removeprefix("torch."),
-        "architecture": capability,
-        "aligned": aligned,
-        "tiles": list(tiles),
-        "programs": call.programs,
+        "entry": call.entry,
+        "formula": call.options.get("NAME"),
+        "card": card,
         "registers": figures["REG"],
         "spilled": figures["STACK"],
-        "shared": compiled.metadata.shared,
-        "tensor_cores": bool(re.search(r"\b(wgmma\.mma_async|mma\.sync)", ptx)),
-        "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)|cp\.async\.cg", ptx)),
+        "shared": call.compiled.metadata.shared,
+        "float32_loops": len(hot),
+        "float64_in_them": sum(len(re.findall(r"\b(DFMA|DADD|DMUL|F2F\S*F64)", loop)) for loop in hot),
+        "tensor_core_instructions": len(re.findall(r"\b\w*[HID]G?MMA", assembly)),
     }
 
 
-def resources(capability: int, precision: str, sizes: list[str]) -> list[dict[str, Any]]:
-    calls = every_launch(capability, precision)
-    if precision == "tf32":  # the other kernels do not change
-        calls = [
-            call
-            for call in calls
-            if call.constants.get("PRECISION") == "tf32" and call.config.variant == "dot"
-        ]
-    return [inspect(call, capability, kind == "aligned") for call in calls for kind in sizes]
+def resources(card: int, sizes: list[str], variants: bool) -> list[dict[str, Any]]:
+    with recorded_launches(card) as launches:
+        for kind in sizes:
+            launch_everything(kind == "odd", variants)
+    return [inspect(call, card) for call in {call.compiled.hash: call for call in launches}.values()]
+
+
+def recompilations(card: int) -> int:
+    """How many more kernels are compiled as the number of rows changes."""
+    with recorded_launches(card) as launches:
+        counts = []
+        for rows in (64, 1024), (33, 48, 250, 777, 4097, 5000):
+            for count in rows:
+                pair_sum(count, 512)
+            counts.append(len({call.compiled.hash for call in launches}))
+    return counts[1] - counts[0]
 
 
 def markdown(rows: list[dict[str, Any]]) -> str:
     """The worst case of each table entry: registers / spilled bytes / KiB of shared memory."""
-    architectures = sorted({row["architecture"] for row in rows})
-    lines = ["| kernel | variant | " + " | ".join(f"sm_{cc}" for cc in architectures) + " |"]
-    lines.append("|---" * (2 + len(architectures)) + "|")
-    for entry in sorted({(row["kernel"], row["variant"]) for row in rows}):
-        cells = []
-        for cc in architectures:
-            same = [
-                row for row in rows if (row["kernel"], row["variant"], row["architecture"]) == (*entry, cc)
-            ]
-            registers, spilled, shared = (
-                max(row[key] for row in same) for key in ("registers", "spilled", "shared")
-            )
-            marks = "T" * any(row["tensor_cores"] for row in same) + "W" * any(
-                row["wide_loads"] for row in same
-            )
-            cells.append(f"{registers} / {spilled} / {shared / 1024:.0f} {marks}".strip())
-        lines.append("| " + " | ".join([*entry, *cells]) + " |")
-    return "\n".join(lines)
+
+    def cell(entry: str, card: int) -> str:
+        same = [row for row in rows if (row["entry"], row["card"]) == (entry, card)]
+        registers, spilled, shared = (
+            max(row[key] for row in same) for key in ("registers", "spilled", "shared")
+        )
+        return f"{registers} / {spilled} / {shared / 1024:.0f}"
+
+    cards, entries = sorted({row["card"] for row in rows}), sorted({row["entry"] for row in rows})
+    return table(
+        ["kernel", *(f"sm_{card}" for card in cards)], [[e, *(cell(e, c) for c in cards)] for e in entries]
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "architectures", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86"
+        "cards", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86"
     )
-    parser.add_argument("--precision", choices=["float32", "tf32"], default="float32")
     parser.add_argument("--sizes", nargs="+", choices=["aligned", "odd"], default=["aligned", "odd"])
+    parser.add_argument(
+        "--variants",
+        type=int,
+        nargs="*",
+        help="the cards that also get every formula and kind of weights (default: all)",
+    )
     parser.add_argument("--json", action="store_true", help="print every compilation, not the table")
     args = parser.parse_args()
-    rows = [
-        row for capability in args.architectures for row in resources(capability, args.precision, args.sizes)
-    ]
-    print(json.dumps(rows) if args.json else markdown(rows))
+    varied = args.cards if args.variants is None else args.variants
+    rows = [row for card in args.cards for row in resources(card, args.sizes, card in varied)]
+    print(
+        json.dumps({"kernels": rows, "recompilations": recompilations(args.cards[0])})
+        if args.json
+        else markdown(rows)
+    )
 
 
 if __name__ == "__main__":

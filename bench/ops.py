@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 import fastmmd
-from fastmmd.backends.torch import native
+from fastmmd._cli.forcing import forced
+from fastmmd.backends import dispatch
+from fastmmd.backends.cpu import library
 from fastmmd_train._step import capture, on_side_stream
 
-from .cases import Case, Catalogue, Function
+from .case import Case, Function
+from .cases import Catalogue
 from .measure import peak_megabytes, seconds, summary
 from .regimes import relative_error
 
@@ -23,11 +26,8 @@ SAMPLE_SECONDS = 0.02  # short calls are repeated for this long, as in a trainin
 
 
 def _call_without_loops(case: Case, function: Function, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    library, native.library = native.library, None
-    try:
+    with forced(inputs[0].device, loops=False):
         return case.call(function, inputs)
-    finally:
-        native.library = library
 
 
 def _runner(case: Case, call: Function, inputs: list[tuple[Tensor, ...]]) -> Callable[[], Any]:
@@ -50,13 +50,16 @@ def run_case(
     )
     moved = sum(tensor.nbytes for tensor in inputs[0]) + sum(4 * tensor.numel() for tensor in truth)
     least = max(case.flops / ceilings["gflops"], moved / ceilings["gigabytes_per_second"]) / 1e9
-    functions, absent = case.contenders(compiled)
+    functions, left_out = case.contenders(compiled)
+    if device.type == "cuda":  # A named backend runs or raises, so nothing else can be timed as ours.
+        functions["fastmmd"] = functools.partial(case.ours, backend="triton")
+    with dispatch.watching() as routes:
+        case.call(functions["fastmmd"], inputs[0])
     calls = {name: functools.partial(case.call, function) for name, function in functions.items()}
-    if device.type == "cpu" and native.library is not None:
+    if device.type == "cpu" and library.loops is not None:
         calls[OPS_ONLY] = functools.partial(_call_without_loops, case, case.ours)
     rivals = set(functions) - {"fastmmd"}
     results: dict[str, dict[str, Any]] = {}
-    left_out = dict.fromkeys(absent, "not installed")
     runners, samples = {}, {}
     for name, call in calls.items():
         try:
@@ -86,7 +89,9 @@ def run_case(
     for turn in range(ROUNDS):
         for name, runner in runners.items():
             rounds = budget / max(pace[name], SAMPLE_SECONDS)
-            rounds = max(rounds, 5 if name in ("fastmmd", OPS_ONLY, "torch.compile") else 0)
+            rounds = max(
+                rounds, 5 if name in ("fastmmd", OPS_ONLY, "torch.compile", "paired, torch.compile") else 0
+            )
             if turn < int(rounds) and (name not in rivals or pace[name] < max(slowest_of_note, 0.1)):
                 samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
     for name, result in results.items():
@@ -97,6 +102,9 @@ def run_case(
     rival = case.versus if case.versus in times else min(times, key=times.__getitem__, default=None)
     ratio = rival and times[rival] / results["fastmmd"]["ms"]
     facts = {"name": case.name, "target": case.target, "most_ms": case.most_ms, "note": case.note}
+    facts |= {"most_megabytes": case.most_megabytes, "gradient": case.gradient, "routes": sorted(set(routes))}
+    if (megabytes := results["fastmmd"]["megabytes"]) is not None:
+        facts["workspace"] = max(0.0, megabytes - sum(4 * tensor.numel() for tensor in truth) / 1e6)
     return facts | {"results": results, "left_out": left_out, "rival": rival, "ratio": ratio}
 
 

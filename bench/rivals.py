@@ -2,23 +2,56 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from fastmmd import PAPER_SIGMAS
 
+LEAST_EXPONENT = (
+    -50.0
+)  # Subnormal numbers are slow on Intel processors, so a careful user keeps clear of them.
+Gram = Callable[[Tensor, Tensor], Tensor]
 
-def gram(a: Tensor, b: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor:
+
+def squared_distances(a: Tensor, b: Tensor, least: float = 0) -> Tensor:
     norms = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
-    distances = torch.add(norms, a @ b.mT, alpha=-2).clamp(min=0)
-    first, *others = (torch.exp(distances * (-0.5 / sigma**2)) for sigma in sigmas)
+    return torch.add(norms, a @ b.mT, alpha=-2).clamp(min=least)
+
+
+def gaussians(distances: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor:
+    # Only narrow widths can reach the subnormal range on these data, so only they pay for the clamp.
+    exponents = ((distances * (-0.5 / sigma**2), sigma < 16) for sigma in sigmas)
+    first, *others = ((x.clamp(min=LEAST_EXPONENT) if narrow else x).exp() for x, narrow in exponents)
     return sum(others, first)
 
 
-def mmd2(a: Tensor, b: Tensor) -> Tensor:
-    return gram(a, a).mean() + gram(b, b).mean() - 2 * gram(a, b).mean()
+def gram(a: Tensor, b: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor:
+    return gaussians(squared_distances(a, b), sigmas)
+
+
+def energy_gram(a: Tensor, b: Tensor) -> Tensor:
+    return -squared_distances(a, b, 1e-12).sqrt()
+
+
+def laplace_gram(a: Tensor, b: Tensor, sigma: float) -> Tensor:
+    return (squared_distances(a, b, 1e-12).sqrt() * (-1 / sigma)).exp()
+
+
+def polynomial_gram(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b.mT / a.shape[-1] + 1) ** 3
+
+
+def mmd2(a: Tensor, b: Tensor, kernel: Gram = gram) -> Tensor:
+    return kernel(a, a).mean() + kernel(b, b).mean() - 2 * kernel(a, b).mean()
+
+
+def unbiased_mmd2(a: Tensor, b: Tensor, kernel: Gram) -> Tensor:
+    def within(matrix: Tensor) -> Tensor:
+        return (matrix.sum() - matrix.diagonal().sum()) / (len(matrix) * (len(matrix) - 1))
+
+    return within(kernel(a, a)) + within(kernel(b, b)) - 2 * kernel(a, b).mean()
 
 
 def cmmd_weights(y: Tensor, ridge: float = 0.01) -> Tensor:
@@ -30,34 +63,57 @@ def cmmd_weights(y: Tensor, ridge: float = 0.01) -> Tensor:
     return torch.cholesky_solve(torch.cholesky_solve(kernel, factor).mT, factor).to(y.dtype)
 
 
+def without_subnormals(weights: Tensor) -> Tensor:
+    return weights.masked_fill(weights.abs() < 1e-12, 0)
+
+
+def paired_cmmd(x: Tensor, weights: Tensor, x_gen: Tensor) -> Tensor:
+    """For a user who knows that W is diagonal."""
+    return 2 * weights.diagonal() @ (len(PAPER_SIGMAS) - gaussians((x - x_gen).square().sum(1)))
+
+
 def cached_cmmd(x: Tensor, weights: Tensor, x_gen: Tensor) -> Tensor:
     return (weights * (gram(x, x) + gram(x_gen, x_gen) - 2 * gram(x, x_gen))).sum()
 
 
 def cmmd(x: Tensor, y: Tensor, x_gen: Tensor) -> Tensor:
-    return cached_cmmd(x, cmmd_weights(y), x_gen)
+    return cached_cmmd(x, without_subnormals(cmmd_weights(y)), x_gen)
 
 
 def rke(a: Tensor, sigma: float) -> Tensor:
     return -gram(a, a, (sigma / 2**0.5,)).mean().log()
 
 
-def keops_mmd2(a: Tensor, b: Tensor) -> Tensor:
+def keops_mmd2(a: Tensor, b: Tensor, kernel: str, sigma: float) -> Tensor:
     with contextlib.redirect_stdout(io.StringIO()):  # it reports each compilation
         from pykeops.torch import LazyTensor
 
         def mean(left: Tensor, right: Tensor) -> Tensor:
-            distances = LazyTensor(left[:, None]).sqdist(LazyTensor(right[None]))
-            factors = LazyTensor(left.new_tensor([-0.5 / sigma**2 for sigma in PAPER_SIGMAS]))
-            return (distances * factors).exp().sum(-1).sum(1).mean() / len(right)
+            x, y = LazyTensor(left[:, None]), LazyTensor(right[None])
+            if kernel == "gaussians":
+                factors = LazyTensor(left.new_tensor([-0.5 / sigma**2 for sigma in PAPER_SIGMAS]))
+                values = (x.sqdist(y) * factors).exp().sum(-1)
+            else:
+                values = (
+                    -x.sqdist(y).sqrt() if kernel == "energy" else (x.sqdist(y).sqrt() * (-1 / sigma)).exp()
+                )
+            return values.sum(1).mean() / len(right)
 
         return mean(a, a) + mean(b, b) - 2 * mean(a, b)
 
 
-def geomloss_mmd2(a: Tensor, b: Tensor) -> Tensor:
+def geomloss_mmd2(a: Tensor, b: Tensor, kernel: str, sigma: float) -> Tensor:
     from geomloss import SamplesLoss
 
-    return 2 * torch.stack([SamplesLoss("gaussian", blur=sigma)(a, b) for sigma in PAPER_SIGMAS]).sum()
+    name = {"gaussians": "gaussian", "laplace": "laplacian"}.get(kernel, kernel)
+    blurs = PAPER_SIGMAS if kernel == "gaussians" else (sigma,)
+    return 2 * torch.stack([SamplesLoss(name, blur=blur)(a, b) for blur in blurs]).sum()
+
+
+def torchmetrics_kid(a: Tensor, b: Tensor) -> Tensor:
+    from torchmetrics.image.kid import poly_mmd
+
+    return poly_mmd(a, b)
 
 
 def rke_score(a: Tensor, sigma: float) -> None:

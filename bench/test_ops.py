@@ -5,7 +5,8 @@ from typing import Any
 import pytest
 import torch
 
-from .cases import Case, Catalogue
+from .case import Case
+from .cases import Catalogue
 from .measure import now
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,15 +1,15 @@
 """Fast, accurate MMD, conditional MMD and kernel entropy for PyTorch."""
 
-from . import distributed, reference
-from ._bandwidths import PAPER_SIGMAS, median_sigma, sigma_ladder
-from ._cmmd import cmmd, cmmd_weights
-from ._diversity import mode_count, rke, rrke, vendi
-from ._gram import rbf_gram
-from ._mmd import mmd2
-from ._modules import CMMDLoss, MMDLoss
-from ._two_sample import MMDTestResult, mmd_test
+from . import distributed, kernels, reference
+from ._statistics.bandwidths import PAPER_SIGMAS, median_sigma, sigma_ladder
+from ._statistics.cmmd import cmmd, cmmd_weights
+from ._statistics.diversity import mode_count, rke, rrke, vendi
+from ._statistics.gram import gram, kernel_matmul, rbf_gram
+from ._statistics.mmd import mmd2
+from ._statistics.modules import CMMDLoss, MMDLoss
+from ._statistics.two_sample import MMDTestResult, mmd_test
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "PAPER_SIGMAS",
@@ -19,6 +19,9 @@ __all__ = [
     "cmmd",
     "cmmd_weights",
     "distributed",
+    "gram",
+    "kernel_matmul",
+    "kernels",
     "median_sigma",
     "mmd2",
     "mmd_test",

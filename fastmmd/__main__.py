@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from . import data, median_sigma, mmd2, rke, rrke
-from ._diversity import SPECTRUM_ENTRIES
 from ._inputs import check_finite
+from ._statistics.diversity import SPECTRUM_ENTRIES
 from .features import Extractor
 
 COLUMNS = {"sigma": "sigma", "mmd2": "MMD²", "rke": "RKE", "mode_count": "mode count", "rrke": "RRKE"}

@@ -12,7 +12,7 @@ from torch import Tensor
 Array = Tensor | np.ndarray | Sequence[Any]
 
 DENSE_ENTRIES = 1 << 30
-_WIDE_INTEGERS = (torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
+_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
 _MOST_CONSTANTS = 1024
 _constants: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
 
@@ -33,21 +33,39 @@ def check_options(backend: str, precision: str) -> Options:
 class Layout(NamedTuple):
     """What the caller's inputs imply for the result."""
 
-    batch_shape: torch.Size
+    batch_shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     def restore(self, result: Tensor, *shape: int) -> Tensor:
-        return result.reshape((*self.batch_shape, *shape)).to(self.device, self.dtype)
+        result = result.reshape((*self.batch_shape, *shape))
+        return (
+            result
+            if result.dtype == self.dtype and result.device == self.device
+            else result.to(self.device, self.dtype)
+        )
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func`, where a tensor may stand for many."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def may_read(tensor: Tensor) -> bool:
+    """Whether its values can be looked at without synchronising or breaking a graph."""
+    return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or is_transformed())
 
 
 def as_tensor(name: str, value: Array) -> Tensor:
     if isinstance(value, list | tuple):
         try:
-            value = torch.tensor(value)
+            parsed = torch.tensor(value)
+            value = torch.tensor(value, dtype=torch.float64) if parsed.is_floating_point() else parsed
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from error
     if isinstance(value, np.ndarray):
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+            raise ValueError(f"{name} is a masked array with masked entries; drop those rows, or fill them")
         if value.dtype.kind not in "biuf":
             raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
         native = np.dtype(np.float64) if value.dtype.itemsize > 8 else value.dtype.newbyteorder("=")
@@ -66,12 +84,15 @@ def for_backend(tensor: Tensor) -> Tensor:
     return tensor.cpu() if tensor.is_mps else tensor
 
 
-def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], Layout]:
-    """The sets that were given, as (P, rows, D) tensors of one floating type."""
+def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
+    """The sets as (P, rows, D) tensors of one floating type."""
+    given: list[Any] = list(named.values())
+    if type(batch_dims) is int and batch_dims in (0, 1) and _need_nothing(given, batch_dims):
+        layout = Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
+        return [t.reshape(t.shape[0] if batch_dims else 1, t.shape[batch_dims], -1) for t in given], layout
     check_count("batch_dims", batch_dims, least=0)
-    tensors = {name: as_tensor(name, value) for name, value in named.items() if value is not None}
-    first_name = next(iter(named))
-    first = tensors[first_name] if first_name in tensors else as_tensor(first_name, None)  # type: ignore[arg-type]
+    tensors = {name: as_tensor(name, value) for name, value in named.items()}
+    first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         shape = tuple(tensor.shape)
         if tensor.ndim <= batch_dims:
@@ -89,17 +110,38 @@ def sample_sets(batch_dims: int, **named: Array | None) -> tuple[list[Tensor], L
                 f"{name} has {features} features (shape {shape}) but {first_name} has {expected} "
                 f"(shape {tuple(first.shape)}); they must match"
             )
-    dtypes = [tensor.dtype for tensor in tensors.values()]
-    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
-    working = torch.float64 if any(given in _WIDE_INTEGERS for given in dtypes) else dtype
+    # Python floats keep their digits, but do not ask for a float64 result.
+    typed = [tensor.dtype for name, tensor in tensors.items() if not isinstance(named[name], list | tuple)]
+    dtype = torch.float64 if torch.float64 in typed else torch.float32
+    working = torch.float64 if any(tensor.dtype in _WIDE for tensor in tensors.values()) else torch.float32
     layout = Layout(first.shape[:batch_dims], dtype, first.device)
     problems = math.prod(layout.batch_shape)
     shaped = [for_backend(t).to(working).reshape(problems, t.shape[batch_dims], -1) for t in tensors.values()]
     return shaped, layout
 
 
+def one_or_two_sets(batch_dims: int, a: Array, b: Array | None) -> tuple[list[Tensor], Layout]:
+    return sample_sets(batch_dims, a=a) if b is None else sample_sets(batch_dims, a=a, b=b)
+
+
+def _need_nothing(sets: list[Any], batch_dims: int) -> bool:
+    """The usual case, told apart quickly: a small loss takes less time than the full checks."""
+    for rows in sets:
+        plain = type(rows) is Tensor and rows.dtype == torch.float32 and rows.layout == torch.strided
+        if not (plain and rows.ndim > batch_dims and rows.numel() and not rows.is_mps):
+            return False
+        if not torch.compiler.is_compiling() and rows.is_neg():
+            return False
+        axis = 1 - batch_dims
+        if rows is not sets[0] and (
+            rows.shape[axis:] != sets[0].shape[axis:] or rows.device != sets[0].device
+        ):
+            return False
+    return True
+
+
 def check_beside(
-    name: str, tensor: Tensor, other: str, device: torch.device, batch_shape: torch.Size
+    name: str, tensor: Tensor, other: str, device: torch.device, batch_shape: tuple[int, ...]
 ) -> None:
     if tensor.device != device:
         raise ValueError(
@@ -115,16 +157,17 @@ def check_beside(
 def weights_for(name: str, value: Array, owner: str, layout: Layout, *shape: int) -> Tensor:
     """Weights as (P, *shape); without batch axes they serve every problem."""
     tensor = as_tensor(name, value)
-    check_beside(name, tensor, owner, layout.device, torch.Size())
+    check_beside(name, tensor, owner, layout.device, ())
     full = (*layout.batch_shape, *shape)
     if tuple(tensor.shape) != full and tuple(tensor.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but the rows of {owner} call for {full}")
-    return for_backend(tensor).expand(full).reshape(-1, *shape)
+    tensor = for_backend(tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.double())
+    return tensor.expand(full).reshape(-1, *shape) if layout.batch_shape else tensor.unsqueeze(0)
 
 
 def checked(tensor: Tensor, valid: Tensor, message: str) -> Tensor:
     """Raise unless `valid`; where a look would synchronise or break a graph, give NaN instead."""
-    if tensor.device.type != "cpu" or torch.compiler.is_compiling():
+    if not may_read(tensor):
         return torch.where(valid, tensor, math.nan)
     if not valid.all():
         raise ValueError(f"{message}, got {tensor.detach()[~valid.expand_as(tensor)][0].item():g}")
@@ -147,6 +190,18 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
+def random_source(seed: Any) -> torch.Generator | None:
+    """None stands for torch's global generator."""
+    if seed is None:
+        return None
+    check_count("seed", seed, least=-(1 << 63))
+    return torch.Generator().manual_seed(int(seed))
+
+
+def shuffled(count: int, source: torch.Generator | None) -> Tensor:
+    return torch.randperm(count, generator=source, device="cpu")
+
+
 def check_finite(**named: Tensor) -> None:
     for name, tensor in named.items():
         if not all(math.isfinite(extreme) for extreme in tensor.detach().aminmax()):
@@ -163,7 +218,7 @@ def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES
 def constant_rows(values: tuple[float, ...], like: Tensor) -> Tensor:
     """A float64 (P, len(values)) tensor beside `like`, made with no synchronising copy from the host."""
     device = like.device
-    plain = not torch.compiler.is_compiling() and type(like) is Tensor
+    plain = not torch.compiler.is_compiling() and type(like) is Tensor and not is_transformed()
     row = _constants.get((values, device)) if plain else None
     if row is None:
         # Entries are never evicted: a captured CUDA graph may hold their addresses.

@@ -6,20 +6,23 @@ the one-process gradient times the number of ranks, so that DistributedDataParal
 arrives at the one-process gradient of the parameters.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _ops
-from ._bandwidths import PAPER_SIGMAS, Sigmas, score_shape, to_gammas
-from ._cmmd import CMMD_SCALES, pair_weights
-from ._inputs import Array, Options, as_tensor, check_options, constant_rows, sample_sets
-from ._mmd import estimator_weights, mmd_result
-from ._ops.derivatives import Gradients, first_order
-from .backends.interface import AA, AB, BB, BLOCK_SIDES
+from ._autograd import UNIFORM, BoundKernel, pair_sum
+from ._inputs import Array, Options, as_tensor, check_count, check_options, sample_sets
+from ._statistics.bandwidths import PAPER_KERNEL, chosen_kernel
+from ._statistics.cmmd import PAPER_RIDGE, Conditioning, cmmd_by
+from ._statistics.diversity import mode_count_by
+from ._statistics.mmd import mmd2_by
+from .backends.tasks import AA, AB, BB, BLOCK_SIDES, PairWeights, Task
+from .kernels import Kernel, Sigmas
 
 __all__ = ["cmmd", "mmd2", "rke"]
 
@@ -31,7 +34,8 @@ def mmd2(
     b_shard: Array,
     *,
     group: Group = None,
-    sigmas: Sigmas = PAPER_SIGMAS,
+    sigmas: Sigmas | None = None,
+    kernel: Kernel | None = None,
     unbiased: bool = False,
     a_weights: Array | None = None,
     b_weights: Array | None = None,
@@ -41,26 +45,16 @@ def mmd2(
     precision: str = "float32",
 ) -> Tensor:
     """`fastmmd.mmd2` of the shards joined in rank order. Sample weights are sharded like their sets."""
-    options = check_options(backend, precision)
-    whole = _gather(
+    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    whole, _ = _gather(
         group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
     )
     sets, layout = sample_sets(batch_dims, a=whole["a_shard"], b=whole["b_shard"])
-    gammas = to_gammas("sigmas", sigmas, sets, options)
-    scales, weights = estimator_weights(
-        sets, layout, unbiased, whole.get("a_weights"), whole.get("b_weights")
+    summed, weights = (
+        functools.partial(_shared_pair_sum, group),
+        (whole.get("a_weights"), whole.get("b_weights")),
     )
-    total = _shared_pair_sum(
-        group,
-        sets,
-        gammas,
-        scales,
-        options,
-        row_weights=weights,
-        self_pairs=not unbiased,
-        per_sigma=per_sigma,
-    )
-    return mmd_result(total, layout, unbiased, per_sigma)
+    return mmd2_by(summed, sets, layout, kernel, options, unbiased, weights, per_sigma)
 
 
 def cmmd(
@@ -70,10 +64,13 @@ def cmmd(
     y_gen_shard: Array | None = None,
     *,
     group: Group = None,
-    sigmas: Sigmas = PAPER_SIGMAS,
-    y_sigmas: Sigmas = 1.0,
-    ridge: float = 0.01,
+    sigmas: Sigmas | None = None,
+    kernel: Kernel | None = None,
+    y_sigmas: Sigmas | None = None,
+    y_kernel: Kernel | None = None,
+    ridge: float = PAPER_RIDGE,
     weights: Array | None = None,
+    draws: int = 1,
     batch_dims: int = 0,
     backend: str = "auto",
     precision: str = "float32",
@@ -81,23 +78,29 @@ def cmmd(
     """`fastmmd.cmmd` of the shards joined in rank order.
 
     Every rank solves for W. To skip that, give each the same `weights`, those of the whole set.
+    With `draws`, each rank stacks the draws for its own conditions.
     """
-    options = check_options(backend, precision)
-    whole = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
-    sets, layout = sample_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
-    weighing = pair_weights(
-        sets, layout, whole.get("y"), whole.get("y_gen"), y_sigmas, ridge, weights, options
-    )
-    gammas = to_gammas("sigmas", sigmas, sets, options)
-    return layout.restore(
-        _shared_pair_sum(group, sets, gammas, constant_rows(CMMD_SCALES, sets[0]), options, **weighing)
-    )
+    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    check_count("draws", draws, least=1)
+    whole, counts = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
+    (x, x_gen), layout = sample_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
+    if draws > 1:
+        if counts["x_gen"] != [draws * rows for rows in counts["x"]]:
+            raise ValueError(
+                f"the shards of x have {counts['x']} rows, so draws={draws} needs {draws} times as many in those of x_gen, got {counts['x_gen']}"
+            )
+        shards = zip(x_gen.split(counts["x_gen"], 1), counts["x"], strict=True)
+        x_gen = torch.cat([shard.unflatten(1, (draws, rows)) for shard, rows in shards], 2).flatten(1, 2)
+    summed, conditions = functools.partial(_shared_pair_sum, group), (whole.get("y"), whole.get("y_gen"))
+    conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
+    return cmmd_by(summed, [x, x_gen], layout, conditions, kernel, conditioning, weights, draws, options)
 
 
 def rke(
     a_shard: Array,
     *,
-    sigma: Sigmas,
+    sigma: Sigmas | None = None,
+    kernel: Kernel | None = None,
     group: Group = None,
     batch_dims: int = 0,
     backend: str = "auto",
@@ -105,11 +108,20 @@ def rke(
 ) -> Tensor:
     """`fastmmd.rke` of the shards joined."""
     options = check_options(backend, precision)
-    sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)["a_shard"])
-    gammas = to_gammas("sigma", sigma, sets, options)
-    scales = constant_rows((1 / sets[0].shape[1] ** 2, 0.0, 0.0), sets[0])
-    mean_square = _shared_pair_sum(group, sets, 2 * gammas, scales, options, per_sigma=True)
-    return layout.restore(mean_square.reciprocal().log(), *score_shape(sigma, gammas))
+    sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)[0]["a_shard"])
+    count, shape = mode_count_by(functools.partial(_shared_pair_sum, group), sets, sigma, kernel, options)
+    return layout.restore(count.log(), *shape)
+
+
+def _first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """In a second pass the ranks' graphs differ, and they could wait for each other for ever."""
+
+    def guarded(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("fastmmd.distributed has no second derivatives; leave out create_graph=True")
+        return backward(*arguments)
+
+    return guarded
 
 
 def _summed(tensor: Tensor, group: Group) -> Tensor:
@@ -125,8 +137,8 @@ class _SumOverRanks(torch.autograd.Function):
         return _summed(part, group)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, upstream: Tensor) -> Gradients:  # type: ignore[override]
+    @_first_order
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return _summed(upstream, ctx.group), None
 
 
@@ -155,8 +167,8 @@ class _Join(torch.autograd.Function):
         return tuple(joined)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, *upstream: Tensor) -> Gradients:
+    @_first_order
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         rank = dist.get_rank(ctx.group)
         gradients = [
             _summed(gradient, ctx.group).split(rows, ctx.axis)[rank] if need else None
@@ -165,8 +177,11 @@ class _Join(torch.autograd.Function):
         return None, None, None, *gradients
 
 
-def _gather(group: Group, axis: int, **named: Array | None) -> dict[str, Tensor]:
-    """Join the shards. All ranks see all shapes first, so a mismatch raises everywhere and hangs nowhere."""
+def _gather(group: Group, axis: int, **named: Array | None) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
+    """The joined shards, and their rows on each rank.
+
+    All ranks see all shapes first, so a mismatch raises everywhere and hangs nowhere.
+    """
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(
             "fastmmd.distributed needs torch.distributed.init_process_group to have been called"
@@ -193,7 +208,8 @@ def _gather(group: Group, axis: int, **named: Array | None) -> dict[str, Tensor]
         counts.append([shape[axis] for shape, _, _ in seen])
         if any(learns for _, _, learns in seen) and not shards[name].requires_grad:
             shards[name] = shards[name].detach().requires_grad_()  # The other ranks need this one's pairs.
-    return dict(zip(shards, _Join.apply(group, axis, counts, *shards.values()), strict=True))
+    joined = _Join.apply(group, axis, counts, *shards.values())
+    return dict(zip(shards, joined, strict=True)), dict(zip(shards, counts, strict=True))
 
 
 def _share_of_tiles(sizes: list[int], rank: int, ranks: int) -> list[tuple[int, slice, slice]]:
@@ -221,50 +237,39 @@ def _share_of_tiles(sizes: list[int], rank: int, ranks: int) -> list[tuple[int, 
 
 def _shared_pair_sum(
     group: Group,
-    sets: list[Tensor],
-    gammas: Tensor,
-    scales: Tensor,
+    kernel: BoundKernel,
+    a: Tensor,
+    b: Tensor,
     options: Options,
-    *,
-    row_weights: tuple[Tensor, Tensor] | None = None,
-    groups: tuple[Tensor, Tensor] | None = None,
-    dense: Tensor | None = None,
-    own_dense: tuple[Tensor, Tensor] | None = None,
+    blocks: str = "all",
+    weights: PairWeights = UNIFORM,
+    average: bool = False,
     self_pairs: bool = True,
-    per_sigma: bool = False,
+    per_width: bool = False,
 ) -> Tensor:
+    """`pair_sum`, with its tiles divided among the ranks."""
+    sets, rates = (a,) if blocks == "own" else (a, b), kernel.rates
+    scales = Task(kernel.profile, *options, blocks, average=average, self_pairs=self_pairs).scales(
+        a.shape[1], b.shape[1]
+    )
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
-    linked = (
-        *sets,
-        gammas,
-        scales,
-        *(row_weights or ()),
-        *(own_dense or ()),
-        *(() if dense is None else (dense,)),
-    )
-    part = gammas.new_zeros(len(gammas), gammas.shape[1] if per_sigma else 1) + sum(
-        t[:0].sum() for t in linked
-    )
+    part = rates.new_zeros(len(rates), rates.shape[1] if per_width else 1)
+    part = part + sum(tensor[:0].sum() for tensor in (*sets, rates, *weights))
     sizes = [rows.shape[1] for rows in sets]
     for block, rows, columns in _share_of_tiles(sizes, dist.get_rank(group), dist.get_world_size(group)):
         left, right = BLOCK_SIDES[block]
         on_diagonal = block != AB and rows == columns
-        mirrored = block != AB and not on_diagonal
-        matrix = dense if own_dense is None or block == AB else own_dense[block]
-        if matrix is not None:
-            tile = matrix[:, rows, columns]
-            matrix = (tile + matrix[:, columns, rows].mT) / 2 if mirrored else tile
-        part = part + _ops.pair_sum(
-            sets[left][:, rows],
-            None if on_diagonal else sets[right][:, columns],
-            gammas,
-            (scales[:, block, None] * (2 if mirrored else 1)).expand(-1, 3),
-            options,
-            cross_only=True,
-            row_weights=row_weights and (row_weights[left][:, rows], row_weights[right][:, columns]),
-            groups=groups and (groups[left][:, rows], groups[right][:, columns]),
-            dense=matrix,
+        tile = pair_sum(
+            *(
+                kernel,
+                sets[left][:, rows],
+                sets[right][:, columns],
+                options,
+                "own" if on_diagonal else "cross",
+            ),
+            weights.block(block).tile(rows, columns, symmetric=block != AB).for_every_block(),
             self_pairs=self_pairs,
-            per_sigma=per_sigma,
+            per_width=per_width,
         )
+        part = part + tile * scales[block] * (1 if block == AB or on_diagonal else 2)
     return _SumOverRanks.apply(part, group)

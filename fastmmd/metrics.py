@@ -4,14 +4,19 @@ MMD is no mean over batches, so the metrics keep every row until `compute`.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from . import _diversity, _mmd, _ops
-from ._bandwidths import PAPER_SIGMAS, Sigmas, to_gammas
-from ._inputs import Array, as_tensor, check_options, constant_rows, sample_sets
+from ._autograd import BoundKernel, pair_sum
+from ._inputs import Array, as_tensor, check_options, sample_sets
+from ._statistics.bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from ._statistics.diversity import mode_count
+from ._statistics.mmd import check_two_rows, mmd2, mmd_result
+from .kernels import Kernel, Sigmas
 
 try:
     from torchmetrics import Metric
@@ -27,107 +32,181 @@ __all__ = ["MMD", "ModeCount"]
 def _kept(name: str, batch: Array) -> Tensor:
     """A flat copy, since the caller may reuse its buffer."""
     rows = as_tensor(name, batch).detach()
+    if rows.ndim == 0:
+        raise ValueError(f"{name} is a single number, but needs a sample axis")
     return rows.reshape(len(rows), math.prod(rows.shape[1:])).clone()
 
 
-def _joined(name: str, state: Any) -> Tensor:
-    if len(state) == 0:
-        raise ValueError(f"{name} has no rows yet; call update before compute")
-    return dim_zero_cat(state)
+class _RowMetric(Metric):
+    """Keeps rows exactly as they were given, whatever becomes of the model around it."""
+
+    is_differentiable = False
+    full_state_update = False
+    reference: Tensor | None
+
+    def __init__(
+        self, names: str, reference: Array | None, backend: str, precision: str, **metric_options: Any
+    ) -> None:
+        super().__init__(**metric_options)
+        self._options, self._names, self._in_batch = check_options(backend, precision), names.split(), False
+        self.register_buffer(
+            "reference", None if reference is None else _kept("reference", reference), persistent=False
+        )
+        for name in self._names:
+            self.add_state(name, default=[], dist_reduce_fx="cat")
+
+    def _add(self, **batches: Array | None) -> None:
+        """A batch that is refused leaves the state as it was."""
+        kept = {name: _kept(name, batch) for name, batch in batches.items() if batch is not None}
+        for name, rows in kept.items():
+            self._features = (
+                getattr(self, "_features", None)
+                or (rows if self.reference is None else self.reference).shape[1]
+            )
+            if rows.shape[1] != self._features:
+                raise ValueError(
+                    f"{name} has {rows.shape[1]} features but this metric's rows have {self._features}"
+                )
+        for name, rows in kept.items():
+            getattr(self, name).append(rows)
+
+    def _rows(self, name: str) -> Tensor:
+        state = getattr(self, name)
+        if len(state) == 0 or len(rows := dim_zero_cat(state)) == 0:
+            raise ValueError(f"{name} has no rows yet; call update before compute")
+        return rows
+
+    def _score(self) -> Tensor:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def compute(self) -> Tensor:
+        try:
+            return self._score()
+        except ValueError:
+            if not self._in_batch:
+                raise
+            return torch.full((), math.nan, device=self.device)  # such as one row for an unbiased estimate
+
+    def forward(self, *batches: Any, **named: Any) -> Any:
+        """Adds the batch, and returns its own value: NaN if it is too small to have one."""
+        held = {name: list(getattr(self, name)) for name in self._names}
+        attributes = dict(vars(self))
+        self._in_batch = True
+        try:
+            return super().forward(*batches, **named)
+        except BaseException:  # torchmetrics sets the state aside while it scores the batch.
+            vars(self).update(attributes | held)
+            raise
+        finally:
+            self._in_batch = False
+
+    def reset(self) -> None:
+        super().reset()
+        if not self._in_batch:
+            self._features = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Any = "") -> torch.nn.Module:
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(fn(tensor.new_empty(0)).device)
+
+        return super()._apply(moved, exclude_state)
+
+    def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
+        """Every rank must send rows of one width and type, also a rank that has none."""
+        if dist.is_available() and dist.is_initialized():
+            group = process_group or self.process_group
+            held = {name: dim_zero_cat(state) for name in self._names if len(state := getattr(self, name))}
+            reports: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(
+                reports, {name: (r.shape[1], r.dtype) for name, r in held.items()}, group=group
+            )
+            for name in self._names:
+                kinds = {report[name] for report in reports if name in report} or {(1, torch.float32)}
+                if len({width for width, _ in kinds}) > 1:
+                    raise ValueError(
+                        f"the ranks' rows of {name} differ in their features: {sorted(w for w, _ in kinds)}"
+                    )
+                width, dtype = next(iter(kinds))
+                rows = held.get(name, torch.empty(0, width, device=self.device))
+                setattr(self, name, [rows.to(self.device, dtype if len(kinds) == 1 else torch.float64)])
+        super()._sync_dist(dist_sync_fn, process_group)
 
 
-class MMD(Metric):
+class MMD(_RowMetric):
     """MMD² between all rows given as `a` and all given as `b`.
 
     With a fixed `reference` in place of `b`, the reference's own term is computed once and survives `reset`.
     `sigmas="median"` or `"ladder"` then comes from the reference alone, so that values stay comparable.
     """
 
-    is_differentiable = False
     higher_is_better = False
-    full_state_update = False
-    reference: Tensor | None
 
     def __init__(
         self,
         reference: Array | None = None,
         *,
-        sigmas: Sigmas = PAPER_SIGMAS,
+        sigmas: Sigmas | None = None,
+        kernel: Kernel | None = None,
         unbiased: bool = False,
         backend: str = "auto",
         precision: str = "float32",
         **metric_options: Any,
     ) -> None:
-        super().__init__(**metric_options)
-        self.sigmas, self.unbiased, self._options = sigmas, unbiased, check_options(backend, precision)
-        self.register_buffer(
-            "reference", None if reference is None else _kept("reference", reference), persistent=False
-        )
-        self._reference_terms: tuple[Tensor, Tensor] | None = None
-        self.add_state("a", default=[], dist_reduce_fx="cat")
-        if reference is None:
-            self.add_state("b", default=[], dist_reduce_fx="cat")
+        super().__init__("a b" if reference is None else "a", reference, backend, precision, **metric_options)
+        chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+        self.sigmas = PAPER_KERNEL.sigmas if sigmas is None and kernel is None else sigmas
+        self.kernel, self.unbiased = kernel, unbiased
+        self._reference_term: tuple[BoundKernel, Tensor] | None = None
 
     def update(self, a: Array | None = None, b: Array | None = None) -> None:
         if b is not None and self.reference is not None:
             raise ValueError("b was given, but this metric compares a with its fixed reference")
-        for name, batch in (("a", a), ("b", b)):
-            if batch is not None:
-                getattr(self, name).append(_kept(name, batch))
+        self._add(a=a, b=b)
 
-    def compute(self) -> Tensor:
-        a, options, unbiased = _joined("a", self.a), self._options, self.unbiased
+    def _score(self) -> Tensor:
+        a, options, unbiased = self._rows("a"), self._options, self.unbiased
+        kernel = chosen_kernel("sigmas", self.sigmas, self.kernel, None)
         if self.reference is None:
-            b = _joined("b", self.b)
-            return _mmd.mmd2(
-                a,
-                b,
-                sigmas=self.sigmas,
-                unbiased=unbiased,
-                backend=options.backend,
-                precision=options.precision,
-            )
-        sets, layout = sample_sets(0, a=a, reference=self.reference)
-        a, reference = sets
+            return mmd2(a, self._rows("b"), kernel=kernel, unbiased=unbiased, **options._asdict())
+        (a, reference), layout = sample_sets(0, a=a, reference=self.reference.to(a.device))
+        if unbiased:
+            check_two_rows("unbiased=True", a=a, reference=reference)
 
-        def term(left: Tensor, right: Tensor | None, gammas: Tensor, pairs: float) -> Tensor:
-            ones = constant_rows((1.0, 1.0, 1.0), left)
-            return (
-                _ops.pair_sum(left, right, gammas, ones, options, cross_only=True, self_pairs=not unbiased)
-                / pairs
-            )
+        def mean(bound: BoundKernel, left: Tensor, right: Tensor) -> Tensor:
+            blocks = "own" if left is right else "cross"
+            return pair_sum(bound, left, right, options, blocks, average=True, self_pairs=not unbiased)
 
-        if self._reference_terms is None:
-            gammas = to_gammas("sigmas", self.sigmas, [reference], options)
-            pairs = _mmd.pair_count("reference", reference.shape[1], unbiased)
-            self._reference_terms = gammas, term(reference, None, gammas, pairs)
-        gammas, fixed = (tensor.to(a.device) for tensor in self._reference_terms)
-        within = term(a, None, gammas, _mmd.pair_count("a", a.shape[1], unbiased))
-        total = within + fixed - 2 * term(a, reference, gammas, a.shape[1] * reference.shape[1])
-        return _mmd.mmd_result(total, layout, unbiased, per_sigma=False)
+        if self._reference_term is None:
+            bound = bind(kernel, [reference], options)
+            self._reference_term = bound, mean(bound, reference, reference)
+        bound, fixed = self._reference_term
+        bound = bound._replace(rates=bound.rates.to(a.device))
+        return mmd_result(
+            mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference), layout, unbiased
+        )
 
 
-class ModeCount(Metric):
+class ModeCount(_RowMetric):
     """`fastmmd.mode_count` of all rows given."""
 
-    is_differentiable = False
     higher_is_better = True
-    full_state_update = False
-    rows: list[Tensor]
 
     def __init__(
-        self, *, sigma: Sigmas, backend: str = "auto", precision: str = "float32", **metric_options: Any
+        self,
+        *,
+        sigma: Sigmas | None = None,
+        kernel: Kernel | None = None,
+        backend: str = "auto",
+        precision: str = "float32",
+        **metric_options: Any,
     ) -> None:
-        super().__init__(**metric_options)
-        self.sigma, self._options = sigma, check_options(backend, precision)
-        self.add_state("rows", default=[], dist_reduce_fx="cat")
+        super().__init__("rows", None, backend, precision, **metric_options)
+        chosen_kernel("sigma", sigma, kernel, None)
+        self.sigma, self.kernel = sigma, kernel
 
     def update(self, a: Array) -> None:
-        self.rows.append(_kept("a", a))
+        self._add(rows=a)
 
-    @torch.no_grad()
-    def compute(self) -> Tensor:
-        backend, precision = self._options
-        return _diversity.mode_count(
-            _joined("a", self.rows), sigma=self.sigma, backend=backend, precision=precision
-        )
+    def _score(self) -> Tensor:
+        return mode_count(self._rows("rows"), sigma=self.sigma, kernel=self.kernel, **self._options._asdict())

@@ -4,25 +4,51 @@ Slow and dense, but differentiable to any order. The tests hold both backends to
 Sets are (rows, ...) tensors.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ._bandwidths import PAPER_SIGMAS
+from . import kernels
+from ._statistics.bandwidths import PAPER_SIGMAS
+from .kernels import Kernel
 
 Widths = float | Sequence[float] | Tensor
 
-__all__ = ["cmmd", "cmmd_weights", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
+__all__ = ["cmmd", "cmmd_weights", "gram", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
+
+
+def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
+    a, b = (rows.double().reshape(len(rows), -1) for rows in (a, a if b is None else b))
+    if isinstance(kernel, kernels.Linear):
+        return a @ b.T
+    if isinstance(kernel, kernels.Polynomial):
+        return ((kernel.gamma or 1 / a.shape[1]) * a @ b.T + kernel.coef0) ** kernel.degree
+    chunks = a.split(max(1, (1 << 20) // b.numel()))
+    t = torch.cat([(chunk[:, None] - b).square().sum(2) for chunk in chunks])
+    r = torch.where(t == 0, 0, torch.where(t == 0, 1, t).sqrt())  # A cusp adds nothing to a gradient.
+    if isinstance(kernel, kernels.Energy):
+        return -t if kernel.power == 2 else -torch.where(t == 0, 0, torch.where(t == 0, 1, r) ** kernel.power)
+    sigmas = torch.as_tensor(kernel.sigmas, dtype=torch.float64, device=a.device).reshape(-1, 1, 1)  # type: ignore[attr-defined]
+    if isinstance(kernel, kernels.Gaussian):
+        return torch.exp(-t / (2 * sigmas**2)).sum(0)
+    if isinstance(kernel, kernels.Laplace):
+        return torch.exp(-r / sigmas).sum(0)
+    if isinstance(kernel, kernels.RationalQuadratic):
+        return ((1 + t / (2 * kernel.alpha * sigmas**2)) ** -kernel.alpha).sum(0)
+    if isinstance(kernel, kernels.Matern):
+        s, near_zero = (
+            math.sqrt(2 * kernel.nu) * r / sigmas,
+            1 - kernel.nu / (kernel.nu - 1) * t / (2 * sigmas**2),
+        )
+        return torch.where(t == 0, near_zero, (1 + s + (kernel.nu == 2.5) * s**2 / 3) * torch.exp(-s)).sum(0)
+    raise TypeError(f"fastmmd.reference has no formula for {kernel!r}")
 
 
 def rbf_gram(a: Tensor, b: Tensor | None = None, *, sigmas: Widths = PAPER_SIGMAS) -> Tensor:
-    a, b = (rows.double().reshape(len(rows), -1) for rows in (a, a if b is None else b))
-    chunks = a.split(max(1, (1 << 20) // b.numel()))
-    distances = torch.cat([(chunk[:, None] - b).square().sum(2) for chunk in chunks])
-    widths = torch.as_tensor(sigmas, dtype=torch.float64, device=a.device).reshape(-1, 1, 1)
-    return torch.exp(-distances / (2 * widths**2)).sum(0)
+    return gram(a, b, kernel=kernels.Gaussian(sigmas))
 
 
 def mmd2(
@@ -30,6 +56,7 @@ def mmd2(
     b: Tensor,
     *,
     sigmas: Widths = PAPER_SIGMAS,
+    kernel: Kernel | None = None,
     unbiased: bool = False,
     a_weights: Tensor | None = None,
     b_weights: Tensor | None = None,
@@ -38,7 +65,7 @@ def mmd2(
         weights = torch.outer(u, v)
         if not self_pairs:
             weights = weights - weights.diag().diag()
-        return (weights * rbf_gram(left, right, sigmas=sigmas)).sum() / weights.sum()
+        return (weights * gram(left, right, kernel=kernel or kernels.Gaussian(sigmas))).sum() / weights.sum()
 
     u = a.new_ones(len(a), dtype=torch.float64) if a_weights is None else a_weights.double()
     v = b.new_ones(len(b), dtype=torch.float64) if b_weights is None else b_weights.double()
@@ -46,27 +73,27 @@ def mmd2(
     return mean(a, a, u, u, not unbiased) + mean(b, b, v, v, not unbiased) - 2 * mean(a, b, u, v, True)
 
 
-def _condition_gram(y: Tensor, other: Tensor, y_sigmas: Widths) -> Tensor:
+def _condition_gram(y: Tensor, other: Tensor, kernel: Kernel) -> Tensor:
     if y.ndim == 1 and not y.is_floating_point():
         return (y[:, None] == other).double()
-    return rbf_gram(y, other, sigmas=y_sigmas)
+    return gram(y, other, kernel=kernel)
 
 
-def _sandwich(y: Tensor, other: Tensor, y_sigmas: Widths, ridge: float) -> Tensor:
+def _sandwich(y: Tensor, other: Tensor, kernel: Kernel, ridge: float) -> Tensor:
     """(K + λI)⁻¹ K_yy′ (K′ + λI)⁻¹."""
     left, right = (
-        _condition_gram(rows, rows, y_sigmas)
+        _condition_gram(rows, rows, kernel)
         + ridge * torch.eye(len(rows), dtype=torch.float64, device=y.device)
         for rows in (y, other)
     )
-    return torch.linalg.solve(
-        right, torch.linalg.solve(left, _condition_gram(y, other, y_sigmas)), left=False
-    )
+    return torch.linalg.solve(right, torch.linalg.solve(left, _condition_gram(y, other, kernel)), left=False)
 
 
-def cmmd_weights(y: Tensor, *, y_sigmas: Widths = 1.0, ridge: float = 0.01) -> Tensor:
+def cmmd_weights(
+    y: Tensor, *, y_sigmas: Widths = 1.0, y_kernel: Kernel | None = None, ridge: float = 0.01
+) -> Tensor:
     y = y.double() if y.is_floating_point() else y
-    return _sandwich(y, y, y_sigmas, ridge)
+    return _sandwich(y, y, y_kernel or kernels.Gaussian(y_sigmas), ridge)
 
 
 def cmmd(
@@ -76,30 +103,50 @@ def cmmd(
     y_gen: Tensor | None = None,
     *,
     sigmas: Widths = PAPER_SIGMAS,
+    kernel: Kernel | None = None,
     y_sigmas: Widths = 1.0,
+    y_kernel: Kernel | None = None,
     ridge: float = 0.01,
+    draws: int = 1,
 ) -> Tensor:
     def term(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> Tensor:
-        return (
-            _sandwich(left[1], right[1], y_sigmas, ridge) * rbf_gram(left[0], right[0], sigmas=sigmas)
-        ).sum()
+        weights = _sandwich(left[1], right[1], y_kernel or kernels.Gaussian(y_sigmas), ridge)
+        return (weights * gram(left[0], right[0], kernel=kernel or kernels.Gaussian(sigmas))).sum()
 
     y = y.double() if y.is_floating_point() else y
     y_gen = y if y_gen is None else y_gen.to(y.dtype)
-    real, generated = (x.double(), y), (x_gen.double(), y_gen)
-    return term(real, real) + term(generated, generated) - 2 * term(real, generated)
+    real, drawn = (x.double(), y), [(rows, y_gen) for rows in x_gen.double().chunk(draws)]
+    pairs = list(itertools.permutations(drawn, 2)) or [(drawn[0], drawn[0])]
+    within = sum(term(*pair) for pair in pairs) / len(pairs)
+    return term(real, real) + within - 2 * sum(term(real, one) for one in drawn) / draws
 
 
-def rke(a: Tensor, *, sigma: float | Tensor) -> Tensor:
-    return -rbf_gram(a, sigmas=sigma).square().mean().log()
+def _similarities(a: Tensor, b: Tensor, sigma: float | Tensor | None, kernel: Kernel | None) -> Tensor:
+    """The gram matrix, scaled to a unit diagonal."""
+    kernel = kernel or kernels.Gaussian(sigma)  # type: ignore[arg-type]
+    if isinstance(kernel, kernels.Linear | kernels.Polynomial):
+        return gram(a, b, kernel=kernel) / torch.outer(
+            *(gram(z, kernel=kernel).diag().sqrt() for z in (a, b))
+        )
+    return gram(a, b, kernel=kernel) / gram(a[:1], kernel=kernel)
 
 
-def rrke(a: Tensor, b: Tensor, *, sigma: float | Tensor) -> Tensor:
-    return -2 * torch.linalg.svdvals(rbf_gram(a, b, sigmas=sigma) / math.sqrt(len(a) * len(b))).sum().log()
+def rke(a: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None) -> Tensor:
+    return -_similarities(a, a, sigma, kernel).square().mean().log()
 
 
-def vendi(a: Tensor, *, sigma: float | Tensor, order: float = 1) -> Tensor:
-    shares = torch.linalg.eigvalsh(rbf_gram(a, sigmas=sigma) / len(a)).clamp(min=0)
+def rrke(
+    a: Tensor, b: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None
+) -> Tensor:
+    return (
+        -2 * torch.linalg.svdvals(_similarities(a, b, sigma, kernel) / math.sqrt(len(a) * len(b))).sum().log()
+    )
+
+
+def vendi(
+    a: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None, order: float = 1
+) -> Tensor:
+    shares = torch.linalg.eigvalsh(_similarities(a, a, sigma, kernel) / len(a)).clamp(min=0)
     if order == 1:
         return torch.exp(-torch.xlogy(shares, shares).sum())
     return shares.pow(order).sum() ** (1 / (1 - order))

@@ -1,13 +1,22 @@
+import contextlib
 import importlib.util
 import os
 import socket
+import tempfile
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fastmmd._cli.forcing import forced
+from fastmmd.backends import dispatch
+
+NO_PARAMETERS = SimpleNamespace(params={})
 CUDA = torch.cuda.is_available()
 if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+os.environ["FASTMMD_CACHE"] = os.path.join(tempfile.gettempdir(), "fastmmd-tests-use-no-saved-tuning")
+os.environ.pop("FASTMMD_AVOID", None)
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers share the cores, and bit-identical results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -44,24 +53,48 @@ def backend(request):
     if request.param == "triton":
         pytest.importorskip("triton")
     elif request.param == "torch-ops-only":
-        request.getfixturevalue("no_native_loops")
+        request.getfixturevalue("no_loops")
         return "torch"
     return request.param
 
 
 @pytest.fixture
-def no_native_loops(monkeypatch):
-    monkeypatch.setattr("fastmmd.backends.torch.native.library", None)
+def steer(device):
+    """Plans for a device with other facts, or without some routes, until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **changes: stack.enter_context(forced(torch.empty(0, device=device).device, **changes))
+
+
+@pytest.fixture
+def no_loops():
+    with forced(torch.device("cpu"), loops=False):
+        yield
+
+
+@pytest.fixture
+def routes():
+    """The routes that the test takes."""
+    with dispatch.watching() as taken:
+        yield taken
 
 
 @pytest.fixture
 def launches():
     """Every Triton launch of the test, so that it can assert which kernels ran."""
     pytest.importorskip("triton")
-    from bench.kernels import recorded_launches
+    from bench.stand_in import recorded_launches
 
-    with recorded_launches(execute=True) as recorded:
+    with recorded_launches() as recorded:
         yield recorded
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            "device" in item.fixturenames
+            and getattr(item, "callspec", NO_PARAMETERS).params.get("backend") != "torch"
+        ):
+            item.add_marker("card")
 
 
 @pytest.fixture(autouse=True)

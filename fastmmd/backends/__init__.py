@@ -1,1 +1,1 @@
-"""Private. Each backend offers the primitives of `interface.Backend`."""
+"""Private. `dispatch.run` carries out a `Task` on the route that `plan` names."""

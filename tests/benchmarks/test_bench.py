@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
+from fastmmd.backends.torch import native
 
 from bench import __main__ as command
 from bench import gpu_check, iteration, ops, report
 from bench.cases import Case, Catalogue
-from fastmmd.backends.torch import native
 
 CPU = torch.device("cpu")
 CEILINGS = {"gflops": 100.0, "gigabytes_per_second": 10.0}

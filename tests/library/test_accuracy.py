@@ -8,13 +8,21 @@ import torch
 import fastmmd
 from bench import accuracy, regimes
 from bench.regimes import relative_error, value_and_gradients
-from fastmmd import reference
-from fastmmd.backends.torch import matrices, pair_sum_float32, products
+from fastmmd import kernels, reference
+from fastmmd.backends.cpu import products
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def tiled_routes(request, device):
+    """Sets of a few hundred rows are enough to test the routes for large problems."""
+    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "torch"
+    with accuracy.tiled_beyond(accuracy.FEW_ROWS, device, backend):
+        yield
 
 
 def assert_within_bounds(found, regime):
@@ -41,16 +49,15 @@ def test_other_kinds_of_weights(regime, kind, backend, device):
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("shape", [(401, 140, 11), (170, 160, 512), (64, 50, 640)], ids=str)
 @pytest.mark.parametrize("regime", ["plain", "duplicates", "pixels"])
-def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch, request):
+def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch, steer):
     if not loops:
-        request.getfixturevalue("no_native_loops")
+        steer(loops=False)
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch was built without oneDNN")
     monkeypatch.setattr(products, "USE_ONEDNN", onednn)
-    monkeypatch.setattr(pair_sum_float32, "TILE_SIDE", 80)
-    monkeypatch.setattr(matrices, "FLOAT32_TILE_SIDE", 112)
     monkeypatch.setattr(products, "STRIP_ROWS", 32)
-    assert_within_bounds(accuracy.errors(regime, shape, "torch", "cpu"), regime)
+    with accuracy.tiled_beyond(0, "cpu", "torch", side=112 if loops else 224):
+        assert_within_bounds(accuracy.errors(regime, shape, "torch", "cpu"), regime)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 64, 150])
@@ -192,10 +199,69 @@ def test_an_outlier_whose_square_overflows(rows, backend, device):
     assert_same(partial(fastmmd.mmd2, backend=backend), reference.mmd2, (a, b), device)
 
 
-def assert_same(ours, exact, inputs, device, pair_weight=1):
+KERNELS = {
+    "laplace": lambda sigmas: kernels.Laplace(sigmas[-2:]),
+    "matern32": lambda sigmas: kernels.Matern(sigmas[-3:]),
+    "matern52": lambda sigmas: kernels.Matern(sigmas[-3], nu=2.5),
+    "rational": lambda sigmas: kernels.RationalQuadratic(sigmas[-3], alpha=0.7),
+    "multiquadric": lambda sigmas: kernels.RationalQuadratic(sigmas[-2:], alpha=0.5),
+    "near gaussian": lambda sigmas: kernels.RationalQuadratic(sigmas[-4], alpha=1e5),
+    "energy": lambda sigmas: kernels.Energy(),
+    "energy 1.5": lambda sigmas: kernels.Energy(1.5),
+    "polynomial": lambda sigmas: kernels.Polynomial(2),
+    "linear": lambda sigmas: kernels.Linear(),
+}
+
+
+@pytest.mark.parametrize("regime", regimes.REGIMES)
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_in_the_hard_regimes(name, regime, backend, device):
+    """The shapes take turns, so that each kernel and each regime meets every route."""
+    turn = list(KERNELS).index(name) + regimes.REGIMES.index(regime)
+    n, m, features = ((45, 38, 300), (170, 100, 19), (170, 100, 3))[turn % 3]
+    a, b, sigmas = regimes.make(regime, n, n if regime == "close" else m, features)
+    kernel = KERNELS[name](sigmas)
+    exact = reference.gram(torch.cat([a, b]), kernel=kernel)
+    size = 1 if hasattr(kernel, "sigmas") else max(1, exact.abs().mean().item())
+    ours = partial(fastmmd.mmd2, kernel=kernel, unbiased=turn % 2 == 0, backend=backend)
+    truth = partial(reference.mmd2, kernel=kernel, unbiased=turn % 2 == 0)
+    weight = size + 100 * abs(truth(a, b).item())  # The bound adds its relative part to its absolute one.
+    assert_same(ours, truth, (a, b), device, weight, 1e-3 if regime == "close" else 1e-4)
+    gram = fastmmd.gram(a.to(device), b.to(device), kernel=kernel, backend=backend)
+    assert (gram.cpu() - exact[:n, n:]).abs().max() <= 1e-4 * size
+
+
+@pytest.mark.parametrize("name", ["laplace", "rational", "polynomial"])
+def test_scores_scale_a_kernel_to_a_unit_diagonal(name, backend, device):
+    a, b, _ = regimes.make("plain", 130, 30, 9)
+    kernel = KERNELS[name]((2.0, 3.0, 5.0))
+    for score, sets in (("rke", (a,)), ("vendi", (b,)), ("rrke", (a, b))):
+        ours = partial(getattr(fastmmd, score), kernel=kernel, backend=backend)
+        assert_same(ours, partial(getattr(reference, score), kernel=kernel), sets, device, 30)
+
+
+@pytest.mark.parametrize("rows", [(65, 160), (20, 31)])
+def test_close_sets_with_separate_labels(rows, backend, device):
+    x, x_gen = (0.01 * torch.randn(count, 5) for count in rows)
+    y, y_gen = (torch.randint(3, (count,)) for count in rows)
+    weight = reference.cmmd_weights(y).sum().item()
+    assert_same(partial(fastmmd.cmmd, backend=backend), reference.cmmd, (x, y, x_gen, y_gen), device, weight)
+
+
+def test_weight_gradients_under_a_flat_kernel(backend, device):
+    a, b = torch.randn(64, 9) + 50, torch.randn(4, 9) + 50
+
+    def loss(function, a, b, u, v):
+        return function(a, b, a_weights=u, b_weights=v, sigmas=90)
+
+    ours, inputs = partial(fastmmd.mmd2, backend=backend), (a, b, torch.rand(64), torch.rand(4))
+    assert_same(partial(loss, ours), partial(loss, reference.mmd2), inputs, device)
+
+
+def assert_same(ours, exact, inputs, device, pair_weight=1, gradient_bound=1e-4):
     value, gradients = value_and_gradients(ours, *(x.to(device) for x in inputs))
     truth, true_gradients = value_and_gradients(
         exact, *(x.double() if x.is_floating_point() else x for x in inputs)
     )
     assert value.item() == pytest.approx(truth.item(), rel=3e-5, abs=3e-7 * pair_weight)
-    assert max(map(relative_error, gradients, true_gradients)) <= 1e-4
+    assert max(map(relative_error, gradients, true_gradients)) <= gradient_bound

@@ -5,11 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmmd
-from fastmmd._ops.matrices import distances_op, gram_op, kernel_matmul_op
-from fastmmd._ops.pair_sum import pair_sum_op
-from fastmmd._ops.solve import ridge_solve_op
-from fastmmd.backends import torch as torch_backend
-from fastmmd.backends.interface import PairSum
+from fastmmd import kernels
+from fastmmd.backends import dispatch
+from fastmmd.backends.tasks import Task, Uniform
 
 LOSSES = {
     "mmd2": lambda a, b, y, **how: fastmmd.mmd2(a, b, **how),
@@ -21,6 +19,10 @@ LOSSES = {
     "cached": lambda a, b, y, **how: fastmmd.cmmd(a, None, b, weights=fastmmd.cmmd_weights(y, **how), **how),
     "labels": lambda a, b, y, **how: fastmmd.cmmd(a, y[:, 0] > 0, b, **how),
     "gram": lambda a, b, y, **how: fastmmd.rbf_gram(a, b, **how),
+    "draws": lambda a, b, y, **how: fastmmd.cmmd(
+        a, y, torch.cat([b, b * b]), draws=2, kernel=kernels.Energy(), **how
+    ),
+    "matmul": lambda a, b, y, **how: fastmmd.kernel_matmul(a, b, y, kernel=kernels.Matern(2), **how),
     "rke": lambda a, b, y, **how: fastmmd.rke(a, sigma=[1, 2], **how),
 }
 HEURISTICS = {
@@ -53,20 +55,6 @@ def test_gradcheck(name, backend, device):
     assert torch.autograd.gradcheck(loss, leaves(device, torch.float64), fast_mode=backend == "triton")
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_second_derivatives_raise(name, device):
-    a, b, y = leaves(device)
-    (gradient,) = torch.autograd.grad(LOSSES[name](a, b, y).sum() + a.pow(3).sum(), a, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        torch.autograd.grad(gradient.sum(), a)
-
-
-def test_forward_mode_raises():
-    a, b, _ = leaves("cpu")
-    with pytest.raises(RuntimeError, match="forward-mode"):
-        torch.func.jvp(lambda a: fastmmd.mmd2(a, b), (a,), (torch.ones_like(a),))
-
-
 def test_backward_twice_and_after_inference_mode(device):
     a, b, _ = leaves(device)
     with torch.inference_mode():
@@ -78,17 +66,17 @@ def test_backward_twice_and_after_inference_mode(device):
 
 def test_opcheck(backend, device):
     a, b, y = (rows.detach()[None].requires_grad_() for rows in leaves(device, torch.float64))
-    gammas, scales = a.new_tensor([[0.5, 0.1]]), a.new_tensor([[1.0, 1.0, -2.0]])
-    how, dense = (backend, "float32"), torch.randn_like(a @ b.mT).requires_grad_()
-    flags = (False, True, False, False, True, True)
-    for op, arguments in (
-        (pair_sum_op, (a, b, gammas, scales, None, None, dense, *[None] * 5, *flags, *how)),
-        (gram_op, (a, b, gammas, *how)),
-        (distances_op, (a, None, *how)),
-        (kernel_matmul_op, (a.detach(), b.detach(), y.detach(), gammas, *how)),
-        (ridge_solve_op, (y, dense, gammas, 0.01, backend)),
+    rates, dense = a.new_tensor([[0.5, 0.1]]), torch.randn_like(a @ b.mT).requires_grad_()
+    task, ops = Task(kernels.Gaussian(1)._profile(), backend, "float32", ridge=0.01), torch.ops.fastmmd
+    summed = task._replace(blocks="all", weights="Dense", want_a=True, want_b=True)
+    for op, settings, tensors in (
+        (ops.pair_sum, summed, (a, b, rates, dense, dense, dense, None)),
+        (ops.matrix, task, (a, b, rates)),
+        (ops.product, task, (a, b, rates, y, *[None] * 5)),
+        (ops.solve, task, ((dense @ dense.mT).detach().requires_grad_(), y)),
     ):
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        arguments = (*tensors, *settings.profile, *settings[1:])
+        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -109,7 +97,7 @@ def test_a_compiled_module_takes_new_sizes(device):
         torch.testing.assert_close(loss(a, b), fastmmd.mmd2(a, b, unbiased=True))
 
 
-@pytest.mark.parametrize("shape", [(64, 300), (260, 20)])
+@pytest.mark.parametrize("shape", [(64, 300), (420, 20)])
 def test_the_same_input_gives_the_same_bits(shape, backend, device):
     inputs = leaves(device, torch.float32, *shape)
     first, second = (outcome(LOSSES["mmd2"], inputs, backend=backend) for _ in range(2))
@@ -131,15 +119,17 @@ def test_nothing_around_the_ops_reads_a_value(name):
 
 
 def test_the_torch_backend_reads_no_value_off_the_cpu():
-    a, gammas = torch.empty(2, 1600, 9, device="meta"), torch.empty(2, 3, dtype=torch.float64, device="meta")
+    a, rates = torch.empty(2, 1600, 9, device="meta"), torch.empty(2, 3, dtype=torch.float64, device="meta")
+    task = Task(
+        kernels.Gaussian(1)._profile(), "torch", "float32", "all", want_a=True, want_b=True, ridge=0.01
+    )
     with NoCopiesFromHost():
-        result = torch_backend.pair_sum(PairSum((a, a), gammas, gammas, (0, 1, 2), wanted=(True, True)))
-        assert result.gradients[0].shape == a.shape
-        assert torch_backend.ridge_solve(a.double(), None, gammas, 0.01).shape == (2, 1600, 1600)
+        assert dispatch.run("pair_sum", task, a, a, rates, Uniform())[1].shape == a.shape
+        assert dispatch.run("solve", task, (a @ a.mT).double(), None).shape == (2, 1600, 1600)
 
 
 @needs_cuda
-@pytest.mark.parametrize("shape", [(64, 3072), (300, 32)])
+@pytest.mark.parametrize("shape", [(64, 3072), (300, 32), (600, 3), (600, 256)])
 @pytest.mark.parametrize("name", ["mmd2", "cmmd", "labels", "rke"])
 def test_cuda_graphs_capture_value_and_gradient(name, shape, backend):
     from fastmmd_train._step import capture, on_side_stream

@@ -10,6 +10,7 @@ import torch
 
 import fastmmd
 from fastmmd import reference
+from fastmmd.kernels import Energy, Linear, Matern, Polynomial
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_batch_axes_index_independent_problems(rows, features, backend, device):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("shape", [(5, 2), (50, 300), (260, 12), (260, 2)])
+@pytest.mark.parametrize("shape", [(5, 2), (50, 300), (490, 12), (490, 2)])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_non_finite_data_give_nan(shape, bad, backend, device):
     a, b = torch.randn(2, *shape, device=device)
@@ -108,7 +109,19 @@ X, HUGE = torch.zeros(4, 3), torch.zeros(1, 1).expand(40_000, 1)
         (lambda: fastmmd.rrke(HUGE, HUGE, sigma=1), "subsample"),
         (lambda: fastmmd.vendi(HUGE, sigma=1), "subsample"),
         (lambda: fastmmd.vendi(X, sigma=1, order=-1), "order must be positive"),
-        (lambda: fastmmd.mmd_test(X, X), "median distance"),
+        (lambda: fastmmd.mmd2(X, X, sigmas=1, kernel=Energy()), "sigmas and kernel were both given"),
+        (lambda: fastmmd.cmmd(X, X, X, y_sigmas=1, y_kernel=Linear()), "y_sigmas and y_kernel"),
+        (lambda: fastmmd.mmd2(X, X, kernel="energy"), "object from fastmmd.kernels"),
+        (lambda: fastmmd.cmmd(X, X, X, y_kernel=Energy()), "positive definite"),
+        (lambda: fastmmd.rke(X), "give sigma"),
+        (lambda: fastmmd.vendi(X, kernel=Energy()), "no diversity score"),
+        (lambda: fastmmd.rke(X, kernel=Linear()), "length is not zero"),
+        (lambda: fastmmd.kernel_matmul(X, X, X[:3], kernel=Linear()), r"v has shape \(3, 3\)"),
+        (lambda: Energy(2.5), "power must be at most 2"),
+        (lambda: Matern(1, nu=1), "nu must be"),
+        (lambda: Matern([1, 0]), "sigmas must be positive"),
+        (lambda: Polynomial(1.5), "degree must be an integer"),
+        (lambda: Polynomial(coef0=-1), "coef0"),
         (lambda: fastmmd.mmd_test(X, X + math.nan, sigmas=1), "b holds NaN"),
         (lambda: fastmmd.mmd_test(X, X, permutations=0), "permutations must be at least 1"),
         (lambda: fastmmd.MMDLoss(sigma=1), "no option 'sigma'"),
@@ -155,6 +168,17 @@ def test_modules_hold_their_options(device):
     torch.testing.assert_close(conditional(a, None, b, weights=fastmmd.cmmd_weights(y, ridge=0.1)), expected)
 
 
+def test_a_module_learns_and_moves_the_widths_in_its_kernel():
+    a, b = torch.randn(2, 8, 2)
+    loss = fastmmd.MMDLoss(kernel=Matern(torch.nn.Parameter(torch.tensor(2.0))))
+    loss(a, b).backward()
+    assert next(loss.parameters()).grad != 0
+    assert loss(a, b, sigmas=3) == fastmmd.mmd2(a, b, sigmas=3)
+    fixed = fastmmd.MMDLoss(kernel=Matern(torch.tensor(1.001))).half()
+    assert fixed(a, b) == fastmmd.mmd2(a, b, kernel=Matern(torch.tensor(1.001)))
+    assert fixed.to("meta")(a.to("meta"), b.to("meta")).is_meta
+
+
 def test_import_is_light_and_works_without_triton():
     script = """
 import os, sys, torch
@@ -177,11 +201,15 @@ except ImportError as error:
     assert "needs the triton package" in refusal
 
 
+HESSIAN_VECTOR = "torch.autograd.grad(fastmmd.mmd2(*sets, sigmas=8), sets[1], create_graph=True)[0].square().sum().backward()"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
 @pytest.mark.parametrize(
     ("call", "shapes", "megabytes"),
     [
         ("fastmmd.mmd2(*sets).backward()", [(40_000, 80), (8_000, 80)], 300),
+        (HESSIAN_VECTOR, [(6_000, 64), (6_000, 64)], 150),  # One dense float64 matrix would take 288.
         ("fastmmd.rke(sets[0].detach(), sigma=20)", [(50_000, 384)], 500),
     ],
 )

@@ -7,7 +7,7 @@ import fastmmd
 
 pytest.importorskip("torchmetrics")
 
-from fastmmd import _ops
+from fastmmd import metrics
 from fastmmd.metrics import MMD, ModeCount
 
 
@@ -36,12 +36,12 @@ def test_any_batching_gives_the_whole_value(size, unbiased, device):
 
 def test_the_references_own_term_is_computed_once():
     metric = MMD(torch.randn(31, 2), sigmas="median")
-    with mock.patch.object(_ops, "pair_sum", wraps=_ops.pair_sum) as pair_sum:
+    with mock.patch.object(metrics, "pair_sum", wraps=metrics.pair_sum) as pair_sum:
         for _ in range(3):
             metric(torch.randn(5, 2))
             metric.compute()
             metric.reset()
-    assert [call.args[0].shape[1] for call in pair_sum.call_args_list].count(31) == 1
+    assert [call.args[1].shape[1] for call in pair_sum.call_args_list].count(31) == 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

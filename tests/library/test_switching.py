@@ -16,15 +16,18 @@ EXPECTED = {
     "MMD-GAN": 0.994278,
     "CLIP-MMD": 60.4431,
     "Domain adaptation": 3.8851,
+    "GeomLoss, energy": 1.75,
+    "dcor": 3.5,
+    "torchmetrics": 653.0,
 }
 
 
 @pytest.mark.parametrize("library", EXPECTED)
 def test_the_documented_line_gives_the_same_number(library, backend, device):
     guide = (ROOT / "docs" / "switching.md").read_text(encoding="utf-8")
-    line, stated = re.search(rf"^\| {library}.*\| `([^`]+)` \| ([\d.]+) \|$", guide, re.MULTILINE).groups()
+    line, stated = re.search(rf"^\| {library} .*\| `([^`]+)` \| ([\d.]+) \|$", guide, re.MULTILINE).groups()
     a, b = torch.tensor([[0.0, 1.0], [2.0, 4.0]], device=device)
-    names = {"a": a, "b": b, "blur": 1, "var": 1, "sigma": 1, "sigmas": [1]}
+    names = {"a": a, "b": b, "blur": 1, "var": 1, "sigma": 1, "sigmas": [1], **vars(fastmmd.kernels)}
     names["mmd2"] = lambda *sets, **options: fastmmd.mmd2(*sets, **options, backend=backend)
     assert float(stated) == EXPECTED[library]
     last_digit = 10.0 ** -len(stated.partition(".")[2])

@@ -2,19 +2,22 @@ import pytest
 import torch
 
 import fastmmd
-from fastmmd import _two_sample, reference
+from fastmmd import reference
 from fastmmd._inputs import Options
+from fastmmd._statistics import permutations, two_sample
+from fastmmd._statistics.bandwidths import bind
+from fastmmd.kernels import Gaussian
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("n", "m", "features"), [(9, 14, 2), (130, 60, 20)])
 def test_each_permutation_gets_its_unbiased_mmd(n, m, features, dtype, backend, device, monkeypatch):
-    monkeypatch.setattr(_two_sample, "CPU_PANEL_ROWS", 128)
-    pooled, sigmas = torch.randn(n + m, features, dtype=dtype) + 1e3, torch.tensor([2.0, 9.0])
-    members = _two_sample._memberships(n, m, 5, None)
-    gammas = (0.5 / sigmas.double() ** 2)[None].to(device)
-    found = _two_sample._permuted_statistics(
-        pooled[None].to(device), n, gammas, members, Options(backend, "float32")
+    monkeypatch.setattr(permutations, "CPU_PANEL_ROWS", 128)
+    pooled, sigmas = torch.randn(n + m, features, dtype=dtype) + 1e3, (2.0, 9.0)
+    members, options = two_sample._memberships(n, n + m, 6, True, None), Options(backend, "float32")
+    rows = pooled[None].to(device)
+    found = two_sample.permuted_statistics(
+        bind(Gaussian(sigmas), [rows], options), rows, n, members, True, options
     ).cpu()
     expected = torch.tensor(
         [[reference.mmd2(pooled[s], pooled[~s], sigmas=w, unbiased=True) for s in members.T] for w in sigmas]

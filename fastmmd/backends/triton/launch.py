@@ -1,66 +1,56 @@
 """The one place where kernels are configured and launched."""
 
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import triton
-from torch import Tensor
+from triton.errors import TritonError
 
-from .table import Tiles, table_for
+from ..plan import Device, tuning
+from ..tasks import BuildError
+from .table import CARDS, INTERPRETER, Tiles
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-DIRECT_FEATURES = 8  # up to here, differences cost less than a product and its repairs
+# Triton 3.10 stops fusing multiplies with adds unless it is asked to, and left to itself the assembler
+# spills a few registers to stay under a round number.
+OPTIONS = {"num_stages": 1, "enable_fp_fusion": True, "maxnreg": 255}
+
+_built: set[tuple[Any, ...]] = set()
 
 
-class Config(NamedTuple):
-    kernel: str
-    variant: str
-    tiles: Tiles
+class Launcher:
+    """Launches kernels with one device's tile shapes."""
+
+    def __init__(self, device: Device) -> None:
+        tuned = {entry: Tiles(*shape) for entry, shape in tuning(device, True).tiles}
+        self.table = (INTERPRETER if INTERPRETED and device.kind != "cuda" else CARDS) | tuned
+
+    def tiles(self, entry: str) -> Tiles:
+        return self.table[entry]
+
+    def __call__(self, kernel: Any, entry: str, programs: int, *arguments: Any, **constants: Any) -> None:
+        """Grids are flat, because CUDA limits the other two axes to 65,535."""
+        tiles = self.table[entry]
+        constants.update(ROWS=tiles.rows, COLUMNS=tiles.columns, FEATURES=tiles.features)
+        run(kernel, entry, programs, arguments, constants | {"num_warps": tiles.warps, **OPTIONS})
 
 
-@functools.cache
-def capability(device: torch.device) -> int:
+def run(kernel: Any, entry: str, programs: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
     if INTERPRETED:
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
-
-
-def configure(kernel: str, variant: str, device: torch.device) -> Config:
-    return Config(kernel, variant, table_for(capability(device))[kernel, variant])
-
-
-def variant_for(samples: Tensor) -> str:
-    if samples.dtype == torch.float64:
-        return "float64"
-    return "direct" if samples.shape[2] <= DIRECT_FEATURES else "dot"
-
-
-def dot_precision(precision: str, device: torch.device) -> str:
-    """`tl.dot` defaults to tf32. Three tf32 products match float32, on tensor cores from sm_80."""
-    if capability(device) < 80:
-        return "ieee"
-    return "tf32" if precision == "tf32" else "tf32x3"
+        kernel[(programs,)](*arguments, **options)
+        return
+    if (key := (entry, *options.values())) not in _built:
+        try:
+            kernel.warmup(*arguments, grid=(programs,), **options)
+        except (
+            Exception
+        ) as error:  # The compiler, the assembler and the driver's C build share no error type.
+            raise BuildError(f"{type(error).__name__}: {error}") from error
+        _built.add(key)
+    try:
+        kernel[(programs,)](*arguments, **options)
+    except TritonError as error:  # such as too little shared memory, which shows only on loading
+        raise BuildError(f"{type(error).__name__}: {error}") from error
 
 
 def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
-
-
-def launch(kernel: Any, config: Config, programs: int, *arguments: Any, **constants: Any) -> None:
-    """Grids are flat, because CUDA limits the other two axes to 65,535."""
-    tiles = config.tiles
-    constants.update(ROWS=tiles.rows, COLUMNS=tiles.columns, FEATURES=tiles.features)
-    run(kernel, config, programs, arguments, constants)
-
-
-def run(
-    kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]
-) -> None:
-    kernel[(programs,)](*arguments, **constants, **compiler_options(config.tiles))
-
-
-def compiler_options(tiles: Tiles) -> dict[str, Any]:
-    # Triton 3.10 stops fusing multiplies with adds unless it is asked to.
-    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}

@@ -1,0 +1,64 @@
+"""One row of the benchmark: what is computed, on which inputs, and by whom."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    rows: int
+    features: int
+    data: str
+    inputs: Callable[[int], tuple[Tensor, ...]]  # by seed; a gradient is taken in the last one
+    ours: Function
+    textbook: Function | None
+    flops: float  # of the products that the problem needs
+    gradient: bool = False
+    graphed: bool = False
+    target: float | None = None  # over the fastest rival, or over `versus`
+    versus: str | None = None
+    most_ms: float | None = None
+    most_megabytes: float | None = None  # of workspace: the peak, less the results
+    packages: dict[str, tuple[str, Function]] = field(default_factory=dict)  # name: (module, function)
+    shortcut: Function | None = None  # a formula that is right for this case alone
+    left_out: dict[str, str] = field(default_factory=dict)  # rivals that cannot run it, with the reason
+    note: str = ""
+
+    @property
+    def name(self) -> str:
+        work = "value and gradient" if self.gradient else "value"
+        return (
+            f"{self.op}, {self.rows} × {self.features}, {self.data}, {work}" + ", CUDA graph" * self.graphed
+        )
+
+    def contenders(self, compiled: bool = True) -> tuple[dict[str, Function], dict[str, str]]:
+        """Who runs, and why the other rivals do not."""
+        running, absent = {"fastmmd": self.ours}, dict(self.left_out)
+        if compiled:
+            torch.compiler.reset()
+        for prefix, formula in (("", self.textbook), ("paired, ", self.shortcut)):
+            if formula is not None:
+                running[f"{prefix}eager"] = formula
+                if compiled:
+                    running[f"{prefix}torch.compile"] = torch.compile(formula, dynamic=False)
+        for name, (module, function) in self.packages.items():
+            if importlib.util.find_spec(module):
+                running[name] = function
+            else:
+                absent[name] = "not installed"
+        return running, absent
+
+    def call(self, function: Function, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
+        if not self.gradient:
+            return (function(*inputs),)
+        leaf = inputs[-1].detach().requires_grad_()
+        value = function(*inputs[:-1], leaf)
+        return value.detach(), *torch.autograd.grad(value, leaf, torch.ones_like(value))

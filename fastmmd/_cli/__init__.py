@@ -1,0 +1,1 @@
+"""`python -m fastmmd`: one command a file."""

@@ -1,0 +1,1 @@
+"""One public idea a file, each reading like its formula."""

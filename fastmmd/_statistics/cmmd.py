@@ -1,0 +1,279 @@
+"""The conditional MMD."""
+
+import itertools
+import warnings
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+from .. import _express
+from .._autograd import matrix, pair_sum, solve
+from .._inputs import (
+    Array,
+    Layout,
+    Options,
+    as_tensor,
+    check_beside,
+    check_count,
+    check_dense,
+    check_options,
+    check_positive,
+    for_backend,
+    may_read,
+    sample_sets,
+    weights_for,
+)
+from ..backends.tasks import Dense, Groups, PairWeights
+from ..kernels import Energy, Gaussian, Kernel, Sigmas
+from .bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from .mmd import PairSum
+
+SOLVE_ROWS = 8192
+SOLVE_ENTRIES = 1 << 28
+CPU_CHUNK_ENTRIES = 1 << 18
+PAPER_RIDGE, PAPER_Y_KERNEL = 0.01, Gaussian(1.0)
+ROWS_PER_COLUMN = 4  # Conditions with at least this many rows to a column count as having few columns.
+COLLAPSE = (
+    "with one draw for each condition and the default ridge, cmmd rewards a generator for having no spread. "
+    "To learn p(x | y), pass draws=2, kernel=Energy() and ridge=1; see the guide, docs/conditional.md"
+)
+LABELS = (
+    "y is a vector of integers, so it is read as class labels and y_sigmas or y_kernel has no effect; "
+    "pass floats to compare the conditions by their values"
+)
+
+_warned: set[str] = set()
+
+
+class Conditioning(NamedTuple):
+    """How conditions become pair weights."""
+
+    kernel: Kernel
+    ridge: float
+
+    @staticmethod
+    def of(y_sigmas: Sigmas | None, y_kernel: Kernel | None, ridge: float) -> "Conditioning":
+        kernel = chosen_kernel("y_sigmas", y_sigmas, y_kernel, PAPER_Y_KERNEL)
+        if isinstance(kernel, Energy):
+            raise ValueError("y_kernel must be positive definite, which Energy is not; try Laplace")
+        return Conditioning(kernel, check_positive("ridge", ridge))
+
+
+def cmmd(
+    x: Array,
+    y: Array | None,
+    x_gen: Array,
+    y_gen: Array | None = None,
+    *,
+    sigmas: Sigmas | None = None,
+    kernel: Kernel | None = None,
+    y_sigmas: Sigmas | None = None,
+    y_kernel: Kernel | None = None,
+    ridge: float = PAPER_RIDGE,
+    weights: Array | None = None,
+    draws: int = 1,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
+) -> Tensor:
+    """Squared conditional MMD between the pairs (x, y) and (x_gen, y_gen); `y_gen` defaults to `y`.
+
+    With shared conditions it is Σ W ∘ (L_xx + L_x′x′ − 2 L_xx′), and `weights=cmmd_weights(y)` skips the
+    solve; `y` may then be None. A 1-D integer or boolean `y` holds class labels, which need no solve and
+    linear memory. Other conditions may have up to 8,192 rows. By default the kernels are Gaussians, of
+    `PAPER_SIGMAS` on the samples and of width 1 on the conditions.
+
+    With `draws=k`, `x_gen` stacks k sets drawn for the same `y`, as `generator(y.repeat(k, 1))` does.
+    From two draws on, the loss is least at the true conditional distribution.
+    """
+    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    conditioning, key = Conditioning.of(y_sigmas, y_kernel, ridge), None
+    usual = (
+        weights is not None
+        and y_gen is None
+        and (type(draws), draws, type(batch_dims), batch_dims) == (int, 1, int, 0)
+    )
+    if usual and (y is None or type(y) is Tensor):
+        key = _express.key_of(x, x_gen, weights, kernel, options, None if y is None else (y.shape, y.device))
+    if key is not None and (quick := _express.loss(key, x, x_gen, weights)) is not None:
+        return quick
+    sets, layout = sample_sets(batch_dims, x=x, x_gen=x_gen)
+    found = cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
+    if key is not None:
+        _express.remember(
+            key, bind(kernel, sets, options), sets, options, False, partial(_cached, kernel, options)
+        )
+    return found
+
+
+def _cached(kernel: Kernel, options: Options, x: Tensor, x_gen: Tensor, weights: Tensor) -> Tensor:
+    sets, layout = sample_sets(0, x=x, x_gen=x_gen)
+    return cmmd_by(pair_sum, sets, layout, (None, None), kernel, Conditioning(kernel, 1), weights, 1, options)
+
+
+def cmmd_by(
+    summed: PairSum,
+    sets: list[Tensor],
+    layout: Layout,
+    conditions: tuple[Array | None, Array | None],
+    kernel: Kernel,
+    conditioning: Conditioning,
+    cached: Array | None,
+    draws: int,
+    options: Options,
+) -> Tensor:
+    (x, x_gen), (y, y_gen) = sets, conditions
+    n = x.shape[1]
+    check_count("draws", draws, least=1)
+    if y_gen is not None and (cached is not None or draws > 1):
+        raise ValueError(
+            f"{'draws' if cached is None else 'weights'} is for shared conditions, so y_gen must be None"
+        )
+    if y_gen is None and x_gen.shape[1] != draws * n:
+        need = "with shared conditions they must match, or pass y_gen or draws"
+        need = need if draws == 1 else f"draws={draws} needs {draws * n}"
+        raise ValueError(f"x has {n} rows but x_gen has {x_gen.shape[1]}; {need}")
+    if cached is None or y is not None:
+        y = _conditions("y", y, "x", n, layout)
+    if cached is None:
+        y_gen = None if y_gen is None else _conditions("y_gen", y_gen, "x_gen", x_gen.shape[1], layout)
+        weights = pair_weights(y, y_gen, len(layout.batch_shape), conditioning, options)  # type: ignore[arg-type]
+        if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen):  # type: ignore[arg-type]
+            _warn_once(COLLAPSE)
+    else:
+        check_dense("weights", x.shape[0] * n * n, "use mini-batches")
+        weights = Dense(*[weights_for("weights", cached, "x", layout, n, n)] * 3)
+    bound = bind(kernel, sets, options)
+    if draws == 1:
+        return layout.restore(summed(bound, x, x_gen, options, "all", weights))
+
+    # Taking half the discrepancy between two draws from that between a draw and x cancels each L_gg.
+    drawn, between = x_gen.split(n, 1), weights
+    if cached is not None:
+        between = Dense(*[(weights[0] + weights[0].mT) / 2] * 3)
+    to_real = sum(summed(bound, x, one, options, "all", weights) for one in drawn)
+    apart = sum(summed(bound, *two, options, "all", between) for two in itertools.combinations(drawn, 2))
+    return layout.restore((to_real - apart / (draws - 1)) / draws)  # type: ignore[arg-type]
+
+
+def cmmd_weights(
+    y: Array,
+    *,
+    y_sigmas: Sigmas | None = None,
+    y_kernel: Kernel | None = None,
+    ridge: float = PAPER_RIDGE,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
+) -> Tensor:
+    """Pair weights W = (K + λI)⁻¹ K (K + λI)⁻¹, where K is the gram matrix of `y`.
+
+    W depends on the conditions alone: with fixed mini-batches, compute it once and pass it to `cmmd`.
+    It is always solved in float64, for up to 8,192 rows.
+    """
+    options, conditioning = check_options(backend, precision), Conditioning.of(y_sigmas, y_kernel, ridge)
+    (rows,), layout = sample_sets(batch_dims, y=y)
+    (problems, n, _), y = rows.shape, as_tensor("y", y)
+    _check_solve("y", rows)
+    if holds_labels(y, batch_dims):
+        return layout.restore(pair_weights(y, None, batch_dims, conditioning, options).block(0).dense(), n, n)  # type: ignore[arg-type]
+    bound, dtype = bind(conditioning.kernel, [rows], options, "y_sigmas"), layout.dtype
+
+    def weights(rows: Tensor, rates: Tensor) -> Tensor:
+        gram = matrix(bound._replace(rates=rates), rows.double(), None, options)
+        return solve(gram, None, conditioning.ridge, options).to(dtype)
+
+    # On CPU, a few systems at a time stay in cache from their conditions to their weights.
+    if not may_read(rows) or problems <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
+        return layout.restore(weights(rows, bound.rates), n, n)
+    return layout.restore(torch.cat(list(map(weights, rows.split(step), bound.rates.split(step)))), n, n)
+
+
+def pair_weights(
+    y: Tensor, y_gen: Tensor | None, batch_dims: int, conditioning: Conditioning, options: Options
+) -> PairWeights:
+    kernel, ridge = conditioning
+    if y_gen is not None and holds_labels(y, batch_dims) != holds_labels(y_gen, batch_dims):
+        raise TypeError(
+            f"y is {y.dtype} {tuple(y.shape)} but y_gen is {y_gen.dtype} {tuple(y_gen.shape)}; "
+            "both must be class labels, or neither"
+        )
+    if holds_labels(y, batch_dims):
+        if kernel is not PAPER_Y_KERNEL:
+            _warn(LABELS)
+        groups = _label_rows(y), _label_rows(y if y_gen is None else y_gen)
+        return Groups(*(1 / (_class_sizes(labels) + ridge) for labels in groups), *groups)  # type: ignore[call-arg]
+
+    conditions, _ = (
+        sample_sets(batch_dims, y=y) if y_gen is None else sample_sets(batch_dims, y=y, y_gen=y_gen)
+    )
+    for name, rows in zip(("y", "y_gen"), conditions, strict=False):
+        _check_solve(name, rows)
+    conditions = [rows.double() for rows in conditions]
+    bound = bind(kernel, conditions, options, "y_sigmas")
+    grams = [matrix(bound, rows, None, options) for rows in conditions]
+    own = [solve(gram, None, ridge, options) for gram in grams]
+    if y_gen is None:
+        return Dense(*own * 3)
+    half = solve(grams[1], matrix(bound, conditions[1], conditions[0], options), ridge, options)
+    return Dense(own[0], own[1], solve(grams[0], half.mT, ridge, options))
+
+
+def holds_labels(y: Tensor, batch_dims: int) -> bool:
+    return y.ndim == batch_dims + 1 and not y.is_floating_point()
+
+
+def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
+    """From shapes alone, so that it never synchronises."""
+    problems, rows = x_gen.shape[:2]
+    while not torch.compiler.is_compiling() and _functorch.is_batchedtensor(x_gen):
+        x_gen = _functorch.get_unwrapped(x_gen)  # `vmap` hides that it needs a gradient.
+    few = ROWS_PER_COLUMN * y.numel() <= problems * rows * rows
+    return x_gen.requires_grad and torch.is_grad_enabled() and y.is_floating_point() and few
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=4)
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler: they run while it traces.
+_warn._dynamo_marked_constant = _warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _conditions(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:
+    tensor, axis = as_tensor(name, value), len(layout.batch_shape)
+    check_beside(name, tensor, owner, layout.device, layout.batch_shape)
+    if tensor.ndim <= axis or tensor.shape[axis] != rows:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, "
+            f"but needs one row for each of the {rows} rows of {owner}"
+        )
+    return tensor
+
+
+def _label_rows(y: Tensor) -> Tensor:
+    return for_backend(y).long().reshape(-1, y.shape[-1]).contiguous()
+
+
+def _class_sizes(labels: Tensor) -> Tensor:
+    """For each row, the size of its class. Unlike `unique`, sorting does not synchronise."""
+    ordered = labels.sort(1).values
+    return (torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)).double()
+
+
+def _check_solve(name: str, conditions: Tensor) -> None:
+    problems, rows = conditions.shape[:2]
+    if rows > SOLVE_ROWS:
+        raise ValueError(
+            f"{name} has {rows:,} rows, past the limit of {SOLVE_ROWS:,} for a dense W; use mini-batches"
+        )
+    check_dense(f"W for {name}", problems * rows * rows, "pass fewer batches at a time", SOLVE_ENTRIES)

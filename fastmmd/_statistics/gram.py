@@ -1,0 +1,78 @@
+"""The kernel matrix, whole or times vectors."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._autograd import matrix, product
+from .._inputs import (
+    Array,
+    as_tensor,
+    check_beside,
+    check_dense,
+    check_options,
+    for_backend,
+    one_or_two_sets,
+    sample_sets,
+)
+from ..kernels import Kernel, Sigmas
+from .bandwidths import PAPER_KERNEL, bind, chosen_kernel
+
+
+def gram(
+    a: Array,
+    b: Array | None = None,
+    *,
+    kernel: Kernel,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
+) -> Tensor:
+    """The n × m matrix of k(a_i, b_j); without `b`, that of `a` with itself. It may have up to 2³⁰ entries."""
+    options = check_options(backend, precision)
+    sets, layout = one_or_two_sets(batch_dims, a, b)
+    n, m = sets[0].shape[1], sets[-1].shape[1]
+    check_dense("gram", sets[0].shape[0] * n * m, "pass fewer rows at a time, or use kernel_matmul")
+    bound = bind(chosen_kernel("sigmas", None, kernel, None), sets, options)
+    return layout.restore(matrix(bound, sets[0], None if b is None else sets[1], options), n, m)
+
+
+def rbf_gram(
+    a: Array,
+    b: Array | None = None,
+    *,
+    sigmas: Sigmas | None = None,
+    kernel: Kernel | None = None,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
+) -> Tensor:
+    """`gram` for k(a, b) = Σ_σ exp(−‖a − b‖² / 2σ²), by default with `PAPER_SIGMAS`."""
+    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    return gram(a, b, kernel=kernel, batch_dims=batch_dims, backend=backend, precision=precision)
+
+
+def kernel_matmul(
+    a: Array,
+    b: Array,
+    v: Array,
+    *,
+    kernel: Kernel,
+    batch_dims: int = 0,
+    backend: str = "auto",
+    precision: str = "float32",
+) -> Tensor:
+    """K(a, b) @ v in memory linear in the rows, for `v` of shape (m,) or (m, r)."""
+    options = check_options(backend, precision)
+    sets, layout = sample_sets(batch_dims, a=a, b=b)
+    vectors, (problems, m, _) = as_tensor("v", v), sets[1].shape
+    check_beside("v", vectors, "b", layout.device, layout.batch_shape)
+    if vectors.ndim - batch_dims not in (1, 2) or vectors.shape[batch_dims] != m or vectors.numel() == 0:
+        raise ValueError(f"v has shape {tuple(vectors.shape)}, but the rows of b call for ({m},) or ({m}, r)")
+    if vectors.dtype == torch.float64 and not isinstance(v, list | tuple):
+        sets, layout = [rows.double() for rows in sets], layout._replace(dtype=torch.float64)
+    columns = vectors.shape[batch_dims + 1 :]
+    vectors = for_backend(vectors).to(sets[0].dtype).reshape(problems, m, math.prod(columns))
+    bound = bind(chosen_kernel("sigmas", None, kernel, None), sets, options)
+    return layout.restore(product(bound, sets[0], sets[1], vectors, options), sets[0].shape[1], *columns)

@@ -1,0 +1,91 @@
+"""What the permutation tests share."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from .._autograd import BoundKernel, matrix, product
+from .._inputs import Options
+from ..backends.repeats import rounds_alike
+from ..backends.tasks import BlockWeights, spans
+
+CPU_PANEL_ROWS, DEVICE_PANEL_ROWS = 384, 4096
+CHUNK_ENTRIES = 1 << 24  # of the vectors that share one pass over the kernel
+FLOAT64_ROWS = 256  # So few rows cost nothing in float64, and have few enough splits to tie.
+TIE = 1e-4  # of the null deviation: rounding must not split statistics that are equal
+
+
+def chunks(count: int, rows: int) -> Iterator[int]:
+    """Sizes that add up to `count`, of chunks of permutations that fit in bounded memory."""
+    return (span.stop - span.start for span in spans(count, max(64, CHUNK_ENTRIES // max(rows, 2048))))
+
+
+def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
+    """The rows in float64 if they are few or repeat, where rounding would otherwise decide between ties."""
+    few = rows.shape[0] * rows.shape[1] <= FLOAT64_ROWS
+    return (
+        rows.double()
+        if few or rounds_alike(kernel.profile, rows[:1], kernel.rates[:1], BlockWeights())
+        else rows
+    )
+
+
+def kernel_size(kernel: BoundKernel, rows: Tensor) -> float:
+    """How large the kernel's values get on these rows, which sets the size of their rounding errors."""
+    if kernel.profile.traits.bounded:
+        return 1.0
+    moved = rows - rows.mean(1, keepdim=True) if kernel.profile.radial else rows
+    largest = torch.linalg.vector_norm(moved.double(), dim=2).max().square().reshape(1, 1, 1)
+    return max(1e-300, kernel.profile.evaluate(largest, kernel.rates[:1]).abs().item())
+
+
+def quadratic_forms(
+    kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_width: bool, options: Options
+) -> tuple[Tensor, Tensor]:
+    """vᵀKv and 1ᵀKv without self-pairs for each column v, as (widths, columns), summed over the problems."""
+    total = rows.shape[1]
+    vectors = torch.nn.functional.pad(vectors.to(rows), (1, 0), value=1.0)
+    widths = list(kernel.single()) if per_width else [kernel]
+    quadratic, linear = kernel.rates.new_zeros(2, len(widths), vectors.shape[1] - 1)
+    for span in spans(total, DEVICE_PANEL_ROWS if rows.is_cuda else CPU_PANEL_ROWS):
+        # K is symmetric: take a panel against itself and all later rows, and count the later ones twice.
+        own = vectors[span].to(torch.float64, copy=True)
+        vectors[span] /= 2
+        left, right, later = rows[:, span], rows[:, span.start :], vectors[span.start :]
+        if len(rows) == 1:
+            products = list(product(kernel, left, right, later[None], options, per_width)[0])
+        else:  # All problems meet the same vectors, so their kernels can be added first.
+            products = [_summed_gram(each, left, right, options).to(later) @ later for each in widths]
+        for index, (found, each) in enumerate(zip(products, widths, strict=True)):
+            found = torch.addcmul(found.double(), diagonal(each, left).sum(0)[:, None], own, value=-0.5)
+            quadratic[index] += 2 * (found[:, 1:] * own[:, 1:]).sum(0)
+            linear[index] += found[:, 1:].sum(0) + found[:, 0] @ own[:, 1:]
+    return quadratic, linear
+
+
+def diagonal(kernel: BoundKernel, rows: Tensor) -> Tensor:
+    """k(z, z) for each row, in float64 and without derivatives."""
+    t = rows.detach().double().square().sum(2, keepdim=True)
+    return kernel.profile.evaluate(t * (not kernel.profile.radial), kernel.rates.detach())[:, :, 0]
+
+
+def _summed_gram(kernel: BoundKernel, left: Tensor, right: Tensor, options: Options) -> Tensor:
+    total = kernel.rates.new_zeros(left.shape[1], right.shape[1])
+    for part in spans(len(left), max(1, (CHUNK_ENTRIES >> 2) // total.numel())):
+        total += matrix(kernel._replace(rates=kernel.rates[part]), left[part], right[part], options).sum(0)
+    return total
+
+
+def pvalue(statistics: Callable[[int, bool], Tensor], permutations: int, rows: int, noise: float) -> float:
+    """`statistics(count, first)` gives (kernels, count) values; if `first`, the real one leads them.
+
+    Each kernel's statistic is standardised and the largest is tested. A spread under `noise` is only
+    rounding, which must not be scaled up into a signal.
+    """
+    sizes = chunks(permutations + 1, rows)
+    found = torch.cat([statistics(count, index == 0) for index, count in enumerate(sizes)], 1)
+    if not found.isfinite().all():
+        raise ValueError("the kernel's values overflow on these data; scale them down")
+    scores = ((found - found.mean(1, keepdim=True)) / found.std(1, keepdim=True).clamp(min=noise)).amax(0)
+    return (scores >= scores[0] - TIE).sum().item() / (permutations + 1)

@@ -1,0 +1,1 @@
+"""The CPU: its matrix products, and the optional C++ loops."""

@@ -1,0 +1,56 @@
+// Exponentials, logarithms and powers of vectors.
+#pragma once
+
+#include "vectors.h"
+
+constexpr double LOG2_E = 1.4426950408889634;
+
+template <class T>
+using Bits = Vector<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+
+// 2^x. Results that could turn subnormal, and so slow, are 0.
+template <class T>
+INLINE inline Vector<T> exp2_flushed(Vector<T> x) {
+    constexpr bool SINGLE = sizeof(T) == 4;
+    constexpr int MANTISSA = SINGLE ? 23 : 52, BIAS = SINGLE ? 127 : 1023, DEGREE = SINGLE ? 7 : 13;
+    constexpr T FLUSH = SINGLE ? -100 : -900;
+    // Adding this rounds x to an integer, and leaves that integer's exponent field in the lowest bits.
+    constexpr T ROUNDER = T(3ull << (MANTISSA - 1)) + BIAS;
+    const auto lost = x < FLUSH;
+    const Vector<T> rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+    double taylor[DEGREE + 1] = {1};
+    for (int power = 1; power <= DEGREE; ++power) taylor[power] = taylor[power - 1] * 0.6931471805599453 / power;
+    Vector<T> result = fraction * T(taylor[DEGREE]) + T(taylor[DEGREE - 1]);
+    for (int power = DEGREE - 2; power >= 0; --power) result = result * fraction + T(taylor[power]);
+    return lost ? 0 : result * Vector<T>(Bits<T>(rounded) << MANTISSA);
+}
+
+template <class T>
+INLINE inline Vector<T> log2_positive(Vector<T> x) {
+    constexpr bool SINGLE = sizeof(T) == 4;
+    constexpr int MANTISSA = SINGLE ? 23 : 52, BIAS = SINGLE ? 127 : 1023, TERMS = SINGLE ? 5 : 11;
+    // x = m · 2^e with m from √½ to √2, and ln m = 2 atanh(s).
+    const Bits<T> field = Bits<T>(x * T(1.4142135623730951)) >> MANTISSA;
+    const Vector<T> m = Vector<T>(Bits<T>(x) - ((field - BIAS) << MANTISSA)), s = (m - 1) / (m + 1);
+    const Vector<T> whole = T(1ull << MANTISSA) + Vector<T>{};
+    Vector<T> series = {};
+    for (int term = TERMS - 1; term >= 0; --term) series = series * (s * s) + T(2 * LOG2_E / (2 * term + 1));
+    return (Vector<T>(field | Bits<T>(whole)) - whole - BIAS) + s * series + x * 0;  // The last term keeps a NaN.
+}
+
+// (x + lost)^exponent, where `lost` is what rounding took from x.
+template <class T>
+INLINE inline Vector<T> power(Vector<T> x, T exponent, Vector<T> lost = Vector<T>{}) {
+    if (exponent == T(0.5)) return root(x);
+    if (exponent == 1) return x;
+    if (exponent == -1) return 1 / x;
+    if (exponent == T(-0.5)) return 1 / root(x);
+    return x == 0 ? 0 : exp2_flushed<T>(exponent * (log2_positive<T>(x) + T(LOG2_E) * lost / x));
+}
+
+template <class T>
+INLINE inline Vector<T> whole_power(Vector<T> x, int exponent) {
+    Vector<T> result = 1 + Vector<T>{};
+    while (exponent-- > 0) result *= x;
+    return result;
+}

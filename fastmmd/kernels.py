@@ -1,0 +1,270 @@
+"""Kernels. Each is Σ φ(rate · t) over its widths, where t is a pair's squared distance or dot product."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._inputs import check_count, check_positive
+
+__all__ = ["Energy", "Gaussian", "Kernel", "Laplace", "Linear", "Matern", "Polynomial", "RationalQuadratic"]
+
+Sigmas = float | Sequence[float] | np.ndarray | Tensor | str
+
+
+class Kernel:
+    """The base of all kernels."""
+
+    def _profile(self) -> "_Profile":
+        raise NotImplementedError
+
+    def _rate(self, features: int) -> float:
+        """The factor of t; for a kernel with widths, at σ = 1."""
+        return 1.0
+
+    def _is_constant(self) -> bool:
+        """Whether it holds plain numbers alone, so that equal kernels always have equal rates."""
+        return True
+
+
+@dataclass(frozen=True)
+class _WithWidths(Kernel):
+    sigmas: Sigmas
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sigmas", _plain_widths("sigmas", self.sigmas))
+
+    def _is_constant(self) -> bool:
+        widths = self.sigmas
+        return type(widths) is float or (type(widths) is tuple and set(map(type, widths)) == {float})
+
+
+@dataclass(frozen=True)
+class Gaussian(_WithWidths):
+    """Σ exp(−r² / 2σ²)."""
+
+    def _profile(self) -> "_Profile":
+        return _Profile("gaussian")
+
+    def _rate(self, features: int) -> float:
+        return 0.5
+
+
+@dataclass(frozen=True)
+class Laplace(_WithWidths):
+    """Σ exp(−r / σ), for the Euclidean distance r."""
+
+    def _profile(self) -> "_Profile":
+        return _Profile("laplace")
+
+
+@dataclass(frozen=True)
+class Matern(_WithWidths):
+    """Σ (1 + s) exp(−s) for ν = 1.5, and Σ (1 + s + s²/3) exp(−s) for ν = 2.5, with s = √(2ν) r / σ."""
+
+    nu: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nu not in (1.5, 2.5):
+            raise ValueError(f"nu must be 1.5 or 2.5, got {self.nu!r}; Laplace is the kernel for 0.5")
+
+    def _profile(self) -> "_Profile":
+        return _Profile("matern32" if self.nu == 1.5 else "matern52")
+
+    def _rate(self, features: int) -> float:
+        return 2 * float(self.nu)
+
+
+@dataclass(frozen=True)
+class RationalQuadratic(_WithWidths):
+    """Σ (1 + r² / 2ασ²)^−α."""
+
+    alpha: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("alpha", self.alpha)
+
+    def _profile(self) -> "_Profile":
+        return _Profile("rational", -float(self.alpha))
+
+    def _rate(self, features: int) -> float:
+        return 0.5 / float(self.alpha)
+
+
+@dataclass(frozen=True)
+class Energy(Kernel):
+    """−r^power, for 0 < power ≤ 2. With it, `mmd2` is the energy distance."""
+
+    power: float = 1
+
+    def __post_init__(self) -> None:
+        if check_positive("power", self.power) > 2:
+            raise ValueError(f"power must be at most 2, got {self.power}")
+
+    def _profile(self) -> "_Profile":
+        return _Profile("energy", float(self.power) / 2)
+
+
+@dataclass(frozen=True)
+class Polynomial(Kernel):
+    """(γ a·b + coef0)^degree. By default γ is one over the number of features, as in KID."""
+
+    degree: int = 3
+    gamma: float | None = None
+    coef0: float = 1
+
+    def __post_init__(self) -> None:
+        check_count("degree", self.degree, least=1)
+        if self.gamma is not None:
+            check_positive("gamma", self.gamma)
+        if self.coef0 != 0:
+            check_positive("coef0, unless it is 0,", self.coef0)
+
+    def _profile(self) -> "_Profile":
+        return _Profile("polynomial", float(self.degree), float(self.coef0))
+
+    def _rate(self, features: int) -> float:
+        return 1 / features if self.gamma is None else float(self.gamma)
+
+
+@dataclass(frozen=True)
+class Linear(Kernel):
+    """a·b."""
+
+    def _profile(self) -> "_Profile":
+        return _Profile("polynomial", 1.0)
+
+
+def _plain_widths(name: str, sigmas: Any) -> Any:
+    """A checked number, tuple or name of a rule. Tensors are checked when they meet the data."""
+    if isinstance(sigmas, np.ndarray) and sigmas.ndim < 2:
+        sigmas = sigmas.tolist()  # As numbers they need no copy to the device.
+    if isinstance(sigmas, str):
+        if sigmas not in ("median", "ladder"):
+            raise ValueError(f"{name} must be positive numbers, 'median' or 'ladder', got {sigmas!r}")
+        return sigmas
+    if isinstance(sigmas, Tensor | np.ndarray):
+        return sigmas
+    if not isinstance(sigmas, Sequence):
+        return check_positive(name, sigmas)
+    if not sigmas:
+        raise ValueError(f"{name} is empty; it needs at least one bandwidth")
+    return tuple(value if isinstance(value, Tensor) else check_positive(name, value) for value in sigmas)
+
+
+class _Profile(NamedTuple):
+    """A kernel without its rates, as plain data that can pass through a custom op."""
+
+    formula: str
+    exponent: float = 0.0
+    offset: float = 0.0
+    order: int = 0  # of the derivative in t
+    squared: bool = False  # k² in place of k
+
+    @property
+    def radial(self) -> bool:
+        return _FORMULAS[self.formula].radial
+
+    @property
+    def traits(self) -> "_Formula":
+        return _FORMULAS[self.formula]
+
+    def identity(self) -> "_Profile":
+        """The profile whose value is t itself."""
+        return _Profile("squared_distance") if self.radial else _Profile("polynomial", 1.0)
+
+    def slope(self) -> "_Profile":
+        return self._replace(order=self.order + 1)
+
+    def terms(self, u: Tensor, order: int) -> "_Terms":
+        return _FORMULAS[self.formula].derivative(self, u, order)
+
+    def evaluate(self, t: Tensor, rates: Tensor) -> Tensor:
+        """The kernel, or its derivative in t, for (P, n, m) values of t and (P, S) rates."""
+        if not self.squared:
+            return self._mixture(t, rates, self.order)
+        each = [self._mixture(t, rates, order) for order in range(self.order + 1)]
+        leibniz = (math.comb(self.order, k) * each[k] * each[-1 - k] for k in range(len(each)))
+        return functools.reduce(Tensor.add_, leibniz)
+
+    def _mixture(self, t: Tensor, rates: Tensor, order: int) -> Tensor:
+        def width(rate: Tensor) -> Tensor:
+            factor, decay = self.terms(t * rate, order)
+            if decay is None:
+                return factor.mul_(rate**order) if order else factor
+            values = torch.threshold_(decay.neg_(), -_flush_exponent(t.dtype), -math.inf).exp_()
+            return values.mul_(factor * rate**order) if order or isinstance(factor, Tensor) else values
+
+        total = functools.reduce(Tensor.add_, map(width, rates.to(t.dtype).T[:, :, None, None]))
+        if order and self.radial:  # A cusp adds nothing to a derivative.
+            total.masked_fill_((t == 0) & ~total.isfinite(), 0)
+        return total
+
+
+_Terms = tuple[Any, Tensor | None]  # (factor, decay): the value is factor · exp(−decay)
+
+
+def _flush_exponent(dtype: torch.dtype) -> float:
+    """Values under exp(−this) become 0, as their products could be subnormal numbers, which are slow."""
+    return 60.0 if dtype == torch.float32 else 600.0
+
+
+def _power(base: Tensor, exponent: float, order: int, sign: int = 1) -> _Terms:
+    factor = sign * math.prod(exponent - step for step in range(order))
+    return factor * base ** (exponent - order) if factor else base * 0, None
+
+
+def _rational(profile: _Profile, u: Tensor, order: int) -> _Terms:
+    factor = math.prod(profile.exponent - step for step in range(order))
+    return factor, (order - profile.exponent) * u.log1p()
+
+
+def _decaying(*coefficients: float) -> Callable[[_Profile, Tensor, int], _Terms]:
+    """exp(−r) · Σ cᵢ rⁱ with r = √u. Each derivative in u is another such sum, with lower powers."""
+
+    def derivative(profile: _Profile, u: Tensor, order: int) -> _Terms:
+        powers = dict(enumerate(coefficients))
+        for _ in range(order):
+            lower = range(min(powers) - 2, max(powers))
+            powers = {i: ((i + 2) * powers.get(i + 2, 0) - powers.get(i + 1, 0)) / 2 for i in lower}
+        r = u.sqrt().clamp(max=1e15)
+        return sum(c * r**i for i, c in powers.items() if abs(c) > 1e-12), r
+
+    return derivative
+
+
+class _Formula(NamedTuple):
+    derivative: Callable[[_Profile, Tensor, int], _Terms]  # φ at u, or its derivative of any order
+    radial: bool = True  # t is the squared distance, not the dot product
+    bounded: bool = True  # φ falls from 1 at u = 0
+    smooth: bool = True  # φ has a finite slope at u = 0
+    compiled: bool = False  # formulas.h and triton/formulas.py have a line for it
+
+
+_FORMULAS = {
+    "squared_distance": _Formula(lambda profile, u, order: _power(u, 1, order), bounded=False, compiled=True),
+    "gaussian": _Formula(lambda profile, u, order: ((-1) ** order, u), compiled=True),
+    "laplace": _Formula(_decaying(1), smooth=False, compiled=True),
+    "matern32": _Formula(_decaying(1, 1), compiled=True),
+    "matern52": _Formula(_decaying(1, 1, 1 / 3), compiled=True),
+    "rational": _Formula(_rational, compiled=True),
+    "energy": _Formula(
+        lambda profile, u, order: _power(u, profile.exponent, order, sign=-1),
+        bounded=False,
+        smooth=False,
+        compiled=True,
+    ),
+    "polynomial": _Formula(
+        lambda profile, u, order: _power(u + profile.offset, profile.exponent, order),
+        radial=False,
+        bounded=False,
+        compiled=True,
+    ),
+}
