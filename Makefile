@@ -16,7 +16,7 @@ lint: .venv/.test .venv/.lint
 
 # Installs nothing: it uses the torch of .venv if there is one, and else that of $(PYTHON).
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(STAGES) $(if $(DATA),--data $(DATA)) $(if $(LIMIT),--seconds $(LIMIT))
 
 # One stamp for each installed extra.
 .venv/.%: setup.py $(wildcard fastmmd/backends/cpu/loops/*.h fastmmd/backends/cpu/loops/*.cpp)

@@ -3,8 +3,9 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 
-TRAIN = ["torchvision", "scikit-learn", "tqdm", "matplotlib", "pillow>=10.1", "timm"]
-EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "tqdm"]
+TRAIN = ["torchvision", "scikit-learn", "matplotlib", "pillow>=10.1", "timm", "filelock>=3.21"]
+EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "safetensors"]
+TABLES = ["pandas>=2.2", "pyarrow", "matplotlib", "safetensors"]
 METRICS = ["torchmetrics"]
 
 NATIVE = "fastmmd/backends/cpu/loops"
@@ -44,13 +45,24 @@ setup(
     packages=find_packages(include=["fastmmd*"]),
     package_data={"fastmmd": ["py.typed"], "fastmmd_train": ["py.typed"]},
     ext_modules=NATIVE_LOOPS,
-    install_requires=["torch>=2.11", "numpy", "triton>=3.6; platform_system == 'Linux'"],
+    install_requires=["torch>=2.11", "numpy", "tqdm", "triton>=3.6; platform_system == 'Linux'"],
     extras_require={
         "train": TRAIN,
         "eval": EVAL,
         "metrics": METRICS,
-        "bench": [*TRAIN, "pytest-benchmark", "pykeops", "geomloss", "hyppo", "rke-score"],
-        "test": [*TRAIN, *EVAL, *METRICS, "pytest", "pytest-xdist", "pytest-benchmark"],
+        "tables": TABLES,
+        "bench": [
+            *TRAIN,
+            "pytest-benchmark",
+            "pykeops",
+            "geomloss",
+            "hyppo",
+            "rke-score",
+            "ckatorch",
+            *METRICS,
+            *TABLES,
+        ],
+        "test": [*TRAIN, *EVAL, *METRICS, *TABLES, "polars", "pytest", "pytest-xdist", "pytest-benchmark"],
         "lint": ["ruff", "mypy"],
     },
 )

@@ -29,16 +29,22 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
             partial(iteration.compare_loops, preset, device, rounds, switches),
         )
 
-    if args.quick:  # Compiling takes most of the time, so only the first case has that rival.
+    if args.targets:
+        cases, early, late = (
+            [(case, 0.5, True) for case in catalogue.card_targets()],
+            [],
+            [loops("paper", 3, False)],
+        )
+    elif args.quick:  # Compiling takes most of the time, so only the first case has that rival.
         cases = [(case, 0.5, index == 0) for index, case in enumerate(catalogue.quick())]
         early, late = [loops("small", 10, False)], []
     else:
-        cases = [(case, 0.5 if cuda else 3.0, True) for case in catalogue.full()]
+        cases = [(case, 0.5 if cuda else 1.5, True) for case in catalogue.full()]
         early = [loops("paper", 3, True)] if cuda else []
         late = [
             loops("tiny", 100, False),
             loops("small", 40, True),
-            *([] if cuda else [loops("paper", 3, False)]),
+            *([] if cuda else [loops("paper", 2, False)]),
         ]
         late.append(("scaling", "scaling", partial(ops.scaling, device, 16_384 if cuda else 4096)))
         late.append(
@@ -55,9 +61,20 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
     return [job for job in early + timed + late if re.search(args.only, job[0])]
 
 
+def _merged(known: Any, found: Any, section: str) -> Any:
+    """A record that is measured again keeps its place."""
+    if section == "loss_curves":
+        return found
+    records = known + ([found] if section == "ops" else found)
+    return list(
+        {tuple(map(record.get, ("name", "rows", "preset", "loop"))): record for record in records}.values()
+    )
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few cases, in under two minutes")
+    parser.add_argument("--targets", action="store_true", help="only the targets for a card")
     parser.add_argument(
         "--out", type=Path, help="default: bench/results/DEVICE, or runs/bench for a partial run"
     )
@@ -66,6 +83,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--only", default="", metavar="PATTERN", help="run the cases whose names match")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
+    parser.add_argument("--update", action="store_true", help="keep the other rows of the results in --out")
     args = parser.parse_args(argv)
     if args.data and not args.data.exists():
         sys.exit(f"error: --data {args.data} does not exist")
@@ -79,21 +97,21 @@ def main(argv: list[str] | None = None) -> None:
     results |= {"ops": [], "scaling": [], "iterations": [], "loss_curves": {}, "failures": {}}
     slug = re.sub(r"\W+", "-", results["environment"]["device"].lower())
     folder = args.out or (
-        Path("runs/bench") if args.quick or args.only else Path(__file__).parent / "results" / slug
+        Path("runs/bench")
+        if args.quick or args.only or args.targets
+        else Path(__file__).parent / "results" / slug
     )
     folder.mkdir(parents=True, exist_ok=True)
+    if args.update:
+        results = json.loads((folder / "results.json").read_text())
 
     for name, section, work in _jobs(args, device, results["ceilings"]):
+        results["failures"].pop(name, None)
         print(f"{time.monotonic() - start:4.0f} s  {name}", flush=True)
         try:
             if time.monotonic() - start > args.seconds:
                 raise TimeoutError("out of time")
-            found = work()
-            results[section] = (
-                found
-                if section == "loss_curves"
-                else results[section] + ([found] if section == "ops" else found)
-            )
+            results[section] = _merged(results[section], work(), section)
         except Exception as error:  # What has been measured is kept, and the rest still runs.
             results["failures"][name] = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             print("        failed:", results["failures"][name], flush=True)

@@ -151,6 +151,76 @@ class Catalogue:
         inputs, flops = partial(self.sets, "random", rows, 784), 4 * rows * rows * (784 + 1000)
         return Case("mmd_test", rows, 784, "random", inputs, ours, None, flops, **options)
 
+    def statistics(self, rows: int, target: float | None = None) -> list[Case]:
+        """Each beside the public implementations of the same number, or its dense formula where there is none."""
+
+        def case(
+            op: str, features: int, ours: Function, textbook: Function | None, note: str = "", **packages: Any
+        ) -> Case:
+            inputs, named = (
+                partial(self.sets, "random", rows, features),
+                {k.replace("_", "-"): v for k, v in packages.items()},
+            )
+            return Case(
+                op,
+                rows,
+                features,
+                "random",
+                inputs,
+                ours,
+                textbook,
+                4 * rows * rows * features,
+                target=target,
+                packages=named,
+                note=note,
+            )
+
+        def number(function: Function, field: str, **options: Any) -> Function:
+            return lambda *sets, **how: torch.tensor(getattr(function(*sets, **options, **how), field))
+
+        def conditional(test: Function, **options: Any) -> Function:
+            return lambda a, b, **how: test(a[:, 2:], a[:, :2], b[:, 2:], **options, **how)
+
+        kids = {
+            "torchmetrics": ("torchmetrics", rivals.torchmetrics_kid),
+            "torch_fidelity": ("torch_fidelity", rivals.torch_fidelity_kid),
+        }
+        unbiased = partial(rivals.unbiased_mmd2, kernel=partial(rivals.gram, sigmas=(8.0,)))
+        hyppo = [("hyppo", partial(rivals.hyppo_hsic, sigma=8.0, permutations=count)) for count in (0, 4)]
+        few = "In `hsic_test`, fastmmd takes 999 permutations and hyppo only 4."
+        return [
+            *(case("kid", features, number(fastmmd.kid, "value"), None, **kids) for features in (384, 2048)),
+            case(
+                "mmd_estimate",
+                64,
+                number(fastmmd.mmd_estimate, "value", sigmas=8.0),
+                unbiased,
+                "The rivals of `kid` and `mmd_estimate` give no error.",
+            ),
+            case(
+                "witness",
+                64,
+                lambda a, b, **how: fastmmd.witness(a, b, a, sigmas=8.0, **how),
+                partial(rivals.witness, sigma=8.0),
+            ),
+            case("hsic", 64, partial(fastmmd.hsic, sigmas=8.0, y_sigmas=8.0), None, hyppo=hyppo[0]),
+            case("cka", 512, fastmmd.cka, None, ckatorch=("ckatorch", rivals.ckatorch_cka)),
+            case(
+                "hsic_test",
+                64,
+                number(fastmmd.hsic_test, "statistic", sigmas=8.0, y_sigmas=8.0, seed=0),
+                None,
+                few,
+                hyppo=hyppo[1],
+            ),
+            case(
+                "cmmd_test",
+                66,
+                conditional(number(fastmmd.cmmd_test, "statistic"), sigmas=8.0, y_sigmas=1.0, seed=0),
+                conditional(rivals.cmmd_test, sigma=8.0),
+            ),
+        ]
+
     def quick(self) -> list[Case]:
         first = [self.cmmd(kind, True) for kind in ("dense", "diagonal")]
         return [*first, self.mmd2(1024, 768), self.weights(100), self.gram(512, 64, False)]
@@ -188,4 +258,4 @@ class Catalogue:
             cases = first + [case for case in cases if case.name not in {known.name for known in first}]
         else:
             cases = [dataclasses.replace(case, target=CPU_TARGET) for case in cases]
-        return [*cases, self.test(2000, target=5)]
+        return [*cases, self.test(2000, target=5), *self.statistics(4000, target=2)]

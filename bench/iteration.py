@@ -13,7 +13,8 @@ import fastmmd
 from fastmmd_train._config import Config, resolve
 from fastmmd_train._models import Generator, seeded
 from fastmmd_train._ranks import Ranks
-from fastmmd_train._step import WARM_UP_STEPS, Step
+from fastmmd_train._state import Partition
+from fastmmd_train._step import WARM_UP_STEPS, Step, build_step
 
 from . import rivals
 from .measure import now, peak_megabytes, seconds, summary
@@ -24,22 +25,21 @@ OURS, PLAIN, PLAIN_WITH_OUR_LOSS = "fastmmd_train", "plain loop", "plain loop wi
 
 
 class PlainStep:
-    """The loop that one would write from the paper: float32, default Adam, the loss read back each step."""
+    """The loop that one would write from the paper: float32, default Adam, W cached, the loss read back each step."""
 
     def __init__(
-        self, config: Config, images: Tensor, state: dict[str, Any], device: torch.device, our_loss: bool
+        self, config: Config, images: Tensor, codes: Tensor, device: torch.device, our_loss: bool
     ) -> None:
         self.images, self.codes, self.device = (
             images.permute(0, 3, 1, 2).contiguous() / 127.5 - 1,
-            state["codes"],
+            codes,
             device,
         )
         with seeded(config.seed, "generator"):
             self.generator = Generator(66, config.widths, images.shape[1:]).to(device)
         self.optimizer = torch.optim.Adam(self.generator.parameters(), 1e-3)
-        self.weights = (
-            fastmmd.cmmd_weights(self.codes.view(-1, 64, 64).to(device), batch_dims=1) if our_loss else None
-        )
+        self.weights = rivals.without_subnormals(rivals.cmmd_weights(self.codes.view(-1, 64, 64).to(device)))
+        self.our_loss = our_loss
 
     def stage(self, step: int) -> None:
         self.batch = step % BATCHES
@@ -49,8 +49,8 @@ class PlainStep:
         return self.generator(torch.cat([self.y, torch.rand(64, 2, device=self.device)], 1))
 
     def score(self, x_gen: Tensor) -> Tensor:
-        if self.weights is None:
-            return rivals.cmmd(self.x.flatten(1), self.y, x_gen.flatten(1))
+        if not self.our_loss:
+            return rivals.cached_cmmd(self.x.flatten(1), self.weights[self.batch], x_gen.flatten(1))
         return fastmmd.cmmd(self.x, None, x_gen, weights=self.weights[self.batch])
 
     def backward(self, loss: Tensor) -> None:
@@ -73,11 +73,12 @@ def build(name: str, preset: str, device: torch.device, **switches: Any) -> Step
     codes = torch.randn(BATCHES * 64, 64, generator=source)
     smooth = torch.nn.functional.interpolate(codes[:, :48].view(-1, 3, 4, 4), 32, mode="bilinear")
     images = (127.5 + 127 * smooth.tanh()).to(torch.uint8).permute(0, 2, 3, 1).contiguous()
-    state = {"codes": codes, "labels": None, "batches": torch.arange(len(codes)).view(-1, 64)}
     config = resolve({"dataset": "cifar10", "preset": preset, **switches}, device)
     if name in (PLAIN, PLAIN_WITH_OUR_LOSS):
-        return PlainStep(config, images, state, device, our_loss=name == PLAIN_WITH_OUR_LOSS)
-    return Step(config, images, state, Ranks(device))
+        return PlainStep(config, images, codes, device, our_loss=name == PLAIN_WITH_OUR_LOSS)
+    return build_step(
+        config, images, Partition(codes, None, torch.arange(len(codes)).view(-1, 64)), Ranks(device)
+    )
 
 
 def _phase_times(loop: Step | PlainStep, step: int, device: torch.device) -> list[float]:

@@ -14,7 +14,21 @@ from typing import Any
 
 import torch
 
-PACKAGES = ("torch", "triton", "numpy", "pykeops", "geomloss", "rke-score", "hyppo", "alibi-detect")
+from fastmmd.backends.saved_tuning import device_name
+
+PACKAGES = (
+    "fastmmd",
+    "torch",
+    "triton",
+    "numpy",
+    "torchmetrics",
+    "ckatorch",
+    "pykeops",
+    "geomloss",
+    "rke-score",
+    "hyppo",
+    "alibi-detect",
+)
 
 
 def now(device: torch.device) -> float:
@@ -71,15 +85,8 @@ def ceilings(device: torch.device) -> dict[str, float]:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-        model = next(iter(re.findall(r"model name\s*: (.*)", info)), platform.processor())
-        model = re.sub(r"\((R|TM)\)| Processor", "", model)
-        name = f"{model} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"device": name, "kind": device.type, "versions": versions}
+    return {"device": device_name(device), "kind": device.type, "versions": versions}

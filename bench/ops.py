@@ -89,9 +89,7 @@ def run_case(
     for turn in range(ROUNDS):
         for name, runner in runners.items():
             rounds = budget / max(pace[name], SAMPLE_SECONDS)
-            rounds = max(
-                rounds, 5 if name in ("fastmmd", OPS_ONLY, "torch.compile", "paired, torch.compile") else 0
-            )
+            rounds = max(rounds, 5 if name in ("fastmmd", "torch.compile", "paired, torch.compile") else 0)
             if turn < int(rounds) and (name not in rivals or pace[name] < max(slowest_of_note, 0.1)):
                 samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
     for name, result in results.items():

@@ -1,5 +1,6 @@
 """Turns a results file into Markdown and plots."""
 
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ METHOD = (
     "peak beyond the inputs. Errors are relative, in norm, to fastmmd's float64 path, which the tests hold "
     "to the reference formulas. The ceiling share is the time that the needed products or memory traffic "
     "would take at the rates above, over the time taken; it leaves out the exponentials, which dominate at "
-    "small D. KeOps and GeomLoss run on random data at the smaller n²D only."
+    "small D."
 )
 
 
@@ -43,6 +44,7 @@ def _verdict(case: dict[str, Any]) -> str:
         return "**slower**" if case["ratio"] < 1 else ""
     limit = case["most_ms"]
     met = case["ratio"] >= case["target"] and (limit is None or case["results"]["fastmmd"]["ms"] <= limit)
+    met = met and case.get("workspace", 0) <= (case.get("most_megabytes") or math.inf)
     return (
         f"{case['target']:g}×{'' if limit is None else f' and {limit} ms'}: {'met' if met else '**missed**'}"
     )
@@ -50,14 +52,23 @@ def _verdict(case: dict[str, Any]) -> str:
 
 def _ratio_without_loops(case: dict[str, Any]) -> float | None:
     results = case["results"]
-    return results[case["rival"]]["ms"] / results[OPS_ONLY]["ms"] if case["rival"] else None
+    return (
+        results[case["rival"]]["ms"] / results[OPS_ONLY]["ms"]
+        if case["rival"] and OPS_ONLY in results
+        else None
+    )
+
+
+def with_gradients(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [case for case in cases if case["gradient"] and case["ratio"]]
 
 
 def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
-    loops = all(OPS_ONLY in case["results"] for case in cases)
+    loops = any(OPS_ONLY in case["results"] for case in cases)
     rows = [
         (
             c["name"],
+            ", ".join(c["routes"]),
             c["results"]["fastmmd"]["ms"],
             c["rival"] and c["rival"] + " (**wrong result**)" * c["results"][c["rival"]]["wrong"],
             c["rival"] and c["results"][c["rival"]]["ms"],
@@ -67,19 +78,18 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
         )
         for c in cases
     ]
-    header = ["case", "fastmmd ms", "rival", "rival ms", "speed-up", "target"]
+    header = ["case", "routes", "fastmmd ms", "rival", "rival ms", "speed-up", "target"]
     parts = ["## Ops", table(header + ["speed-up without C++"] * loops, rows)]
-    headline = [c for c in cases if c["target"] and c["ratio"] and c["name"].startswith(("mmd2", "cmmd,"))]
+    headline = with_gradients(cases)
     if headline and kind == "cpu":
         mean = statistics.geometric_mean(case["ratio"] for case in headline)
         parts.append(
-            f"Geometric mean over the {len(headline)} `mmd2` and `cmmd` rows with a target: "
-            f"**{mean:.2f}×** (target 2×)."
+            f"Geometric mean over the {len(headline)} rows with a gradient: **{mean:.2f}×** (target 2×)."
         )
         if loops:
             mean = statistics.geometric_mean(filter(None, map(_ratio_without_loops, headline)))
             parts[-1] += f" Without the C++ loops it is {mean:.2f}×."
-    if kind == "cpu" and not loops:
+    if kind == "cpu" and not any(OPS_ONLY in case["results"] for case in cases):
         parts.append("fastmmd's optional C++ loops were not built.")
     parts += [case["note"] for case in cases if case["note"]]
     details = [

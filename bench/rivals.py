@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -123,8 +124,6 @@ def rke_score(a: Tensor, sigma: float) -> None:
 
 
 def hyppo_test(a: Tensor, b: Tensor, sigma: float, permutations: int) -> None:
-    import warnings
-
     from hyppo.ksample import MMD
 
     with warnings.catch_warnings():
@@ -140,3 +139,40 @@ def alibi_test(a: Tensor, b: Tensor, sigma: float, permutations: int) -> None:
 
     options = {"sigma": np.array([sigma]), "n_permutations": permutations, "device": a.device.type}
     MMDDrift(a.cpu().numpy(), backend="pytorch", **options).predict(b.cpu().numpy())
+
+
+def torch_fidelity_kid(a: Tensor, b: Tensor) -> Tensor:
+    from torch_fidelity.metric_kid import kernel_mmd
+
+    return torch.tensor(kernel_mmd(a.cpu().numpy(), b.cpu().numpy(), kid_kernel="poly"))
+
+
+def witness(a: Tensor, b: Tensor, sigma: float) -> Tensor:
+    return gram(a, a, (sigma,)).mean(1) - gram(a, b, (sigma,)).mean(1)
+
+
+def ckatorch_cka(x: Tensor, y: Tensor) -> Tensor:
+    from ckatorch.core import cka_base
+
+    return cka_base(x, y)
+
+
+def hyppo_hsic(x: Tensor, y: Tensor, sigma: float, permutations: int) -> None:
+    from hyppo.independence import Hsic
+
+    test, arrays = Hsic("gaussian", bias=True, gamma=0.5 / sigma**2), (x.cpu().numpy(), y.cpu().numpy())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the few permutations
+        test.test(*arrays, reps=permutations, auto=False, workers=1) if permutations else test.statistic(
+            *arrays
+        )
+
+
+def cmmd_test(x: Tensor, y: Tensor, x_gen: Tensor, sigma: float) -> Tensor:
+    """No package has this test, so the rival is its dense formula, with all permutations in one product."""
+    across = gram(x, x_gen, (sigma,))
+    pairs = (gram(x, x, (sigma,)) + gram(x_gen, x_gen, (sigma,)) - across - across.T) * gram(y, y, (1.0,))
+    signs = torch.randint(2, (len(x), 1000), device=x.device).mul(2.0).sub(1)
+    signs[:, 0] = 1
+    forms = (pairs @ signs * signs).sum(0) - pairs.diagonal().sum()
+    return forms[0] / (len(x) * (len(x) - 1)) + 0 * (forms >= forms[0]).sum()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import fastmmd
+from fastmmd.kernels import Energy
 
 
 def mean_and_deviation(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -12,24 +13,21 @@ def mean_and_deviation(y: Tensor) -> tuple[Tensor, Tensor]:
 
 def main() -> None:
     torch.manual_seed(0)
-    y = 4 * torch.rand(100, 64, 1) - 2  # 100 fixed mini-batches of 64
-    mean, deviation = mean_and_deviation(y)
-    x = mean + deviation * torch.randn_like(y)
-    weights = fastmmd.cmmd_weights(y, y_sigmas=0.3, ridge=1.0, batch_dims=1)  # solved once
-
     network = nn.Sequential(nn.Linear(2, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 1))
 
     def generate(conditions: Tensor) -> Tensor:
         return network(torch.cat([conditions, torch.randn_like(conditions)], 1))
 
-    steps = 2000
+    steps = 1500
     optimizer = torch.optim.Adam(network.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for step in range(steps):
-        batch = step % len(x)
-        loss = fastmmd.cmmd(
-            x[batch], y[batch], generate(y[batch]), sigmas=(0.1, 0.3, 1), weights=weights[batch]
-        )
+    for _ in range(steps):
+        y = 4 * torch.rand(64, 1) - 2
+        mean, deviation = mean_and_deviation(y)
+        x = mean + deviation * torch.randn_like(y)
+        # Two draws stop the loss from rewarding a generator without spread, the ridge calms W, and the
+        # energy kernel needs no width. docs/conditional.md has the evidence.
+        loss = fastmmd.cmmd(x, y, generate(y.repeat(2, 1)), draws=2, kernel=Energy(), ridge=1)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

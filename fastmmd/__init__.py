@@ -3,8 +3,12 @@
 from . import distributed, kernels, reference
 from ._statistics.bandwidths import PAPER_SIGMAS, median_sigma, sigma_ladder
 from ._statistics.cmmd import cmmd, cmmd_weights
+from ._statistics.conditional_test import cmmd_test
+from ._statistics.dependence import cka, hsic
 from ._statistics.diversity import mode_count, rke, rrke, vendi
+from ._statistics.estimates import Estimate, kid, mmd_estimate, witness
 from ._statistics.gram import gram, kernel_matmul, rbf_gram
+from ._statistics.independence_test import hsic_test
 from ._statistics.mmd import mmd2
 from ._statistics.modules import CMMDLoss, MMDLoss
 from ._statistics.two_sample import MMDTestResult, mmd_test
@@ -14,16 +18,23 @@ __version__ = "0.2.0"
 __all__ = [
     "PAPER_SIGMAS",
     "CMMDLoss",
+    "Estimate",
     "MMDLoss",
     "MMDTestResult",
+    "cka",
     "cmmd",
+    "cmmd_test",
     "cmmd_weights",
     "distributed",
     "gram",
+    "hsic",
+    "hsic_test",
     "kernel_matmul",
     "kernels",
+    "kid",
     "median_sigma",
     "mmd2",
+    "mmd_estimate",
     "mmd_test",
     "mode_count",
     "rbf_gram",
@@ -32,4 +43,5 @@ __all__ = [
     "rrke",
     "sigma_ladder",
     "vendi",
+    "witness",
 ]

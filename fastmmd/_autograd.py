@@ -106,6 +106,12 @@ def product(
     return _PRODUCT(task, a, b, kernel.rates, vectors, *[None] * 5)[0]
 
 
+def margins(kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
+    """The sums of the gram matrix's rows and columns, without self-pairs and without derivatives."""
+    task = Task(kernel.profile, *options, "own" if b is None else "cross", self_pairs=False)
+    return run("margins", task, *_contiguous([t.detach() for t in (a, a if b is None else b, kernel.rates)]))
+
+
 def solve(gram: Tensor, rhs: Tensor | None, ridge: float, options: Options) -> Tensor:
     """A @ rhs for A = (gram + ridge·I)⁻¹, or A @ gram @ A without `rhs`. All are float64."""
     return _SOLVE(Task(Profile(""), *options, ridge=ridge), gram, rhs)[0]

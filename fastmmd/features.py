@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
+from tqdm import tqdm
+
+from .backends.saved_tuning import cache_folder
 
 __all__ = ["Extractor", "ModelUnavailable"]
 
@@ -46,11 +49,12 @@ class Extractor:
     def __call__(self, images: Tensor) -> Tensor:
         if self.name == "pixels":
             return images.flatten(1) / 127.5 - 1
+        side = min(images.shape[1:3])  # The networks take squares, and files are cropped to theirs too.
+        top, left = ((length - side) // 2 for length in images.shape[1:3])
+        images = images[:, top : top + side, left : left + side]
         cached = self._cache_file(images)
         with contextlib.suppress(OSError, ValueError, EOFError):
             return torch.from_numpy(np.load(cached))
-        from tqdm import tqdm
-
         network, rows = self._network, []
         with torch.no_grad():
             for batch in tqdm(images.split(BATCH), desc=self.name, leave=False, delay=1, unit_scale=BATCH):
@@ -69,11 +73,8 @@ class Extractor:
         for file in sorted(Path(self._source).glob("*")):
             digest.update(f"{file.resolve()} {file.stat().st_mtime_ns}".encode())
         for batch in images.split(1024):
-            digest.update(batch.contiguous().numpy().data)
-        return (
-            Path(os.environ.get("FASTMMD_CACHE") or Path.home() / ".cache" / "fastmmd")
-            / f"{digest.hexdigest()}.npy"
-        )
+            digest.update(batch.contiguous().cpu().numpy().data)
+        return cache_folder() / f"{digest.hexdigest()}.npy"
 
     @cached_property
     def _network(self) -> Callable[[Tensor], Tensor]:

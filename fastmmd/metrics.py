@@ -15,6 +15,7 @@ from ._autograd import BoundKernel, pair_sum
 from ._inputs import Array, as_tensor, check_options, sample_sets
 from ._statistics.bandwidths import PAPER_KERNEL, bind, chosen_kernel
 from ._statistics.diversity import mode_count
+from ._statistics.estimates import Estimate, kid
 from ._statistics.mmd import check_two_rows, mmd2, mmd_result
 from .kernels import Kernel, Sigmas
 
@@ -26,7 +27,7 @@ except ModuleNotFoundError as error:
         'fastmmd.metrics needs torchmetrics: pip install ".[metrics]" in the checkout'
     ) from error
 
-__all__ = ["MMD", "ModeCount"]
+__all__ = ["KID", "MMD", "ModeCount"]
 
 
 def _kept(name: str, batch: Array) -> Tensor:
@@ -86,7 +87,10 @@ class _RowMetric(Metric):
         except ValueError:
             if not self._in_batch:
                 raise
-            return torch.full((), math.nan, device=self.device)  # such as one row for an unbiased estimate
+            return self._undefined()  # such as one row for an unbiased estimate
+
+    def _undefined(self) -> Any:
+        return torch.full((), math.nan, device=self.device)
 
     def forward(self, *batches: Any, **named: Any) -> Any:
         """Adds the batch, and returns its own value: NaN if it is too small to have one."""
@@ -185,6 +189,36 @@ class MMD(_RowMetric):
         return mmd_result(
             mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference), layout, unbiased
         )
+
+
+class KID(_RowMetric):
+    """`fastmmd.kid` of all features given as `a`, against `b` or a fixed `reference`: the value and its error."""
+
+    higher_is_better = False
+
+    def __init__(
+        self,
+        reference: Array | None = None,
+        *,
+        backend: str = "auto",
+        precision: str = "float32",
+        **metric_options: Any,
+    ) -> None:
+        super().__init__("a b" if reference is None else "a", reference, backend, precision, **metric_options)
+
+    update = MMD.update
+
+    def _score(self) -> Any:
+        a = self._rows("a")
+        found = kid(
+            a,
+            self._rows("b") if self.reference is None else self.reference.to(a.device),
+            **self._options._asdict(),
+        )
+        return Estimate(*(torch.tensor(number, device=self.device) for number in found))
+
+    def _undefined(self) -> Any:
+        return Estimate(*[super()._undefined()] * 2)
 
 
 class ModeCount(_RowMetric):

@@ -17,7 +17,7 @@ from .kernels import Kernel
 
 Widths = float | Sequence[float] | Tensor
 
-__all__ = ["cmmd", "cmmd_weights", "gram", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
+__all__ = ["cmmd", "cmmd_weights", "gram", "hsic", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
 
 
 def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
@@ -119,6 +119,21 @@ def cmmd(
     pairs = list(itertools.permutations(drawn, 2)) or [(drawn[0], drawn[0])]
     within = sum(term(*pair) for pair in pairs) / len(pairs)
     return term(real, real) + within - 2 * sum(term(real, one) for one in drawn) / draws
+
+
+def hsic(x: Tensor, y: Tensor, *, kernel: Kernel, y_kernel: Kernel, unbiased: bool = False) -> Tensor:
+    first, second, n = gram(x, kernel=kernel), gram(y, kernel=y_kernel), len(x)
+    if not unbiased:
+        centring = torch.eye(n, dtype=torch.float64, device=x.device) - 1 / n
+        return (centring @ first @ centring * (centring @ second @ centring)).sum() / n**2
+
+    def centred(matrix: Tensor) -> Tensor:
+        matrix = matrix - matrix.diag().diag()
+        sums = matrix.sum(0)
+        matrix = matrix - (sums + sums[:, None]) / (n - 2) + sums.sum() / ((n - 1) * (n - 2))
+        return matrix - matrix.diag().diag()
+
+    return (centred(first) * centred(second)).sum() / (n * (n - 3))
 
 
 def _similarities(a: Tensor, b: Tensor, sigma: float | Tensor | None, kernel: Kernel | None) -> Tensor:

@@ -4,17 +4,12 @@ import argparse
 import sys
 import typing
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
+from fastmmd._cli.failures import Parser, one_line_errors
 
 from . import Config, evaluate, interpolate, sample, train
 from ._config import DATASETS, FIELDS, flag
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +34,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="python -m fastmmd_train", description="Train and use a GMMN-DP image generator.")
+    parser = Parser(prog="python -m fastmmd_train", description="Train and use a GMMN-DP image generator.")
     commands = parser.add_subparsers(dest="command", required=True)
     for dataset in DATASETS:
         _add_settings(
@@ -62,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--bandwidth", type=float, help="h of the KDE over the training codes (default: the run's)"
     )
-    command.add_argument("--label", help="a class of a run with --partition labels or kmeans")
+    command.add_argument(
+        "--label", help="a class of a run with --recipe sharp, or --partition labels or kmeans"
+    )
     command.add_argument("--out", type=Path, help="FILE.png, FILE.npz or a folder (default: RUN/sample.png)")
     command = on_run(
         "interpolate", "four sweeps of one code dimension over [-3, 3], and four paths between codes"
@@ -89,7 +86,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
         switches = {name: options.pop(name) for name in ("resume", "overwrite")}
         train(Config(dataset=command, **options), **switches)
         return
-    from ._pictures import save_images
+    from ._pictures import check_destination, save_images
 
     run = options.pop("run")
     if command == "evaluate":
@@ -98,6 +95,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
         print(out.read_text(encoding="utf-8").partition("![")[0])
     elif command == "sample":
         out = options.pop("out", run / "sample.png")
+        check_destination(out, options.get("count", 64))
         save_images(out, sample(run, **options))
     else:
         out = options.pop("out", run / "interpolation.png")
@@ -109,18 +107,10 @@ def _run(command: str, options: dict[str, Any]) -> None:
 def main(argv: list[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
     try:
-        _run(options.pop("command"), options)
-    except ModuleNotFoundError as error:
-        sys.exit(
-            f"error: {error.name} is missing; install the train extra: "
-            'pip install ".[train]" in the fastmmd checkout'
-        )
-    except torch.OutOfMemoryError:
-        sys.exit(
-            "error: the device is out of memory; try a smaller --preset or --batch-size, or --no-resident"
-        )
-    except (ValueError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
+        with one_line_errors(
+            "train", "try a smaller --preset, --widths, --batch-size or --limit, or --no-resident"
+        ):
+            _run(options.pop("command"), options)
     except KeyboardInterrupt as stop:
         print(
             f"{stop.args[0] if stop.args else 'stopped'}; a training run goes on with --resume",

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastmmd import PAPER_SIGMAS
+from fastmmd._readers.pixels import RANGES
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
 DISCRETE = ("kmeans", "labels")
 LARGEST_SIDE = 256
 PAPER_PRESET_MEMORY = 7 << 30
+UNLIMITED_STEPS = 999_999_999  # for a run that the clock ends
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"widths": (32, 16), "vae_widths": (128, 64), "steps": 4000, "vae_steps": 2000},
@@ -29,6 +32,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "features": {"feature_weight": 2.0, "texture_weight": 30.0, "average": 0.995, "learning_rate": 3e-3},
+    "sharp": {
+        **{"partition": "labels", "clusters": 10, "noise_dim": 256, "bandwidth": 0.0, "batch_size": 32},
+        **{"texture_weight": 1.0, "learning_rate": 2e-3, "betas": (0.5, 0.99), "average": 0.99},
+    },
+}
+SHARP_PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {"widths": (32, 16, 8), "steps": 1000},
+    "small": {"widths": (128, 64, 32), "steps": 1500},
+    "paper": {
+        "widths": (1024, 512, 256),
+        "steps": 60_000,
+        "batch_size": 160,
+        "learning_rate": 5e-4,
+        "average": 0.999,
+    },
 }
 
 
@@ -52,14 +70,20 @@ class Config:
     key: str = _setting("the array to take from an archive (default: images)")
     size: int = _setting("crop and scale images to this side", below=LARGEST_SIDE + 1)
     layout: str = _setting("of an array whose shape leaves it open", choices=("nhwc", "nchw"))
-    value_range: str = _setting("of an array: 0..1, -1..1 or 0..255", choices=("unit", "signed", "byte"))
+    value_range: str = _setting(
+        "of an array or deep files: 0..1, -1..1, 0..255 or more bits", choices=tuple(RANGES)
+    )
     limit: int = _setting("train on this many images")
     hold_out: int = _setting(
         "images kept for evaluation if there is no test set (default: a tenth, up to 2,000)", least=0
     )
 
     preset: str = _setting("model size and step counts (default: by device)", choices=tuple(PRESETS))
-    recipe: str = _setting("the paper's, or with losses on a frozen encoder", "paper", choices=tuple(RECIPES))
+    recipe: str = _setting(
+        "the paper's; with losses on a frozen encoder; or new pictures of each class",
+        "paper",
+        choices=tuple(RECIPES),
+    )
     loss: str = _setting("mmd is the plain GMMN baseline", "cmmd", choices=("cmmd", "mmd"))
     partition: str = _setting(
         "what gives each image its code", "vae", choices=("vae", "dae", *DISCRETE, "random")
@@ -102,6 +126,9 @@ class Config:
     resident: bool = _setting("keep the images on the device", True, free=True)
     checkpoint_every: int = _setting("steps between checkpoints", 1000, free=True)
     log_every: int = _setting("steps between looks at the loss, each of which synchronises", 50, free=True)
+    minutes: float = _setting(
+        "fit the whole run, with its set-up, into this time; may grow on resume", free=True
+    )
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -127,6 +154,8 @@ def given_settings(config: Config) -> dict[str, Any]:
         value, limits = getattr(config, name), field.metadata
         if value is None:
             continue
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
         if "choices" in limits and value not in limits["choices"]:
             raise ValueError(f"{flag(name)} must be one of {', '.join(limits['choices'])}, got {value!r}")
         if field.type in (tuple[int, ...], tuple[float, ...]):
@@ -152,6 +181,11 @@ def _check_number(name: str, number: Any, whole: bool, limits: Any) -> None:
         raise ValueError(f"{flag(name)} must be {lower} and {upper}, got {number}")
 
 
+def _length(given: dict[str, Any]) -> dict[str, Any]:
+    """Whichever of steps and minutes is given alone ends the run alone."""
+    return {"steps": UNLIMITED_STEPS} if "minutes" in given else {"minutes": None} if "steps" in given else {}
+
+
 def resolve(given: dict[str, Any], device: torch.device) -> Config:
     dataset, discrete = given["dataset"], given.get("partition") in DISCRETE
     roomy = (
@@ -165,7 +199,19 @@ def resolve(given: dict[str, Any], device: torch.device) -> Config:
     }
     defaults = {name: field.metadata["default"] for name, field in FIELDS.items()}
     recipe = RECIPES[given.get("recipe", "paper")]
-    return Config(**{**defaults, **by_data, **PRESETS[preset], **recipe, "preset": preset, **given})
+    if given.get("recipe") == "sharp":
+        recipe = recipe | SHARP_PRESETS[preset]
+        if (
+            given.get("partition", "labels") not in DISCRETE
+            or given.get("loss") == "mmd"
+            or given.get("noise_dim") == 0
+        ):
+            raise ValueError(
+                "--recipe sharp needs --partition labels or kmeans, some --noise-dim, and no --loss"
+            )
+    return Config(
+        **{**defaults, **by_data, **PRESETS[preset], **recipe, "preset": preset, **_length(given), **given}
+    )
 
 
 def resumed(stored: dict[str, Any], given: dict[str, Any]) -> Config:
@@ -183,4 +229,4 @@ def resumed(stored: dict[str, Any], given: dict[str, Any]) -> Config:
     if changed:
         raise ValueError(f"cannot resume with changed settings: {'; '.join(changed)}")
     defaults = {name: field.metadata["default"] for name, field in FIELDS.items()}
-    return Config(**{**defaults, **stored, **given})
+    return Config(**{**defaults, **stored, **_length(given), **given})

@@ -1,5 +1,6 @@
 """Finds the images, keeps them as uint8 N×H×W×C, and sets some aside for evaluation."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastmmd._readers.arrays import LABEL_NAMES, archive_names
+from fastmmd._readers.images import read_pictures, typical_side
 from fastmmd.data import as_images, image_files, load_array, load_images
 
 from ._config import LARGEST_SIDE, Config
+from ._run_folder import CONFIG, PICTURES, PREVIEWS, holds_run
+from ._state import Facts
 
 DOWNLOADS = Path("data")
 TORCHVISION = {"mnist": ("MNIST", "MNIST"), "cifar10": ("CIFAR10", "cifar-10-batches-py")}
@@ -26,8 +31,7 @@ class Dataset:
     labels: Tensor | None = None  # indices into `classes`
     classes: tuple[str, ...] = ()
 
-    def facts(self) -> dict[str, Any]:
-        """What a checkpoint keeps, to sample without the data and to recognise them again."""
+    def facts(self) -> Facts:
         digest = hashlib.sha256()
         for part in (*self.images.split(1024), *(() if self.labels is None else (self.labels,))):
             digest.update(part.contiguous().numpy().data)
@@ -50,7 +54,8 @@ def to_bytes(images: Tensor) -> Tensor:
     )
 
 
-def load_dataset(config: Config) -> Dataset:
+def load_dataset(config: Config, known: Facts | None = None) -> Dataset:
+    """`known` are the facts of a run that has read these data before."""
     path = None if config.data is None else Path(config.data).expanduser()
     if path is not None and not path.exists():
         raise FileNotFoundError(f"--data {path} does not exist")
@@ -79,15 +84,19 @@ def load_dataset(config: Config) -> Dataset:
             _open_torchvision("CelebA", path, True, split="all")
     if config.dataset == "celeba":
         path = next((path / folder for folder in CELEBA_FOLDERS if (path / folder).is_dir()), path)
-    return _from_folder(config, path)
+    return _from_folder(config, path, known)
 
 
 def read_images(path: Path, config: Config, side: int | None = None) -> Tensor:
     """An image array or folder, read with the run's settings."""
     if path.is_dir():
-        return load_images(image_files(path), side)
-    array = load_array(path, config.key, prefer="images")
+        return load_images(image_files(path), side, value_range=config.value_range)
+    array = load_array(path, config.key, prefer=_training_key(path))
     return as_images(array, str(path), layout=config.layout, value_range=config.value_range)
+
+
+def _training_key(path: Path) -> str:
+    return "x_train" if "x_train" in (names := archive_names(path)) and "images" not in names else "images"
 
 
 def _open_torchvision(name: str, root: Path, download: bool, **options: Any) -> Any:
@@ -114,16 +123,29 @@ def _from_torchvision(config: Config, root: Path, download: bool) -> Dataset:
 def _from_files(config: Config, path: Path) -> Dataset:
     train, test = (path, None) if path.is_file() else (path / "train.npz", path / "test.npz")
     images, labels = read_images(train, config), None
-    if config.partition == "labels" and train.suffix.lower() != ".npy":
-        labels = load_array(train, "labels").squeeze()
-        if labels.shape != images.shape[:1]:
+    names, key = archive_names(train), config.key or _training_key(train)
+    if config.partition == "labels":
+        found = next(
+            (name for name in (key.replace("x", "y", 1), *LABEL_NAMES) if name != key and name in names), None
+        )
+        if found is not None and train.suffix.lower() == ".npz":  # They may be text, which no tensor holds.
+            try:
+                labels = np.load(train)[found].squeeze()
+            except ValueError as error:
+                raise ValueError(
+                    f"{found} in {train} holds Python objects; save it as numbers or text"
+                ) from error
+        elif found is not None:
+            labels = load_array(train, found).squeeze().numpy()
+        if labels is not None and labels.shape != images.shape[:1]:
             raise ValueError(f"{train} has labels of shape {tuple(labels.shape)} for {len(images)} images")
-    return _from_arrays(
-        config, images, labels, read_images(test, config) if test and test.is_file() else None
-    )
+    held_out = read_images(test, config) if test and test.is_file() else None
+    if config.key is None and key == "x_train" and "x_test" in names and held_out is None:
+        held_out = read_images(train, dataclasses.replace(config, key="x_test"))
+    return _from_arrays(config, images, labels, held_out)
 
 
-def _from_arrays(config: Config, images: Tensor, labels: Tensor | None, held_out: Tensor | None) -> Dataset:
+def _from_arrays(config: Config, images: Tensor, labels: Any, held_out: Tensor | None) -> Dataset:
     side = config.size or (FOLDER_SIDE if config.dataset == "celeba" else None)
     if side is None and max(images.shape[1:3]) > LARGEST_SIDE:
         raise ValueError(
@@ -134,25 +156,46 @@ def _from_arrays(config: Config, images: Tensor, labels: Tensor | None, held_out
         places, swapped = _hold_out_swaps(config, len(images))
         for rows in (images, labels):  # In place: a copy of CelebA would double its 2.5 GB.
             if rows is not None:
-                rows[places], rows[swapped] = rows[swapped], rows[places]
+                first, second = places.numpy(), swapped.numpy()
+                rows[first], rows[second] = rows[second], rows[first]
         images, held_out = images.tensor_split([len(images) - len(places)])
     images = images[: config.limit]
-    names = None if labels is None else labels[: len(images)].numpy()
+    names = None if labels is None else np.asarray(labels[: len(images)])
     return _labelled(config, resized(images, side), resized(held_out, side), names)
 
 
-def _from_folder(config: Config, folder: Path) -> Dataset:
-    files = image_files(folder)
+def _without_run_pictures(folder: Path, files: list[Path]) -> list[Path]:
+    """A run folder may lie inside the data, or be the data's folder itself."""
+    places = {parent for file in files for parent in file.relative_to(folder).parents}
+    runs = {place for place in places if (folder / place / CONFIG).is_file() and holds_run(folder / place)}
+
+    def written_by_a_run(name: Path) -> bool:
+        own = Path() in runs and (str(name) in PICTURES or name.parts[0] == PREVIEWS)
+        return own or any(parent in runs for parent in name.parents[:-1])
+
+    kept = [file for file in files if not written_by_a_run(file.relative_to(folder))] if runs else files
+    if not kept:
+        raise ValueError(f"{folder} holds no images but those of a run")
+    return kept
+
+
+def _from_folder(config: Config, folder: Path, known: Facts | None) -> Dataset:
+    files = _without_run_pictures(folder, image_files(folder))
     places, swapped = _hold_out_swaps(config, len(files))
     for first, second in zip(places.tolist(), swapped.tolist(), strict=True):
         files[first], files[second] = files[second], files[first]
     available = len(files) - len(places)
     count = min(config.limit or available, available)
     chosen = [files[index * available // count] for index in range(count)]  # spread over all subfolders
-    names = [file.relative_to(folder).parts[0] for file in chosen if file.parent != folder]
-    side = FOLDER_SIDE if config.dataset == "celeba" else min(FOLDER_SIDE, *load_images(files[:1]).shape[1:3])
-    images = load_images(chosen + files[available:], config.size or side)
-    return _labelled(config, images[:count], images[count:], np.array(names) if len(names) == count else None)
+    side = config.size or (
+        known["shape"][1] if known else FOLDER_SIDE if config.dataset == "celeba" else None
+    )
+    side = side or min(FOLDER_SIDE, typical_side(files))
+    images, sources = read_pictures(chosen + files[available:], side, config.value_range)
+    training = [chosen[source] for source in sources if source < count]  # A file may hold several pages.
+    names = [file.relative_to(folder).parts[0] for file in training if file.parent != folder]
+    images, held_out = images.tensor_split([len(training)])
+    return _labelled(config, images, held_out, np.array(names) if len(names) == len(training) else None)
 
 
 def _hold_out_swaps(config: Config, total: int) -> tuple[Tensor, Tensor]:
@@ -164,14 +207,16 @@ def _hold_out_swaps(config: Config, total: int) -> tuple[Tensor, Tensor]:
 
 
 def _labelled(config: Config, images: Tensor, held_out: Tensor, names: np.ndarray | None) -> Dataset:
-    if config.partition != "labels":
+    if config.partition != "labels" or (names is None and config.recipe == "sharp"):  # which then clusters
         return Dataset(images, held_out)
     if names is None:
         raise ValueError(
             "--partition labels needs labels: a `labels` array in the archive, "
             "or one subfolder for each class"
         )
-    classes, labels = np.unique(names, return_inverse=True)
+    classes, labels = np.unique(
+        np.char.decode(names) if names.dtype.kind == "S" else names, return_inverse=True
+    )
     return Dataset(images, held_out, torch.from_numpy(labels), tuple(str(name) for name in classes))
 
 

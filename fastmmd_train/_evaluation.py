@@ -8,23 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate as resize
 
 import fastmmd
 from fastmmd.features import Extractor, ModelUnavailable
 
-from ._datasets import Dataset, load_dataset, read_images, resized
+from ._datasets import Dataset, load_dataset, read_images, resized, to_bytes, to_float
 from ._pictures import save_grid
 from ._run_folder import write_text
 from ._sampling import Sampler
 from ._scores import RRKE_ROWS, inception_scores, nearest, set_scores
 
 BANDWIDTHS = (0.0, 0.08, 0.15, 0.3)
-SPACES = ("pixels", "dinov2", "inception")
+SPACES = ("dinov2", "inception", "pixels")  # first those that blur cannot win
 SHOWN = 12
 HEADINGS = {
     "mode_count": "mode count",
     "rrke": "RRKE",
     "mmd2": "MMD²",
+    "kid": "KID",
+    "kid_stderr": "±",
     "frechet": "Fréchet",
     "inception_score": "Inception Score",
     "inception_score_std": "±",
@@ -52,7 +55,10 @@ def evaluate(
     seed: int = 0,
     device: str | None = None,
 ) -> dict[str, Any]:
-    sampler = Sampler(folder, device)
+    sampler = Sampler.open(folder, device)
+    features = [features] if isinstance(features, str) else features
+    bandwidths = [bandwidths] if isinstance(bandwidths, int | float) else [float(h) for h in bandwidths]
+    seed = int(seed)
     extractors = [
         Extractor(name, model=model, device=str(sampler.device), logits=True)
         for name in dict.fromkeys(("pixels", *features))
@@ -70,7 +76,7 @@ def evaluate(
         )
     rows, sets, sources = _image_sets(sampler, dataset, count, bandwidths, seed)
     report: dict[str, Any] = {"step": sampler.step, "count": count, "held_out": len(real), "seed": seed}
-    report |= {"sigma": {}, "skipped": {}, "rows": rows}
+    report |= {"sigma": {}, "skipped": {}, "rows": rows, "blur": {"source": "grey blur", "bandwidth": None}}
 
     for extractor in extractors:
         try:
@@ -107,7 +113,7 @@ def evaluate(
 
 def _dataset(sampler: Sampler, data: str | Path | None, held_out: str | Path | None) -> Dataset:
     config = dataclasses.replace(sampler.config, data=data or sampler.config.data)
-    dataset = load_dataset(config)
+    dataset = load_dataset(config, sampler.facts)
     if dataset.facts() != sampler.facts:
         raise ValueError(
             f"the data set in {config.data or config.dataset} is not the one this run trained on; give --data"
@@ -130,8 +136,10 @@ def _image_sets(
     """For each row of the report: its description, its images, and the training images behind them."""
     config = sampler.config
     entries: list[tuple[str, float | None, Tensor, Tensor | None]] = []
-    for bandwidth in bandwidths if config.loss == "cmmd" else (None,):  # Plain GMMN has no KDE.
+    has_kde = config.loss == "cmmd" and config.recipe != "sharp"
+    for bandwidth in bandwidths if has_kde else (None,):
         codes, noise, own = sampler.draw(count, bandwidth, seed)
+        own = own if has_kde else None
         entries.append(("generator", bandwidth, sampler.render(sampler.generator, codes, noise), own))
     if sampler.decoder:
         bandwidth = min(bandwidths, key=lambda h: abs(h - config.bandwidth))
@@ -149,6 +157,12 @@ def _image_sets(
     return rows, [entry[2] for entry in entries], [entry[3] for entry in entries]
 
 
+def _grey_blur(images: Tensor) -> Tensor:
+    """Training images at a quarter of their size and half their contrast: no use, yet good by some scores."""
+    small = resize(to_float(images), [max(1, side // 4) for side in images.shape[1:3]], mode="area")
+    return to_bytes(resize(small, images.shape[1:3], mode="bilinear") / 2)
+
+
 def _score(
     extractor: Extractor, report: dict[str, Any], sets: list[Tensor], real: Tensor, device: torch.device
 ) -> None:
@@ -156,7 +170,7 @@ def _score(
     if extractor.name != "inception":
         # At the median itself, every set of images has about three modes.
         report["sigma"][extractor.name] = sigma = fastmmd.median_sigma(reference).item() / 2
-    for row, images in zip(report["rows"], sets, strict=True):
+    for row, images in zip([*report["rows"], report["blur"]], [*sets, _grey_blur(sets[-1])], strict=True):
         if extractor.name == "inception":
             row["inception"] = inception_scores(extractor(images), reference)
         else:
@@ -177,7 +191,9 @@ def markdown(report: dict[str, Any]) -> str:
     parts = [
         "# Evaluation",
         f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out "
-        "images. Scores depend on these counts; the training images show the best that they allow.",
+        "images. Scores depend on these counts. Training images show what real data scores, and grey blur shows "
+        "which scores can be won without good pictures: in pixels, it often has the best RRKE and precision. "
+        "Go by the Fréchet distance, KID and recall in a network's features.",
     ]
     if report["count"] > RRKE_ROWS:
         parts.append(f"RRKE is taken on seeded subsets of {RRKE_ROWS:,} rows.")
@@ -187,7 +203,7 @@ def markdown(report: dict[str, Any]) -> str:
             parts += [f"## {space}", f"{what} skipped: {report['skipped'][space]}"]
         elif space in rows[0]:
             sigma = f" (σ = {report['sigma'][space]:.4g})" if space in report["sigma"] else ""
-            parts += [f"## {space}{sigma}", table(rows, space)]
+            parts += [f"## {space}{sigma}", table([*rows, report["blur"]], space)]
     parts += ["## Novelty", table(rows, "novelty"), NOVELTY_NOTE]
     parts += ["![One row for each row of the tables](bandwidths.png)"]
     parts += ["![For each bandwidth, samples above their nearest training images](neighbours.png)"]

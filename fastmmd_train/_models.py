@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 def seed_for(seed: int, *purpose: str | int) -> int:
     """Draws are seeded by what they are for, so a resumed run needs no generator state."""
-    return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:7], "big")
+    return int.from_bytes(hashlib.sha256(repr((int(seed), *purpose)).encode()).digest()[:7], "big")
 
 
 def random_source(seed: int, *purpose: str | int) -> torch.Generator:

@@ -1,7 +1,7 @@
 """Gives each image a code, and fixes the mini-batches."""
 
 import math
-from typing import Any
+import time
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from tqdm import trange
 from ._config import Config
 from ._datasets import Dataset, to_float
 from ._models import Decoder, mlp, random_source, seed_for, seeded
+from ._state import Partition
 
 AUTOENCODER_BATCH = 128
 PIXEL_DEVIATION = 0.3  # of the VAE's Gaussian likelihood, and of the DAE's input noise
@@ -18,24 +19,19 @@ CLASS_RUN = 8  # A lone sample of a class would be pulled to the class mean.
 KMEANS_ROWS = 20_000
 
 
-def partition(config: Config, dataset: Dataset, device: torch.device, quiet: bool = False) -> dict[str, Any]:
-    """The `codes`, `labels`, `batches` and `decoder` entries of a checkpoint."""
+def partition(config: Config, dataset: Dataset, device: torch.device, seconds: float = math.inf) -> Partition:
+    """An autoencoder stops after `seconds`, if its steps take longer."""
     images, labels, decoder = dataset.images, None, None
     if config.loss == "mmd":  # Plain GMMN draws fresh codes, so only their width matters.
         codes = torch.zeros(1, config.code_dim)
     elif config.partition in ("vae", "dae"):
-        codes, decoder = _autoencode(config, images, device, quiet)
+        codes, decoder = _autoencode(config, images, device, time.monotonic() + seconds)
     elif config.partition == "random":
         codes = torch.randn(len(images), config.code_dim, generator=random_source(config.seed, "codes"))
     else:
         labels = _kmeans(config, images) if dataset.labels is None else dataset.labels
         codes = one_hot(labels).float() * 3  # as far out as Gaussian codes reach
-    return {
-        "codes": codes,
-        "labels": labels,
-        "batches": _batches(config, len(images), labels),
-        "decoder": decoder,
-    }
+    return Partition(codes, labels, _batches(config, len(images), labels), decoder)
 
 
 def _batches(config: Config, count: int, labels: Tensor | None) -> Tensor:
@@ -50,7 +46,7 @@ def _batches(config: Config, count: int, labels: Tensor | None) -> Tensor:
 
 
 def _autoencode(
-    config: Config, images: Tensor, device: torch.device, quiet: bool
+    config: Config, images: Tensor, device: torch.device, deadline: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
     variational = config.partition == "vae"
     with seeded(config.seed, "autoencoder"):
@@ -72,7 +68,9 @@ def _autoencode(
         divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
         return mean + (log_variance / 2).exp() * noise(mean), divergence
 
-    for _ in trange(config.vae_steps, desc=config.partition, disable=quiet, mininterval=0.5):
+    for _ in trange(config.vae_steps, desc=config.partition, mininterval=0.5):
+        if time.monotonic() > deadline:
+            break
         x = to_float(images[torch.randint(len(images), (AUTOENCODER_BATCH,), generator=picks)].to(device))
         codes, divergence = encode(x if variational else x + PIXEL_DEVIATION * noise(x))
         loss = (decoder(codes) - x).square().sum() / (2 * PIXEL_DEVIATION**2) + divergence

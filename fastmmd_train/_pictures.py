@@ -17,10 +17,6 @@ MOST_IN_GRID = 10_000
 
 
 def save_grid(path: Path, images: Tensor, columns: int | None = None) -> None:
-    if len(images) > MOST_IN_GRID:
-        raise ValueError(
-            f"a grid holds up to {MOST_IN_GRID:,} images, got {len(images):,}; write a .npz or a folder"
-        )
     zoom = max(1, CELL // max(images.shape[1:3]))
     enlarged = images.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).permute(0, 3, 1, 2)
     grid = make_grid(enlarged, columns or math.ceil(math.sqrt(len(images))), pad_value=255)
@@ -30,21 +26,32 @@ def save_grid(path: Path, images: Tensor, columns: int | None = None) -> None:
         )
 
 
-def save_images(path: Path, images: Tensor, columns: int | None = None) -> None:
-    """A grid, an archive or a folder of PNG files, by the suffix of `path`."""
+def check_destination(path: Path, count: int) -> str:
+    """Whether `path` names a "grid", an "archive" or a "folder" that can take this many images."""
     suffix = "" if path.is_dir() else path.suffix.lower()
-    path.parent.mkdir(parents=True, exist_ok=True)
     if suffix in (".png", ".jpg", ".jpeg"):
-        save_grid(path, images, columns)
-    elif suffix == ".npz":
-        with replacing(path) as file:
-            np.savez(file, images=images.numpy())
-    elif suffix[1:].isalpha():
+        if count > MOST_IN_GRID:
+            raise ValueError(
+                f"a grid holds up to {MOST_IN_GRID:,} images, got {count:,}; write a .npz or a folder"
+            )
+        return "grid"
+    if suffix != ".npz" and suffix[1:].isalpha():
         raise ValueError(f"--out {path} must end in .png, .jpg or .npz, or be a folder")
-    elif path.is_dir() and any(path.glob("*.png")):
+    if path.is_dir() and any(path.glob("*.png")):
         raise FileExistsError(
             f"{path} already holds PNG files, which new samples would mix with; name another folder"
         )
+    return "archive" if suffix == ".npz" else "folder"
+
+
+def save_images(path: Path, images: Tensor, columns: int | None = None) -> None:
+    kind = check_destination(path, len(images))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "grid":
+        save_grid(path, images, columns)
+    elif kind == "archive":
+        with replacing(path) as file:
+            np.savez(file, images=images.numpy())
     else:
         path.mkdir(exist_ok=True)
         for index, image in enumerate(images):

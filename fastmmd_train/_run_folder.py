@@ -4,16 +4,22 @@ import contextlib
 import json
 import os
 import pickle
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from filelock import FileLock, Timeout
 
-FORMAT_VERSION = 1
-CHECKPOINT, CONFIG, METRICS = "checkpoint.pt", "config.json", "metrics.jsonl"
+from ._state import Checkpoint
+
+FORMAT_VERSION = 2
+CHECKPOINT, CONFIG, METRICS, PREVIEWS = "checkpoint.pt", "config.json", "metrics.jsonl", "previews"
 PICTURES = ("samples.png", "loss.png", "sample.png", "interpolation.png", "bandwidths.png", "neighbours.png")
 DERIVED = (*PICTURES, "evaluation.json", "evaluation.md")
+# From each old format to the next.
+MIGRATIONS = {1: lambda stored: stored | {"seconds": 0.0}}
 
 
 @contextlib.contextmanager
@@ -40,16 +46,55 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def holds_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CHECKPOINT, CONFIG, METRICS, *DERIVED))
-
-
-def start(folder: Path, settings: dict[str, Any], fresh: bool) -> None:
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """One writer at a time. The system lets go of the lock however the process ends."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"--out {folder} is a file; it must be a folder")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    if fresh:
-        for name in (CHECKPOINT, METRICS, *DERIVED):
-            (folder / name).unlink(missing_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BlockingIOError(
+            f"{folder} is in use by another run; wait for it, or give another --out"
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
+        with contextlib.suppress(OSError):  # A run that never started leaves nothing behind.
+            for path in made:
+                path.rmdir()
+
+
+def files_in_the_way(folder: Path) -> list[str]:
+    return [name for name in (CHECKPOINT, CONFIG, METRICS, *DERIVED) if (folder / name).exists()]
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether this program wrote the files there. Other programs use the same names."""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return {"format_version", "dataset", "preset"} <= set(read_settings(folder))
+    with contextlib.suppress(OSError, ValueError):
+        return bool(load_checkpoint(folder))
+    return False
+
+
+def previews(folder: Path) -> list[Path]:
+    return sorted((folder / PREVIEWS).glob("step-" + "[0-9]" * 9 + ".png"))
+
+
+def write_settings(folder: Path, settings: dict[str, Any]) -> None:
     write_text(folder / CONFIG, json.dumps({"format_version": FORMAT_VERSION, **settings}, indent=2) + "\n")
+
+
+def clear_results(folder: Path) -> None:
+    for path in (*(folder / name for name in (METRICS, *DERIVED)), *previews(folder)):
+        path.unlink(missing_ok=True)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -63,18 +108,32 @@ def read_settings(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder / CONFIG} is damaged: {error}") from error
 
 
-def save_checkpoint(folder: Path, state: dict[str, Any]) -> None:
+def save_checkpoint(folder: Path, state: Checkpoint) -> None:
     with replacing(folder / CHECKPOINT) as file:
-        torch.save({**state, "format_version": FORMAT_VERSION}, file)
+        torch.save({**state.flat(), "format_version": FORMAT_VERSION}, file)
 
 
-def load_checkpoint(folder: Path) -> dict[str, Any]:
+def load_checkpoint(folder: Path) -> Checkpoint:
     path = folder / CHECKPOINT
     if not path.is_file():
         raise FileNotFoundError(f"{folder} is not a run folder with a {CHECKPOINT}")
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError) as error:
+        with path.open("rb") as file:  # once, as a run may replace it meanwhile
+            with zipfile.ZipFile(file) as archive:
+                # Torch stores checksums, unless it was told not to, but never looks at them.
+                if any(entry.CRC for entry in archive.infolist()) and archive.testzip() is not None:
+                    raise zipfile.BadZipFile
+            file.seek(0)
+            state = torch.load(file, map_location="cpu", weights_only=True)
+    except (
+        RuntimeError,
+        EOFError,
+        OSError,
+        LookupError,
+        ValueError,
+        pickle.UnpicklingError,
+        zipfile.BadZipFile,
+    ) as error:
         raise ValueError(
             f"{path} is damaged, unreadable or not a fastmmd checkpoint ({type(error).__name__})"
         ) from error
@@ -85,7 +144,12 @@ def load_checkpoint(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path} has format version {version}, and this fastmmd reads up to {FORMAT_VERSION}; upgrade it"
         )
-    return state
+    try:
+        for old in range(version, FORMAT_VERSION):
+            state = MIGRATIONS[old](state)
+        return Checkpoint.from_flat(state)
+    except KeyError as error:
+        raise ValueError(f"{path} is not a fastmmd checkpoint: it lacks {error}") from error
 
 
 def append_metrics(folder: Path, records: list[dict[str, float]]) -> None:

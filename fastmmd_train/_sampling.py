@@ -1,19 +1,24 @@
 """Images from a run folder, which needs neither its data nor the device that trained it."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from ._config import pick_device, resumed
 from ._datasets import to_bytes
-from ._models import Decoder, Generator, random_source
+from ._models import Decoder, random_source
+from ._recipes import recipe_for
 from ._run_folder import load_checkpoint
+from ._state import Checkpoint, Weights
 
 BATCH = 64
-MOST_BYTES = 8 << 30
+MOST_SAMPLES, MOST_BYTES = 1_000_000, 8 << 30
 
 
 class Draw(NamedTuple):
@@ -22,29 +27,48 @@ class Draw(NamedTuple):
     sources: Tensor | None  # the training image behind each code
 
 
-class Sampler:
-    def __init__(self, folder: Path, device: str | None) -> None:
-        self.device, state = pick_device(device), load_checkpoint(folder)
-        self.config, self.facts = resumed(state["config"], {}), state["data"]
-        self.codes, self.labels, self.step = state["codes"], state["labels"], state["step"]
-        self.shape = self.facts["shape"][1:]
-        with torch.device("meta"):  # Nothing is initialised, so the caller's random state is left alone.
-            generator = Generator(self.codes.shape[1] + self.config.noise_dim, self.config.widths, self.shape)
-            decoder = Decoder(self.codes.shape[1], self.config.vae_widths, self.shape)
-        self.generator = self._loaded(generator, state["average"] or state["generator"])
-        self.decoder = state["decoder"] and self._loaded(decoder, state["decoder"])
+def _loaded(build: Callable[[], nn.Module], weights: Weights, device: torch.device) -> nn.Module:
+    with torch.device("meta"):  # Nothing is initialised, so the caller's random state is left alone.
+        network = build()
+    network.load_state_dict(weights, assign=True)
+    return network.to(device).eval()
 
-    def _loaded(self, network: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-        network.load_state_dict(weights, assign=True)
-        return network.to(self.device).eval()
+
+class Sampler:
+    def __init__(self, state: Checkpoint, generator: nn.Module | None, device: torch.device) -> None:
+        """Without a `generator`, the checkpoint's is loaded."""
+        self.config, self.facts, self.step, self.device = (
+            resumed(state.config, {}),
+            state.data,
+            state.step,
+            device,
+        )
+        self.codes, self.labels, self.shape = (
+            state.partition.codes,
+            state.partition.labels,
+            state.data["shape"][1:],
+        )
+        config, width, self.decoder = self.config, self.codes.shape[1], None
+        if generator is None:
+            build = partial(recipe_for(config).network, config, width, self.shape)
+            generator = _loaded(build, state.learned.average or state.learned.generator, device)
+            if weights := state.partition.decoder:
+                self.decoder = _loaded(
+                    partial(Decoder, width, config.vae_widths, self.shape), weights, device
+                )
+        self.generator = generator
+
+    @staticmethod
+    def open(folder: Path, device: str | None) -> "Sampler":
+        return Sampler(load_checkpoint(folder), None, pick_device(device))
 
     def draw(self, count: int, bandwidth: float | None, seed: int, label: str | int | None = None) -> Draw:
         """Codes from the KDE. One seed picks the same training codes and offsets at every bandwidth."""
         bandwidth = self.config.bandwidth if bandwidth is None else bandwidth
         if not 0 <= bandwidth < math.inf:
             raise ValueError(f"--bandwidth must be zero or more, and finite, got {bandwidth}")
-        if not 1 <= count <= (most := MOST_BYTES // math.prod(self.shape)):
-            raise ValueError(f"--count must be from 1 to {most:,} (8 GiB of images), got {count}")
+        if not 1 <= count <= (most := min(MOST_SAMPLES, MOST_BYTES // math.prod(self.shape))):
+            raise ValueError(f"--count must be from 1 to {most:,}, got {count}; draw more with other seeds")
         source, candidates = random_source(seed, "sample"), self._candidates(label)
         # Without replacement while codes last: repeats would lower every diversity score at small h.
         rounds = [
@@ -70,9 +94,10 @@ class Sampler:
 
     @torch.no_grad()
     def render(self, network: nn.Module, *inputs: Tensor) -> Tensor:
-        return torch.cat(
-            [to_bytes(network(batch.to(self.device))).cpu() for batch in torch.cat(inputs, 1).split(BATCH)]
+        batches = tqdm(
+            torch.cat(inputs, 1).split(BATCH), desc="sampling", leave=False, delay=2, unit_scale=BATCH
         )
+        return torch.cat([to_bytes(network(batch.to(self.device))).cpu() for batch in batches])
 
     def sample(self, count: int, bandwidth: float | None, seed: int, label: str | int | None) -> Tensor:
         codes, noise, _ = self.draw(count, bandwidth, seed, label)

@@ -64,12 +64,16 @@ def frechet_distance(a: Tensor, b: Tensor) -> float:
 
 def set_scores(samples: Tensor, real: Tensor, sigma: float) -> dict[str, float]:
     subsample = RRKE_ROWS if max(len(samples), len(real)) > RRKE_ROWS else None
+    kid, manifold = fastmmd.kid(samples, real), manifold_scores(samples, real)
     return {
-        "mode_count": fastmmd.mode_count(samples, sigma=sigma).item(),
-        "rrke": fastmmd.rrke(samples, real, sigma=sigma, subsample=subsample).item(),
-        "mmd2": fastmmd.mmd2(samples, real, sigmas=sigma, unbiased=True).item(),
         "frechet": frechet_distance(samples, real),
-        **manifold_scores(samples, real),
+        "kid": float(kid.value),
+        "kid_stderr": float(kid.stderr),
+        "recall": manifold["recall"],
+        "mode_count": fastmmd.mode_count(samples, sigma=sigma).item(),
+        "mmd2": fastmmd.mmd2(samples, real, sigmas=sigma, unbiased=True).item(),
+        "rrke": fastmmd.rrke(samples, real, sigma=sigma, subsample=subsample).item(),
+        **manifold,
     }
 
 
@@ -83,4 +87,9 @@ def inception_scores(samples: Tensor, real: Tensor) -> dict[str, float]:
         "inception_score": score[metric_isc.KEY_METRIC_ISC_MEAN],
         "inception_score_std": score[metric_isc.KEY_METRIC_ISC_STD],
         "fid": metric_fid.fid_statistics_to_metric(*statistics, False)[metric_fid.KEY_METRIC_FID],
+        **dict(
+            zip(
+                ("kid", "kid_stderr"), map(float, fastmmd.kid(samples[:, :2048], real[:, :2048])), strict=True
+            )
+        ),
     }

@@ -25,3 +25,18 @@ def test_the_conditional_generator_learns_mean_and_spread(capsys):
     ).T
     assert np.abs(mean - true_mean).max() < 0.1
     assert np.abs(spread - true_spread).max() < 0.15 and spread[-1] > 2 * spread[0]
+
+
+def test_class_aware_losses_see_swapped_classes_that_mmd_cannot(capsys):
+    aligned, swapped = np.loadtxt(output_of("lmmd_and_jmmd", capsys).splitlines()[1:], usecols=(1, 2, 3))
+    assert aligned.max() < 0.03 and swapped[0] < 0.03 and swapped[1:].min() > 0.3
+
+
+def test_the_penalty_brings_codes_to_the_prior(capsys):
+    without, penalised = map(float, re.findall(r"-?\d\.\d+", output_of("wasserstein_autoencoder", capsys)))
+    assert penalised < min(0.02, without / 10)
+
+
+def test_layers_are_most_like_their_neighbours(capsys):
+    similarity = np.loadtxt(output_of("layer_similarity", capsys).splitlines())
+    assert (similarity.diagonal() == 1).all() and (np.diff(similarity[0]) < 0).all()

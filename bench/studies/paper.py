@@ -59,7 +59,7 @@ def score_table(args: argparse.Namespace, runs: dict[str, tuple[Path, Any]], fea
 
 def rms(run: Path) -> float:
     """From samples at h = 0 to the training images that gave them their codes, on [-1, 1]."""
-    sampler = Sampler(run, None)
+    sampler = Sampler.open(run, None)
     codes, noise, sources = sampler.draw(2000, 0.0, 0)
     samples = sampler.render(sampler.generator, codes, noise)
     originals = load_dataset(sampler.config).images[sources]
@@ -68,7 +68,7 @@ def rms(run: Path) -> float:
 
 def comparison_grid(path: Path, runs: list[Path]) -> str:
     """A row for each run, then the last one's VAE decoder, on the same draws."""
-    sampler = Sampler(runs[-1], None)
+    sampler = Sampler.open(runs[-1], None)
     rows = [fastmmd_train.sample(run, SHOWN) for run in runs]
     rows += [sampler.render(sampler.decoder, sampler.draw(SHOWN, None, 0).codes)]
     save_grid(path, torch.cat(rows), SHOWN)

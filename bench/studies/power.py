@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from scipy.stats import ks_2samp
 from torch import Tensor
 
 import fastmmd
+from fastmmd._inputs import Array
 
 from ..report import table
 from .common import arguments, labelled_pixels, write_report
@@ -15,12 +17,23 @@ from .common import arguments, labelled_pixels, write_report
 LEVEL, PERMUTATIONS = 0.05, 199
 
 
+def alibi_pvalue(a: Array, b: Array) -> float:
+    """The test of alibi-detect's `MMDDrift` by default: one Gaussian whose 2σ² is the median squared distance."""
+    return fastmmd.mmd_test(
+        a, b, sigmas=fastmmd.median_sigma(a, b).item() / 2**0.5, permutations=PERMUTATIONS
+    ).pvalue
+
+
 def rejection_rates(draw: Callable[[], tuple[Tensor, Tensor]], trials: int) -> list[float]:
-    """With the default bandwidths, and with the median alone."""
+    """With the default bandwidths, with the median alone, and by the two common detectors."""
     pvalues = [
         [
             fastmmd.mmd_test(*sets, sigmas=sigmas, permutations=PERMUTATIONS).pvalue
             for sigmas in (None, "median")
+        ]
+        + [
+            alibi_pvalue(*sets),
+            ks_2samp(*(rows.numpy() for rows in sets), method="asymp").pvalue.min() * sets[0].shape[1],
         ]
         for sets in (draw() for _ in range(trials))
     ]
@@ -52,7 +65,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
         f"{PERMUTATIONS} permutations."
     )
     rows = [(name, *rejection_rates(draw, args.trials)) for name, draw in draws.items()]
-    yield table(["second set", "default", 'sigmas="median"'], rows)
+    yield table(["second set", "default", 'sigmas="median"', "alibi-detect's rule", "KS, Bonferroni"], rows)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -137,9 +137,9 @@ def cmmd_by(
         need = need if draws == 1 else f"draws={draws} needs {draws * n}"
         raise ValueError(f"x has {n} rows but x_gen has {x_gen.shape[1]}; {need}")
     if cached is None or y is not None:
-        y = _conditions("y", y, "x", n, layout)
+        y = conditions_for("y", y, "x", n, layout)
     if cached is None:
-        y_gen = None if y_gen is None else _conditions("y_gen", y_gen, "x_gen", x_gen.shape[1], layout)
+        y_gen = None if y_gen is None else conditions_for("y_gen", y_gen, "x_gen", x_gen.shape[1], layout)
         weights = pair_weights(y, y_gen, len(layout.batch_shape), conditioning, options)  # type: ignore[arg-type]
         if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen):  # type: ignore[arg-type]
             _warn_once(COLLAPSE)
@@ -203,8 +203,8 @@ def pair_weights(
         )
     if holds_labels(y, batch_dims):
         if kernel is not PAPER_Y_KERNEL:
-            _warn(LABELS)
-        groups = _label_rows(y), _label_rows(y if y_gen is None else y_gen)
+            warn_of_labels()
+        groups = label_rows(y), label_rows(y if y_gen is None else y_gen)
         return Groups(*(1 / (_class_sizes(labels) + ridge) for labels in groups), *groups)  # type: ignore[call-arg]
 
     conditions, _ = (
@@ -235,8 +235,8 @@ def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
     return x_gen.requires_grad and torch.is_grad_enabled() and y.is_floating_point() and few
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+def warn_of_labels() -> None:
+    warnings.warn(LABELS, stacklevel=4)
 
 
 def _warn_once(message: str) -> None:
@@ -246,10 +246,10 @@ def _warn_once(message: str) -> None:
 
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler: they run while it traces.
-_warn._dynamo_marked_constant = _warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+warn_of_labels._dynamo_marked_constant = _warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _conditions(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:
+def conditions_for(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:
     tensor, axis = as_tensor(name, value), len(layout.batch_shape)
     check_beside(name, tensor, owner, layout.device, layout.batch_shape)
     if tensor.ndim <= axis or tensor.shape[axis] != rows:
@@ -260,7 +260,7 @@ def _conditions(name: str, value: Any, owner: str, rows: int, layout: Layout) ->
     return tensor
 
 
-def _label_rows(y: Tensor) -> Tensor:
+def label_rows(y: Tensor) -> Tensor:
     return for_backend(y).long().reshape(-1, y.shape[-1]).contiguous()
 
 

@@ -1,24 +1,22 @@
 """What the permutation tests share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._autograd import BoundKernel, matrix, product
-from .._inputs import Options
+from .._inputs import Options, check_count, shuffled
+from .._progress import tracked
 from ..backends.repeats import rounds_alike
 from ..backends.tasks import BlockWeights, spans
+from ..kernels import Kernel
 
 CPU_PANEL_ROWS, DEVICE_PANEL_ROWS = 384, 4096
 CHUNK_ENTRIES = 1 << 24  # of the vectors that share one pass over the kernel
 FLOAT64_ROWS = 256  # So few rows cost nothing in float64, and have few enough splits to tie.
+LEAST_PAIRS, LEAST_BLOCK_ROWS = 1000, 16
 TIE = 1e-4  # of the null deviation: rounding must not split statistics that are equal
-
-
-def chunks(count: int, rows: int) -> Iterator[int]:
-    """Sizes that add up to `count`, of chunks of permutations that fit in bounded memory."""
-    return (span.stop - span.start for span in spans(count, max(64, CHUNK_ENTRIES // max(rows, 2048))))
 
 
 def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
@@ -29,6 +27,30 @@ def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
         if few or rounds_alike(kernel.profile, rows[:1], kernel.rates[:1], BlockWeights())
         else rows
     )
+
+
+def has_no_spread(kernel: Kernel, *sets: Tensor) -> bool:
+    """Whether the kernel asks for a width of rows that are all equal."""
+    return isinstance(getattr(kernel, "sigmas", None), str) and all(
+        (rows == sets[0][:, :1]).all() for rows in sets
+    )
+
+
+def in_blocks(sets: list[Tensor], pairs: int | None, source: torch.Generator | None) -> list[Tensor]:
+    """The sets dealt at random into equal problems that together have at most `pairs` pairs."""
+    n, m = (rows.shape[1] for rows in sets)
+    if pairs is not None:
+        check_count("pairs", pairs, least=LEAST_PAIRS)
+    if pairs is None or (n + m) ** 2 <= 2 * pairs:
+        return sets
+    # Where the budget would leave a block too few rows of a set, the larger set gives up rows.
+    while (count := -(-((n + m) ** 2) // (2 * int(pairs)))) > max(1, min(n, m) // LEAST_BLOCK_ROWS):
+        n, m = (n * 7 // 8, m) if n > m else (n, m * 7 // 8)
+    picks = (
+        shuffled(rows.shape[1], source)[: kept // count * count]
+        for rows, kept in zip(sets, (n, m), strict=True)
+    )
+    return [rows[0, order.to(rows.device).view(count, -1)] for rows, order in zip(sets, picks, strict=True)]
 
 
 def kernel_size(kernel: BoundKernel, rows: Tensor) -> float:
@@ -48,7 +70,7 @@ def quadratic_forms(
     vectors = torch.nn.functional.pad(vectors.to(rows), (1, 0), value=1.0)
     widths = list(kernel.single()) if per_width else [kernel]
     quadratic, linear = kernel.rates.new_zeros(2, len(widths), vectors.shape[1] - 1)
-    for span in spans(total, DEVICE_PANEL_ROWS if rows.is_cuda else CPU_PANEL_ROWS):
+    for span in tracked(spans(total, DEVICE_PANEL_ROWS if rows.is_cuda else CPU_PANEL_ROWS)):
         # K is symmetric: take a panel against itself and all later rows, and count the later ones twice.
         own = vectors[span].to(torch.float64, copy=True)
         vectors[span] /= 2
@@ -72,20 +94,27 @@ def diagonal(kernel: BoundKernel, rows: Tensor) -> Tensor:
 
 def _summed_gram(kernel: BoundKernel, left: Tensor, right: Tensor, options: Options) -> Tensor:
     total = kernel.rates.new_zeros(left.shape[1], right.shape[1])
-    for part in spans(len(left), max(1, (CHUNK_ENTRIES >> 2) // total.numel())):
+    for part in tracked(spans(len(left), max(1, (CHUNK_ENTRIES >> 2) // total.numel()))):
         total += matrix(kernel._replace(rates=kernel.rates[part]), left[part], right[part], options).sum(0)
     return total
 
 
-def pvalue(statistics: Callable[[int, bool], Tensor], permutations: int, rows: int, noise: float) -> float:
-    """`statistics(count, first)` gives (kernels, count) values; if `first`, the real one leads them.
-
-    Each kernel's statistic is standardised and the largest is tested. A spread under `noise` is only
-    rounding, which must not be scaled up into a signal.
-    """
-    sizes = chunks(permutations + 1, rows)
-    found = torch.cat([statistics(count, index == 0) for index, count in enumerate(sizes)], 1)
+def in_chunks(statistics: Callable[[int, bool], Tensor], permutations: int, rows: int) -> Tensor:
+    """`statistics(count, first)` gives (statistics, count) values; if `first`, the real ones lead them."""
+    sizes = spans(permutations + 1, max(1024, CHUNK_ENTRIES // max(rows, 2048)))
+    found = torch.cat([statistics(span.stop - span.start, span.start == 0) for span in sizes], 1)
     if not found.isfinite().all():
         raise ValueError("the kernel's values overflow on these data; scale them down")
-    scores = ((found - found.mean(1, keepdim=True)) / found.std(1, keepdim=True).clamp(min=noise)).amax(0)
-    return (scores >= scores[0] - TIE).sum().item() / (permutations + 1)
+    return found
+
+
+def largest_standardised(statistics: Tensor, noise: float) -> Tensor:
+    """A spread under `noise` is only rounding, which must not be scaled up into a signal."""
+    return (
+        (statistics - statistics.mean(1, keepdim=True)) / statistics.std(1, keepdim=True).clamp(min=noise)
+    ).amax(0)
+
+
+def pvalues(scores: Tensor) -> Tensor:
+    """For each standardised score, the share of all that are as large. The real one is the first."""
+    return (len(scores) - torch.searchsorted(scores.sort().values, scores - TIE)).double() / len(scores)

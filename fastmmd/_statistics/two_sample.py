@@ -2,45 +2,59 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._autograd import BoundKernel, pair_sum
-from .._inputs import (
-    Array,
-    Options,
-    check_count,
-    check_finite,
-    check_options,
-    random_source,
-    sample_sets,
-    shuffled,
-)
+from .._frames import as_rows
+from .._inputs import Options, check_count, check_finite, check_options, random_source, sample_sets, shuffled
 from ..kernels import Gaussian, Kernel, Sigmas
-from .bandwidths import bind, chosen_kernel, ladder
+from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel, ladder
+from .columns import ColumnTests, step_down
 from .mmd import check_two_rows
-from .permutations import exact_where_ties_are_likely, kernel_size, pvalue, quadratic_forms
+from .permutations import (
+    exact_where_ties_are_likely,
+    has_no_spread,
+    in_blocks,
+    in_chunks,
+    kernel_size,
+    largest_standardised,
+    pvalues,
+    quadratic_forms,
+)
+
+JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
+
+
+class Column(NamedTuple):
+    name: str
+    pvalue: float
+    """Corrected for the number of columns."""
 
 
 @dataclass(frozen=True)
 class MMDTestResult:
     statistic: float
-    """Unbiased MMD² under the sum of the kernels in `sigmas`."""
+    """Unbiased, under the sum of the kernels in `sigmas`."""
     pvalue: float
     """Never below 1 / (permutations + 1)."""
     sigmas: tuple[float, ...]
     """Empty for a kernel without widths."""
+    columns: tuple[Column, ...] = ()
+    """For tables, the most changed first."""
 
 
 @torch.no_grad()
 def mmd_test(
-    a: Array,
-    b: Array,
+    a: Any,
+    b: Any,
     *,
     sigmas: Sigmas | None = None,
     kernel: Kernel | None = None,
     permutations: int = 999,
+    pairs: int | None = None,
     seed: int | None = None,
     backend: str = "auto",
     precision: str = "float32",
@@ -49,38 +63,64 @@ def mmd_test(
 
     Given `sigmas` are one mixture kernel. By default, five bandwidths from ⅛ to 2 times the median
     distance are each standardised and the largest is tested; every permutation gets the same treatment,
-    so the level holds. Without a `seed`, permutations come from torch's global generator.
+    so the level holds. Data frames are scaled, and by default also tested column by column. `pairs` caps the
+    work by comparing rows within random blocks. Without a `seed`, torch's global generator is used.
     """
     options, source = check_options(backend, precision), random_source(seed)
     check_count("permutations", permutations, least=1)
-    adaptive = sigmas is None and kernel is None
-    kernel = chosen_kernel("sigmas", sigmas, kernel, Gaussian("median"))
-    sets, _ = sample_sets(0, a=a, b=b)
+    adaptive, kernel = (
+        sigmas is None and kernel is None,
+        chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
+    )
+    named, table = as_rows(a=a, b=b)
+    sets, _ = sample_sets(0, **named)
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("mmd_test", a=sets[0], b=sets[1])
-    pooled = torch.cat(sets, 1)
-    if (pooled == pooled[:, :1]).all() and isinstance(getattr(kernel, "sigmas", None), str):
-        return MMDTestResult(0.0, 1.0, ())
+    if has_no_spread(kernel, *sets):
+        return MMDTestResult(
+            0.0, 1.0, (), tuple(Column(name, 1.0) for name in (table.names if table else ()))
+        )
+    features = sets[0].shape[2]
+    if table is not None:  # The columns' own features ride along, to be dealt into the same blocks.
+        sets = [
+            torch.cat([rows, own[None].to(rows)], 2) for rows, own in zip(sets, table.scores(), strict=True)
+        ]
+    sets = in_blocks(sets, pairs, source)
+    n, total = sets[0].shape[1], sets[0].shape[1] + sets[1].shape[1]
     # Shuffled, neither a large set's median nor any rounding can depend on which set a row is from.
-    order = shuffled(
-        pooled.shape[1], source if adaptive else random_source(None if seed is None else ~int(seed))
-    )
-    pooled = pooled[:, order.to(pooled.device)]
-    if adaptive:
-        kernel = Gaussian(ladder([pooled], options, 5, 4.0, "median")[0] / 2)
-    bound = bind(kernel, [pooled], options)
+    order = shuffled(total, source if adaptive else random_source(None if seed is None else ~int(seed)))
+    pooled, scores = torch.cat(sets, 1)[:, order.to(sets[0].device)].tensor_split([features], 2)
+    every = [pooled.reshape(1, -1, features)]
+    kernel = Gaussian(ladder(every, options, 5, 4.0, "median")[0] / 2) if adaptive else kernel
+    bound = bind(kernel, every, options)
     if not bound.rates.isfinite().all():
         raise ValueError("sigmas must be positive and finite")
-    pooled, n = exact_where_ties_are_likely(bound, pooled), sets[0].shape[1]
+    bound = bound._replace(rates=bound.rates.expand(len(pooled), -1))
+    pooled, single = (
+        exact_where_ties_are_likely(bound, pooled.contiguous()),
+        table and ColumnTests(table, scores),
+    )
 
     def statistics(count: int, first: bool) -> Tensor:
-        members = _memberships(n, len(order), count, first, source)[order]
-        return permuted_statistics(bound, pooled, n, members, adaptive, options)
+        members = _memberships(n, total, count, first, source)[order]
+        joint = permuted_statistics(bound, pooled, n, members, adaptive, options)
+        return torch.cat([joint, single.deviates(members).to(joint)]) if single else joint
 
-    noise = 1e-6 * kernel_size(bound, pooled) / min(n, len(order) - n)
-    found = pvalue(statistics, permutations, len(order), noise)
-    statistic = pair_sum(bound, *sets, options, average=True, self_pairs=False).item()
-    return MMDTestResult(statistic, found, widths_of(kernel, bound))
+    joint, deviates = in_chunks(statistics, permutations, total).tensor_split(
+        [bound.rates.shape[1] if adaptive else 1]
+    )
+    found = pvalues(
+        largest_standardised(joint, 1e-6 * kernel_size(bound, every[0]) / min(n, total - n) / len(pooled))
+    )
+    if table is not None and adaptive:
+        found = pvalues(
+            -torch.minimum(found / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)) * len(found)
+        )
+    columns = () if table is None else tuple(Column(table.names[i], p) for i, p in step_down(deviates))
+    statistic = pair_sum(
+        bound, *(rows[:, :, :features] for rows in sets), options, average=True, self_pairs=False
+    )
+    return MMDTestResult(statistic.mean().item(), found[0].item(), widths_of(kernel, bound), columns)
 
 
 def widths_of(kernel: Kernel, bound: BoundKernel) -> tuple[float, ...]:

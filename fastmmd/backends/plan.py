@@ -38,7 +38,7 @@ class Device(NamedTuple):
 class Work(NamedTuple):
     """As much of a task as its route depends on."""
 
-    primitive: str  # "pair_sum", "matrix", "product" or "solve"
+    primitive: str  # "pair_sum", "matrix", "margins", "product" or "solve"
     problems: int
     n: int
     m: int
@@ -80,7 +80,7 @@ def _cpu_routes(work: Work, tuned: Tuning) -> list[str]:
         return ["cpu-solve"] * (work.n <= MOST_SOLVE_ROWS["cpu"])
     # Short rows gain less from a matrix product, so more of them count as few.
     rows = (work.n + work.m) * min(1.0, ((work.features + 64) / 640) ** 0.5)
-    few = rows <= tuned.few_rows and work.primitive != "product" and not work.per_width
+    few = rows <= tuned.few_rows and work.primitive in ("pair_sum", "matrix") and not work.per_width
     direct = work.radial and work.features <= tuned.direct_features
     return (
         ["cpu-few-rows"] * (few and work.compiled)

@@ -23,7 +23,10 @@ def device_name(place: torch.device) -> str:
     model = platform.processor()
     if (info := Path("/proc/cpuinfo")).exists():
         with info.open() as lines:
-            model = next(iter(re.findall(r"model name\s*: (.*)", lines.read(1000))), model)
+            facts = dict(reversed(re.findall(r"(model name|cpu family|model)\s*: (.*)", lines.read(1000))))
+        model = facts.get("model name", model)
+        if not re.search(r"\d{3}", model) and "cpu family" in facts:  # Virtual machines hide the part number.
+            model += f" family {facts['cpu family']} model {facts['model']}"
     model = re.sub(r"\((R|TM)\)| Processor", "", model)
     return f"{model} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 

@@ -83,7 +83,7 @@ class Steps:
         terms, slopes = _evaluate(t, tile, rows or columns)
         if tile.diagonal and not tile.self_pairs:
             terms.diagonal(dim1=1, dim2=2).mul_(0)  # keeps the NaN that marks a non-finite row
-        total = _wide_sum(terms if w is None else terms * w, 2).sum(1)
+        total = wide_sum(terms if w is None else terms * w, 2).sum(1)
         if slopes is None:
             return TileSums(total)
         left, right, coefficients = tile.left, tile.right, tile.products
@@ -99,8 +99,8 @@ class Steps:
         squares = (
             sizes.add_(right.norms.unsqueeze(1)).mul_(coefficients).mul_(coefficients).sum((1, 2)).double()
         )
-        column_sums = _wide_sum(coefficients, 1).unsqueeze(2) if columns else None
-        return TileSums(total, squares, _wide_sum(coefficients, 2).unsqueeze(2), column_sums)
+        column_sums = wide_sum(coefficients, 1).unsqueeze(2) if columns else None
+        return TileSums(total, squares, wide_sum(coefficients, 2).unsqueeze(2), column_sums)
 
     def _arguments(self, tile: Tile) -> Tensor:
         """t, accurate relative to itself. The products are left as they are."""
@@ -151,7 +151,7 @@ def _direct_distances(a: Tensor, b: Tensor) -> Tensor:
     )
 
 
-def _wide_sum(terms: Tensor, axis: int) -> Tensor:
+def wide_sum(terms: Tensor, axis: int) -> Tensor:
     """As good as a sum in float64, and quicker: float32 first adds 16 terms at a time."""
     if terms.shape[axis] % 16 == 0:
         terms = terms.unflatten(axis, (16, -1)).sum(axis)
@@ -170,7 +170,7 @@ def _gaussians(t: Tensor, tile: Tile, differentiate: bool) -> tuple[Tensor, Tens
     rates, lost = sorted(tile.rates[0].tolist()), 18.5 if t.dtype == torch.float32 else 37.0
     own = t.diagonal(dim1=1, dim2=2).clone() if tile.diagonal else None
     if own is not None:
-        t.diagonal(dim1=1, dim2=2).copy_(t[:, 0, -1:])
+        t.diagonal(dim1=1, dim2=2).copy_(t[:, 0, -1:].clone())
     low, high = map(float, t.aminmax())
     values, slopes, term = (
         torch.zeros_like(t),

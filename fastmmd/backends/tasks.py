@@ -5,6 +5,7 @@ rates are float64 (P, S). A route offers some of these, with F the profile summe
 
     pair_sum(task, a, b, rates, weights)   Σ over blocks of scale · Σ_ij w_ij F(t_ij), and its gradients
     matrix(task, a, b, rates)              F(t_ij)
+    margins(task, a, b, rates)             the float64 sums of its rows and of its columns
     product(task, a, b, rates, vectors, factors, mask)   Σ_j F(t_ij) (left_i · right_j) mask_ij vectors_j
     solve(task, gram, rhs)                 A rhs for A = (gram + ridge·I)⁻¹, or A gram A without `rhs`
 """

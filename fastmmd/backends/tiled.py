@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._progress import tracked
 from . import tolerances
 from .anchors import Anchors, Panel, take_rows
 from .repeats import rounds_alike
-from .steps import Steps, Tile, TileSums
+from .steps import Steps, Tile, TileSums, wide_sum
 from .tasks import AB, BLOCK_SIDES, BlockWeights, PairWeights, Sums, Task, spans, tile_pairs
 
 KEPT_ELEMENTS = 1 << 22  # On a card, the panels of larger sets are made anew, to bound the workspace.
@@ -65,9 +66,7 @@ class Tiled:
             dtype, own_mask = sweep.sets[0].dtype, BlockWeights(*(w if w is None else w[span] for w in mask))
             totals = result[span].to(dtype)
             for rows, columns, tile in sweep.tiles(0, 0 if task.blocks == "own" else 1, half=False):
-                values = tile.products
-                if values is None or task.per_width:
-                    values = totals.new_empty(*tile.left.rows.shape[:2], tile.right.rows.shape[1])
+                values = _room_for(tile, None if task.per_width else tile.products)
                 for index, one in enumerate(_each_output(task, tile)):
                     self.steps.values(one, values)
                     if tile.diagonal and not task.self_pairs:
@@ -83,6 +82,19 @@ class Tiled:
                 result[span] = totals
         return result
 
+    def margins(self, task: Task, a: Tensor, b: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
+        same, rows = task.blocks == "own", rates.new_zeros(a.shape[:2])
+        columns = rows if same else rates.new_zeros(b.shape[:2])
+        for span, sweep in self._sweeps(task, a, b, rates):
+            for down, across, tile in sweep.tiles(0, 0 if same else 1, half=same):
+                self.steps.values(tile, values := _room_for(tile, tile.products))
+                if tile.diagonal and not task.self_pairs:
+                    values.diagonal(dim1=1, dim2=2).mul_(0)
+                rows[span, down] += wide_sum(values, 2)
+                if not tile.diagonal:
+                    columns[span, across] += wide_sum(values, 1)
+        return rows, columns
+
     def _problems(self, a: Tensor, b: Tensor) -> list[slice]:
         """Runs of problems whose tiles and panels together are about the size of one problem's."""
         side, features = self.steps.panel_rows(a.shape[2]), a.shape[2]
@@ -96,7 +108,7 @@ class Tiled:
         return _Sweep(self.steps, task, a.double(), b.double(), rates)
 
     def _sweeps(self, task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Iterator[tuple[slice, "_Sweep"]]:
-        for span in self._problems(a, b):
+        for span in tracked(self._problems(a, b)):
             yield span, self._sweep(task, a[span], b[span], rates[span])
 
     def _pair_sum(self, task: Task, a: Tensor, b: Tensor, rates: Tensor, weights: PairWeights) -> Sums:
@@ -119,6 +131,11 @@ def _suits_float32(steps: Steps, task: Task, a: Tensor, b: Tensor) -> bool:
         return True
     unrounded = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     return unrounded and tolerances.averages_out(a.shape[1], b.shape[1], a.shape[2])
+
+
+def _room_for(tile: Tile, spare: Tensor | None) -> Tensor:
+    rows = tile.left.rows
+    return rows.new_empty(*rows.shape[:2], tile.right.rows.shape[1]) if spare is None else spare
 
 
 def _each_output(task: Task, tile: Tile) -> list[Tile]:
@@ -168,7 +185,7 @@ class _Sweep:
     def tiles(self, left: int, right: int, half: bool) -> Iterator[tuple[slice, slice, Tile]]:
         """With `half`, only those on and above the diagonal."""
         task, current = self.task, None
-        for rows, columns in tile_pairs(self.spans[left], self.spans[right], half):
+        for rows, columns in tracked(list(tile_pairs(self.spans[left], self.spans[right], half))):
             if rows != current:
                 current, first = rows, self.panel(left, rows)
             diagonal = left == right and rows == columns

@@ -1,16 +1,17 @@
 """The benchmark's logic, on inputs too small to time."""
 
 import json
-import os
 import sys
 
 import pytest
 import torch
-from fastmmd.backends.torch import native
 
 from bench import __main__ as command
 from bench import gpu_check, iteration, ops, report
-from bench.cases import Case, Catalogue
+from bench.case import Case
+from bench.cases import Catalogue
+from fastmmd.backends import dispatch
+from fastmmd.backends.cpu import library
 
 CPU = torch.device("cpu")
 CEILINGS = {"gflops": 100.0, "gigabytes_per_second": 10.0}
@@ -34,6 +35,9 @@ def small_cases(catalogue):
         catalogue.gram(20, 9, True),
         catalogue.rke(50),
         catalogue.test(20, target=5),
+        catalogue.cmmd("diagonal", True, "clusters", shape=(16, 20)),
+        *(catalogue.mmd2(40, 12, kernel=kernel) for kernel in ("laplace", "polynomial", "energy")),
+        *catalogue.statistics(20),
     ]
 
 
@@ -44,18 +48,18 @@ def test_every_contender_computes_the_same_thing():
         assert all(error < 1e-3 for result in record["results"].values() for error in result["errors"])
 
 
-@pytest.mark.skipif(native.library is None, reason="the C++ loops were not built")
+@pytest.mark.skipif(library.loops is None, reason="the C++ loops were not built")
 def test_the_run_without_loops_uses_none_and_is_no_rival(monkeypatch):
     seen = set()
 
     def ours(a, **how):
-        seen.add(native.library)
+        seen.add(dispatch.describe(CPU).loops)
         return a
 
     case = Case("op", 1, 1, "random", lambda seed: (torch.ones(1),), ours, None, 0)
     record = ops.run_case(case, CPU, CEILINGS, 0.01)
     assert set(record["results"]) == {"fastmmd", ops.OPS_ONLY} and record["rival"] is None
-    assert len(seen) == 2 and native.library is not None
+    assert seen == {True, False} and dispatch.describe(CPU).loops
 
 
 def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
@@ -69,7 +73,7 @@ def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
 def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
     def cases(catalogue):
         broken = Case("broken", 1, 1, "random", lambda seed: 1 / 0, None, None, 0)
-        return [broken, *small_cases(catalogue)[::7]]
+        return [broken, *small_cases(catalogue)[:8:7]]
 
     compare, scaling, curves = iteration.compare_loops, ops.scaling, iteration.loss_curves
     monkeypatch.setattr(command, "ceilings", lambda device: CEILINGS)
@@ -119,26 +123,21 @@ def test_the_plan_for_a_card_builds_and_its_graphed_case_runs(monkeypatch):
 
 def test_gpu_check_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
     programs = {"fails": "1 / 0", "hangs": "import time; time.sleep(99)", "works": "print('measured')"}
+    programs["skips"] = "print('a PASSED [ 50%]'); print('b SKIPPED [100%]')"
+    programs["hangs"] = "import time\ntry: time.sleep(99)\nexcept KeyboardInterrupt: print('saved')"
     stages = [
-        gpu_check.Stage(name, 0.5 if name == "hangs" else 60, [sys.executable, "-c", code])
+        gpu_check.Stage(name, 2 if name == "hangs" else 60, [sys.executable, "-c", code])
         for name, code in programs.items()
     ]
-    monkeypatch.setattr(gpu_check, "stages", lambda folder, cuda: stages)
+    monkeypatch.setattr(gpu_check, "stages", lambda *given: stages)
     with pytest.raises(SystemExit) as stop:
         gpu_check.main(["--out", str(tmp_path)])
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert stop.value.code and [summary[name] for name in programs] == ["failed", "ran out of time", "passed"]
+    assert stop.value.code and [summary[name] for name in programs] == [
+        "failed",
+        "ran out of time",
+        "passed",
+        "incomplete (1 passed, 1 skipped)",
+    ]
+    assert (tmp_path / "hangs.log").read_text() == "saved\n"
     assert (tmp_path / "works.log").read_text() == "measured\n"
-
-
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="`make gpu-check` runs it on a card")
-def test_the_sweep_tries_each_entry_on_its_own_kernel(launches, tmp_path, capsys):
-    from bench import sweep
-
-    sweep.main(["--out", str(tmp_path / "sweep.json")])
-    trials = json.loads((tmp_path / "sweep.json").read_text())["trials"]
-    assert [trial for trial in trials if "error" in trial] == []
-    assert {(*trial["entry"], tuple(trial["tiles"])) for trial in trials} <= {
-        call.config for call in launches
-    }
-    assert capsys.readouterr().out.count("rehearsal, not a measurement") == len(sweep.CANDIDATES)

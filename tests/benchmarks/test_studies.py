@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from bench.studies import paper, poster, power
+from bench.studies import conditional, coverage, drift, paper, poster, power
 
 
 @pytest.fixture
@@ -32,6 +32,19 @@ def test_poster(study):
 def test_power(study):
     rows = study(power, "--rows", 30, "--trials", 2)
     assert len(rows) == 10 and rows[2][1] == "0"
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "rows"),
+    [
+        (conditional, "--steps 2 --seeds 1", 2),
+        (coverage, "--rows 40 --trials 2", 3),
+        (drift, "--trials 1", 12),
+    ],
+)
+def test_studies_without_data(module, arguments, rows, tmp_path):
+    module.main([*arguments.split(), "--out", str(tmp_path)])
+    assert (tmp_path / "report.md").read_text(encoding="utf-8").count("\n| ") == rows + 2
 
 
 def test_paper(study, tiny_resnet, monkeypatch):

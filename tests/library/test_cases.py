@@ -4,6 +4,7 @@ import math
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -117,3 +118,47 @@ def test_spread_modes(on, device):
     assert on.mode_count(rows.to(device)).item() == pytest.approx(
         1 / (1 / n + (1 - 1 / n) * overlap / modes), rel=0.02
     )
+
+
+def test_python_floats_keep_their_digits():
+    a, b = ([1.7e9 + step for step in steps] for steps in ((0, 10, 20), (30, 40, 50)))
+    assert fastmmd.mmd2(a, b, sigmas=10).item() == close(1.063465)
+
+
+def test_masked_entries_are_refused():
+    with pytest.raises(ValueError, match="masked"):
+        fastmmd.mmd2(np.ma.masked_array([0.0, 1.0, 9.0], [0, 0, 1]), B)
+
+
+@pytest.mark.parametrize("scale", [1e20, 1e-25])
+@pytest.mark.parametrize("copies", [1, 200])
+def test_extreme_scales(on, scale, copies):
+    a, b = (on.tensor(rows * copies) * scale for rows in (A, B))
+    assert on.median_sigma(a[:2], b[:2]).item() == pytest.approx(2 * scale, rel=1e-6, abs=0)
+    assert on.mmd2(a, b, sigmas=scale).item() == close(0.994278)
+
+
+def test_numpy_scalars_are_numbers():
+    assert fastmmd.mmd_test(A, B, seed=np.int64(3)) == fastmmd.mmd_test(A, B, seed=3)
+    assert fastmmd.rrke(A, B, sigma=np.float32(1), subsample=np.int8(1), seed=np.int64(3)).isfinite()
+    assert fastmmd.kernels.Gaussian(np.array([1, 2])) == fastmmd.kernels.Gaussian((1.0, 2.0))
+
+
+@pytest.mark.parametrize("rows", [2, 500])
+def test_another_default_device_changes_nothing(rows):
+    a, b = torch.randn(2, rows, 9)
+    calls = [
+        *(lambda: fastmmd.mmd2(a, b, sigmas="median"), lambda: fastmmd.cmmd(a, b, b)),
+        *(
+            lambda: fastmmd.mmd_test(a, b, seed=0, permutations=9).pvalue,
+            lambda: fastmmd.mmd_estimate(a, b).value,
+        ),
+        *(
+            lambda: fastmmd.hsic_test(a, b, seed=0, permutations=9).pvalue,
+            lambda: fastmmd.cmmd_test(a, b, b, seed=0).pvalue,
+        ),
+        lambda: fastmmd.rrke(a, b, sigma=3, subsample=9),
+    ]
+    expected = [call() for call in calls]
+    with torch.device("meta"):
+        assert [call() for call in calls] == expected

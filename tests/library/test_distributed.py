@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fastmmd
+from fastmmd.kernels import Energy, Polynomial
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -47,6 +48,10 @@ def check_on_this_rank():
         lambda on, part, out: on.cmmd(part(real), part(y), out),
         lambda on, part, out: on.cmmd(part(real), part(y), out, out[:, :2]),
         lambda on, part, out: on.cmmd(part(real), part(labels), out),
+        lambda on, part, out: on.cmmd(
+            part(real), part(y), torch.cat([out, out.sin()]), draws=2, kernel=Energy()
+        ),
+        lambda on, part, out: on.mmd2(part(real), out, kernel=Polynomial(), unbiased=True),
         lambda on, part, out: on.rke(out, sigma=[0.5, 1])[0],
     ]
     for cuts, loss in itertools.product(([5, 21], [0, 9]), losses):
@@ -75,6 +80,13 @@ def check_on_this_rank():
     fastmmd.distributed.rke(lone, sigma=1).backward()
     with pytest.raises(ValueError, match="may differ only in their rows"):
         fastmmd.distributed.rke(torch.zeros(2, 1 + rank), sigma=1)
+    if ranks == 2:
+        from fastmmd.metrics import MMD
+
+        metric = MMD(sigmas=1)
+        if rank == 0:
+            metric.update(torch.tensor([0.0, 1.0]).double(), torch.tensor([2.0, 4.0]))
+        assert metric.compute().item() == pytest.approx(0.994278, abs=2e-6)
     print("agreed", flush=True)
 
 

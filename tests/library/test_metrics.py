@@ -8,7 +8,7 @@ import fastmmd
 pytest.importorskip("torchmetrics")
 
 from fastmmd import metrics
-from fastmmd.metrics import MMD, ModeCount
+from fastmmd.metrics import KID, MMD, ModeCount
 
 
 def test_batches_are_not_averaged():
@@ -48,3 +48,36 @@ def test_the_references_own_term_is_computed_once():
 def test_compute_needs_rows():
     with pytest.raises(ValueError, match="call update"):
         MMD().compute()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rows_are_not_rounded_with_the_model(dtype):
+    rows = torch.tensor([1000.1, 1000.2, 1001.3, 1001.9])
+    model = torch.nn.ModuleList([MMD(reference=rows, sigmas=1)])
+    model[0].update(rows[:2])
+    model.to(dtype)[0].update(rows[2:])
+    assert model[0].set_dtype(dtype).compute().item() == pytest.approx(0, abs=3e-7)
+
+
+def test_a_short_or_bad_batch_loses_nothing():
+    a, b = torch.randn(7, 2), torch.randn(9, 2)
+    for metric, expected in (
+        (MMD(b, unbiased=True), fastmmd.mmd2(a, b, unbiased=True)),
+        (KID(b), fastmmd.kid(a, b).value),
+    ):
+        each = [torch.as_tensor(metric(batch)).flatten()[0] for batch in a.split([4, 1, 2])]
+        assert [value.isnan().item() for value in each] == [False, True, False]
+        with pytest.raises(ValueError, match="3 features"):
+            metric(torch.randn(4, 3))
+        assert torch.as_tensor(metric.compute()).flatten()[0].item() == pytest.approx(
+            float(expected), rel=1e-5
+        )
+
+
+def test_rows_kept_on_the_cpu_meet_a_reference_elsewhere(device):
+    a, b = torch.randn(2, 9, 2, device=device)
+    metric = MMD(b, kernel=fastmmd.kernels.Energy(), compute_on_cpu=True).to(device)
+    metric.update(a)
+    assert metric.compute().item() == pytest.approx(
+        fastmmd.mmd2(a, b, kernel=fastmmd.kernels.Energy()).item()
+    )

@@ -23,9 +23,21 @@ def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
         assert (
             set(row["pixels"])
             == set(row["dinov2"])
-            == {"mode_count", "rrke", "mmd2", "frechet", "precision", "recall", "coverage"}
+            == {
+                "mode_count",
+                "rrke",
+                "mmd2",
+                "frechet",
+                "precision",
+                "recall",
+                "coverage",
+                "kid",
+                "kid_stderr",
+            }
         )
     assert report["rows"][-1]["pixels"]["frechet"] < report["rows"][0]["pixels"]["frechet"] / 5
+    text = (run / "evaluation.md").read_text(encoding="utf-8")
+    assert text.index("## dinov2") < text.index("## pixels") and text.count("| grey blur |") == 2
     assert all((run / name).exists() for name in ("evaluation.md", "neighbours.png", "bandwidths.png"))
 
 
@@ -65,7 +77,7 @@ def test_missing_weights_are_said_plainly(quick, monkeypatch):
 
     monkeypatch.setattr(pytest.importorskip("torch_fidelity.utils"), "create_feature_extractor", offline)
     run = quick()
-    report = fastmmd_train.evaluate(run, count=10, features=["inception"])
+    report = fastmmd_train.evaluate(run, count=10, features="inception")
     assert "inception" not in report["rows"][0]
     assert "Inception Score and FID were skipped" in (run / "evaluation.md").read_text(encoding="utf-8")
 

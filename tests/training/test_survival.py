@@ -14,14 +14,14 @@ import pytest
 import torch
 
 import fastmmd_train
-from fastmmd_train import _objective
+from fastmmd_train._recipes.paper import PaperLoss
 from fastmmd_train._run_folder import load_checkpoint, read_metrics
 
 FORMAT_1 = processes.ROOT / "tests" / "fixtures" / "format-1"
 
 
 def assert_same_run(first, second):
-    states = [load_checkpoint(run) for run in (first, second)]
+    states = [load_checkpoint(run).flat() for run in (first, second)]
     for key in ("generator", "optimizer", "codes", "step"):
         torch.testing.assert_close(states[0][key], states[1][key], rtol=0, atol=0)
     assert [(r["step"], r["loss"]) for r in read_metrics(first)] == [
@@ -60,10 +60,12 @@ def test_resume_is_bit_identical_after(number, quick, archive, tmp_path):
     deadline = time.monotonic() + 120
     while len(read_metrics(run)) < 10 and process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
+    with pytest.raises(OSError, match="in use by another run"):
+        quick("stopped", resume=True)
     process.send_signal(number)
     errors = processes.finish(process, -9 if killed else 130)[1]
     assert "Traceback" not in errors and (killed or "--resume" in errors)
-    reached = load_checkpoint(run)["step"]
+    reached = load_checkpoint(run).step
     assert reached >= 7
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "lo')
@@ -85,16 +87,16 @@ def test_a_full_disk_leaves_the_last_checkpoint(quick, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"checkpoint\.pt: No space left"):
         patch.setattr(torch, "save", full)
         quick(resume=True, steps=9)
-    assert load_checkpoint(run)["step"] == 6 and not list(run.glob(".*"))
+    assert load_checkpoint(run).step == 6 and not list(run.glob(".*"))
     assert_same_run(quick(resume=True, steps=9), quick("whole", steps=9))
 
 
 def test_a_non_finite_loss_leaves_the_last_checkpoint(quick, monkeypatch, tmp_path):
-    factors, loss = iter([1] * 5 + [torch.nan] * 9), _objective.Objective.__call__
-    monkeypatch.setattr(_objective.Objective, "__call__", lambda *args: loss(*args) * next(factors))
+    factors, loss = iter([1] * 5 + [torch.nan] * 9), PaperLoss.__call__
+    monkeypatch.setattr(PaperLoss, "__call__", lambda *args: loss(*args) * next(factors))
     with pytest.raises(FloatingPointError, match=r"non-finite.* at step 6.*at step 4"):
         quick(steps=12, checkpoint_every=4)
-    assert load_checkpoint(tmp_path / "run")["step"] == 4
+    assert load_checkpoint(tmp_path / "run").step == 4
 
 
 def test_changes_are_refused_by_name_but_data_may_move(quick, archive, tmp_path):
@@ -105,7 +107,7 @@ def test_changes_are_refused_by_name_but_data_may_move(quick, archive, tmp_path)
         quick(resume=True, steps=3)
     images = np.load(archive)["images"]
     np.save(tmp_path / "moved.npy", images)
-    assert load_checkpoint(quick(resume=True, steps=7, data=tmp_path / "moved.npy"))["step"] == 7
+    assert load_checkpoint(quick(resume=True, steps=7, data=tmp_path / "moved.npy")).step == 7
     images[50, 0, 0, 0] ^= 1
     np.save(tmp_path / "other.npy", images)
     with pytest.raises(ValueError, match=r"data set in .*other\.npy"):
@@ -120,6 +122,40 @@ def test_a_format_1_run_samples_and_resumes(tmp_path):
     assert [record["step"] for record in read_metrics(run)] == list(range(1, 53))
 
 
+def test_a_flipped_byte_is_found(tmp_path):
+    content = bytearray((FORMAT_1 / "checkpoint.pt").read_bytes())
+    weights = load_checkpoint(FORMAT_1).learned.generator["project.weight"].numpy().tobytes()
+    content[content.index(weights) + 9] ^= 1
+    (tmp_path / "checkpoint.pt").write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        fastmmd_train.sample(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"recipe": "features", "encoder": "nowhere"}, {"learning_rate": 1e30}, {"widths": (10**5, 10**5)}],
+    ids=str,
+)
+def test_an_overwrite_that_fails_leaves_the_old_run_whole(settings, quick):
+    def contents():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    run = quick()
+    before = contents()
+    with pytest.raises((OSError, FloatingPointError, MemoryError)):
+        quick(overwrite=True, **settings)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("name", ["config.json", "checkpoint.pt", "samples.png"])
+def test_other_peoples_files_are_never_replaced(name, quick, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text('{"mine": 1}')
+    with pytest.raises(FileExistsError, match="not from a fastmmd run"):
+        quick(overwrite=True)
+    assert [path.read_text() for path in (tmp_path / "run").iterdir()] == ['{"mine": 1}']
+
+
 def test_newer_and_damaged_checkpoints_are_named(tmp_path):
     torch.save({"format_version": 99}, tmp_path / "checkpoint.pt")
     with pytest.raises(ValueError, match="format version 99"):
@@ -127,6 +163,12 @@ def test_newer_and_damaged_checkpoints_are_named(tmp_path):
     (tmp_path / "checkpoint.pt").write_bytes((FORMAT_1 / "checkpoint.pt").read_bytes()[:5000])
     with pytest.raises(ValueError, match="damaged"):
         fastmmd_train.sample(tmp_path)
+
+
+def test_two_processes_share_the_sharp_recipe_and_its_clock(archive, tiny_resnet, tmp_path):
+    options = ("--recipe", "sharp", "--encoder", tiny_resnet, "--minutes", 5, "--steps", 3)
+    processes.on_ranks(2, *flags(archive, tmp_path / "run"), *options)
+    assert load_checkpoint(tmp_path / "run").step == 3
 
 
 def test_two_processes_train_and_resume(quick, archive, tmp_path):

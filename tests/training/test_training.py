@@ -1,15 +1,21 @@
+import itertools
 import json
 import re
 import shutil
+import signal
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from processes import ROOT
 
 import fastmmd_train
 from fastmmd_train import Config
+from fastmmd_train import _run_folder as files
 from fastmmd_train.__main__ import main
 from fastmmd_train._config import resolve
 from fastmmd_train._datasets import load_dataset
@@ -35,6 +41,7 @@ def test_digits_from_the_command_line(tmp_path, capsys):
         "samples.png",
         "loss.png",
         "checkpoint.pt",
+        "previews",
     }
     records = read_metrics(run)
     assert [record["step"] for record in records] == list(range(1, 151))
@@ -81,7 +88,7 @@ def test_the_features_recipe_resumes_exactly_and_samples_without_its_encoder(qui
     parts = quick("parts", resume=True, steps=4)
     shutil.rmtree(tiny_resnet)
     assert torch.equal(fastmmd_train.sample(whole), fastmmd_train.sample(parts))
-    assert load_checkpoint(whole)["average"] is not None
+    assert load_checkpoint(whole).learned.average is not None
     assert read_metrics(whole)[0]["loss"] > read_metrics(quick("pixels"))[0]["loss"]
 
 
@@ -114,7 +121,7 @@ def test_a_messy_folder_smaller_than_a_batch(quick, tmp_path):
         Image.new("RGB", size, "red").convert(mode).save(path)
     (tmp_path / "photos" / "._a.jpg").write_text("clutter")
     run = quick(data=tmp_path / "photos", size=12, partition="labels")
-    assert load_checkpoint(run)["data"]["classes"] == ("cats", "dogs")
+    assert load_checkpoint(run).data["classes"] == ("cats", "dogs")
     assert fastmmd_train.sample(run, 2, label="dogs").shape == (2, 12, 12, 3)
     assert fastmmd_train.sample(quick("one", data=tmp_path / "photos" / "dogs"), 1).shape == (1, 16, 16, 3)
 
@@ -180,6 +187,8 @@ def test_a_failed_download_says_how_to_supply_the_files(dataset, name, monkeypat
         ("digits --device cuda:99", "not available"),
         ("digits --resume", "no run to resume"),
         ("sample .", "not a run folder"),
+        ("sample . --count 10000000", "a grid holds up to 10,000"),
+        ("digits --widths 100000 100000", "out of memory"),
     ],
 )
 def test_mistakes_get_one_line(arguments, message, monkeypatch, tmp_path):
@@ -204,3 +213,90 @@ def test_a_run_is_never_overwritten_unasked(quick):
     (run / "notes.txt").write_text("mine")
     quick(seed=1, overwrite=True)
     assert json.loads((run / "config.json").read_text())["seed"] == 1 and (run / "notes.txt").exists()
+
+
+@pytest.mark.parametrize("out", ["photos/runs/a", "photos"])
+def test_a_runs_pictures_never_join_its_data_and_an_icon_sets_no_size(out, quick, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for index, side in enumerate((2, 12, 12, 12)):
+        Image.new("L", (side, side), 60 * index).save(tmp_path / "photos" / f"{index}.png")
+    quick(out, data=tmp_path / "photos")
+    assert load_checkpoint(quick(out, data=tmp_path / "photos", resume=True, steps=7)).data["shape"] == (
+        4,
+        12,
+        12,
+        1,
+    )
+
+
+@pytest.mark.parametrize("names", [("images", "labels"), ("x_train", "y_train")])
+def test_archives_with_other_names_and_text_labels(names, archive, tmp_path):
+    np.savez(
+        tmp_path / "a.npz", **dict(zip(names, (np.load(archive)["images"], ["cat", "dog"] * 50), strict=True))
+    )
+    dataset = load_dataset(Config(dataset="images", data=tmp_path / "a.npz", partition="labels"))
+    assert dataset.classes == ("cat", "dog") and torch.equal(
+        dataset.labels == 1, dataset.images[:, 0, 0, 0] > 128
+    )
+
+
+def test_minutes_end_a_run_and_can_grow(quick, monkeypatch):
+    ticks = itertools.count(time.monotonic(), 0.01)  # The run's clock moves when it is read.
+    clock = SimpleNamespace(monotonic=lambda: next(ticks), perf_counter=lambda: next(ticks))
+    for module in ("fastmmd_train", "fastmmd_train._loop", "fastmmd_train._partition"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    first = load_checkpoint(quick(minutes=0.05, steps=None, vae_steps=10**9, log_every=2))
+    assert first.step > 1 and first.seconds <= 3
+    assert load_checkpoint(quick(resume=True, minutes=0.07, steps=None, vae_steps=None)).step > first.step
+
+
+def test_previews_are_bounded(quick, monkeypatch):
+    monkeypatch.setattr("fastmmd_train._loop.MOST_PREVIEWS", 3)
+    names = sorted(path.name for path in (quick(steps=100, log_every=5) / "previews").iterdir())
+    assert len(names) <= 3 and (names[0], names[-1]) == ("step-000000010.png", "step-000000100.png")
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_the_generator_is_a_plain_module(old, quick):
+    generator = fastmmd_train.load_generator(
+        ROOT / "tests/fixtures/format-1" if old else quick(seed=np.int64(1))
+    )
+    images = generator(torch.cat([generator.codes[:3], torch.rand(3, generator.noise_dim)], 1))
+    assert not generator.training and images.shape == (3, 1 if old else 3, 8, 8) and images.abs().max() <= 1
+
+
+def test_the_sharp_recipe_draws_the_class_asked_for_and_resumes_exactly(quick, tiny_resnet, monkeypatch):
+    settings = {
+        "recipe": "sharp",
+        "encoder": tiny_resnet,
+        "noise_dim": 12,
+        "steps": 4,
+        "log_every": 2,
+        "checkpoint_every": 2,
+    }
+    whole, append = quick("whole", **settings), files.append_metrics
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            files, "append_metrics", lambda *given: append(*given) or signal.raise_signal(signal.SIGINT)
+        )
+        quick("parts", **settings)
+    assert load_checkpoint(whole.with_name("parts")).step == 2
+    assert torch.equal(
+        fastmmd_train.sample(whole), fastmmd_train.sample(quick("parts", resume=True, steps=4))
+    )
+    dark, bright = (fastmmd_train.sample(whole, 16, label=label).float().mean() for label in (2, 7))
+    assert dark < 80 and bright > 170
+    (row, _) = fastmmd_train.evaluate(whole, count=10, features=[])["rows"]
+    assert row["novelty"]["own_image_share"] is None and row["novelty"]["distance_ratio"] > 0.5
+
+
+@pytest.mark.parametrize(
+    "switches", [{}, {"amp": "bfloat16", "channels_last": False, "fused_adam": False}], ids=str
+)
+def test_the_sharp_recipe_clusters_odd_images_without_labels(switches, quick, tiny_resnet, tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(256, size=(7, 13, 37), dtype=np.uint8))
+    run = quick(
+        data=tmp_path / "x.npy", recipe="sharp", encoder=tiny_resnet, steps=2, batch_size=3, **switches
+    )
+    assert fastmmd_train.sample(run, 2, label=0).shape == (2, 13, 37, 1)
+    assert fastmmd_train.interpolate(run, frames=2).shape == (8, 2, 13, 37, 1)

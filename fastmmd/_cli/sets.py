@@ -1,0 +1,210 @@
+"""The sets that a command compares, from arrays and folders of images."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import kernels
+from .._inputs import check_finite
+from .._readers import images, pixels
+from .._readers.arrays import load_array
+from ..features import Extractor
+from .failures import check_fits_memory
+
+NETWORK_SIDES = {"dinov2": 224, "inception": 299}
+KERNELS = {
+    **{"gaussian": kernels.Gaussian, "laplace": kernels.Laplace, "matern": kernels.Matern},
+    **{"rational-quadratic": kernels.RationalQuadratic, "energy": kernels.Energy},
+    **{"polynomial": kernels.Polynomial, "linear": kernels.Linear},
+}
+SET_HELP = "a .npy, .npz, .pt or .safetensors file, or a folder of images"
+AS_THEY_ARE = (
+    "give --features pixels to read both as images, or --features none to compare the numbers as they are"
+)
+
+
+class Loaded(NamedTuple):
+    rows: Tensor
+    pictures: Tensor | None = None
+    files: list[Path] | None = None  # behind each picture
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--features",
+        help="pixels, dinov2, inception or a DINOv2 folder; without it, or with none, arrays are features",
+    )
+    parser.add_argument("--model", help="the name or folder of the DINOv2 model")
+    parser.add_argument(
+        "--key", nargs="+", default=[None], help="the array to take from an archive: one name, or one each"
+    )
+    parser.add_argument("--size", type=int, help="crop and scale the images to this side")
+    parser.add_argument(
+        "--layout",
+        type=_listed(pixels.LAYOUTS),
+        help="nhwc or nchw, where a shape leaves it open; or one for each set, with commas",
+    )
+    parser.add_argument(
+        "--value-range",
+        type=_listed(pixels.RANGES),
+        help="unit (0..1), signed (-1..1), byte, or 10bit to 16bit; or one for each set, with commas",
+    )
+    parser.add_argument(
+        "--sigma", type=float, nargs="+", help="kernel widths (default: from the median distance)"
+    )
+    parser.add_argument(
+        "--kernel", help=f"{', '.join(KERNELS)}; a number after a colon is its nu, alpha, power or degree"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _listed(known: Any) -> Any:
+    def choices(text: str) -> list[str]:
+        if not set(text.split(",")) <= set(known):
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(known)}")
+        return text.split(",")
+
+    return choices
+
+
+def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
+    if (
+        not (match := re.fullmatch(r"([a-z-]+)(?::([\d.]+))?", text.lower().replace("_", "-")))
+        or match[1] not in KERNELS
+    ):
+        raise ValueError(
+            f"--kernel must be one of {', '.join(KERNELS)}, perhaps with a number as in matern:2.5; got {text!r}"
+        )
+    kind, numbers = (
+        KERNELS[match[1]],
+        [] if match[2] is None else [int(match[2]) if match[2].isdigit() else float(match[2])],
+    )
+    if numbers and match[1] in ("gaussian", "laplace", "linear"):
+        raise ValueError(f"--kernel {match[1]} takes no number; widths go in --sigma")
+    if issubclass(kind, kernels._WithWidths):
+        return kind(sigmas, *numbers)
+    return kind(*numbers)
+
+
+def _for_each(flag: str, given: list[Any] | None, count: int) -> list[Any]:
+    if given and len(given) not in (1, count) and count > 1:
+        raise ValueError(f"{flag} has {len(given)} values for {count} sets; give one, or one each")
+    return ((given or [None]) * count)[:count]
+
+
+def load_sets(paths: list[Path], args: argparse.Namespace) -> list[Loaded]:
+    keys = _for_each("--key", args.key, len(paths))
+    arrays = [None if path.is_dir() else _array(path, key) for path, key in zip(paths, keys, strict=True)]
+    as_pictures = args.features not in (None, "none") or any(array is None for array in arrays)
+    as_pictures |= args.features is None and bool(args.layout or args.value_range or args.size)
+    if as_pictures:
+        extractor = Extractor(
+            "pixels" if args.features in (None, "none") else args.features,
+            model=args.model,
+            device=args.device,
+        )
+        sets = _pictures(paths, arrays, args, NETWORK_SIDES.get(extractor.name))
+        channels = max((found.pictures.shape[3] for found in sets if found.pictures is not None), default=1)
+        sets = [
+            s if s.pictures is None else s._replace(rows=extractor(s.pictures.expand(-1, -1, -1, channels)))
+            for s in sets
+        ]
+    else:
+        sets = [Loaded(array) for array in arrays if array is not None]
+    for path, found in zip(paths, sets, strict=True):
+        if found.rows.is_floating_point():
+            check_finite(**{str(path): found.rows})
+        if (width := found.rows[0].numel()) != sets[0].rows[0].numel():
+            advice = "give --size to bring images to one size" if as_pictures else "they must match"
+            raise ValueError(
+                f"{paths[0]} has {sets[0].rows[0].numel()} features but {path} has {width}; {advice}"
+            )
+        if args.features is None and not as_pictures:
+            _check_conventions(paths[0], sets[0].rows, path, found.rows)
+    return [found._replace(rows=found.rows.to(args.device)) for found in sets]
+
+
+def _array(path: Path, key: str | None) -> Tensor:
+    rows = load_array(path, key)
+    if rows.ndim == 0 or rows.numel() == 0:
+        raise ValueError(f"{path} has shape {tuple(rows.shape)}; it needs at least one row")
+    check_fits_memory(str(path), rows.nbytes + 4 * rows.numel())
+    return rows
+
+
+def _pictures(
+    paths: list[Path], arrays: list[Tensor | None], args: argparse.Namespace, side: int | None
+) -> list[Loaded]:
+    """Files and arrays get the same treatment, so that the same pictures give the same rows."""
+    sets, shared = [], len(args.value_range or ()) == 1
+    options = (
+        _for_each("--layout", args.layout, len(paths)),
+        _for_each("--value-range", args.value_range, len(paths)),
+    )
+    floats = [array for array in arrays if array is not None and array.ndim > 2 and array.is_floating_point()]
+    if (
+        shared
+        and args.value_range == ["signed"]
+        and len({bool(a.min() < -pixels.OVERSHOOT) for a in floats if a.max() < 2}) > 1
+    ):
+        raise ValueError(
+            "only some of the sets have negative values; give one range each, as in --value-range signed,unit"
+        )
+    for path, array, layout, value_range in zip(paths, arrays, *options, strict=True):
+        if array is None:
+            files = images.image_files(path)
+            sizes = set(images.sizes(files)) if side and not args.size else set()
+            size = args.size or (None if len(sizes) == 1 and min(*sizes) <= (side or 0) else side)
+            pictures, sources = images.read_pictures(files, size, value_range)
+            sets.append(Loaded(pictures, pictures, [files[source] for source in sources]))
+        elif array.ndim <= 2:  # Flat arrays are features already.
+            sets.append(Loaded(array))
+        else:
+            # One value for several sets settles those that leave it open, and does not overrule the others.
+            if len(paths) > 1 and len(args.layout or ()) == 1 and len(pixels.fitting_layouts(array)) == 1:
+                layout = None
+            if len(paths) > 1 and shared and _plainly_other(array, value_range, str(path)):
+                value_range = None
+            pictures = pixels.as_images(array, str(path), layout=layout, value_range=value_range)
+            size = args.size or (side if side and min(pictures.shape[1:3]) > side else None)
+            sets.append(Loaded(pictures, images.fitted(pictures, size) if size else pictures))
+    return sets
+
+
+def _evident_range(array: Tensor) -> str | None:
+    try:
+        return pixels.range_of(*pixels.extremes(array, "array"), array.dtype, "array")
+    except ValueError:
+        return None
+
+
+def _plainly_other(array: Tensor, given: str, name: str) -> bool:
+    low, high = pixels.extremes(array, name)
+    too_dark = high < pixels.RANGES[given][1] / 200
+    return (too_dark or not pixels.fits(given, low, high)) and _evident_range(array) is not None
+
+
+def _check_conventions(first_path: Path, first: Tensor, path: Path, rows: Tensor) -> None:
+    shapes = [tuple(side for side in array.shape[1:] if side > 1) for array in (first, rows)]
+    if shapes[0] != shapes[1] and min(map(len, shapes)) > 1:
+        raise ValueError(
+            f"{first_path} has shape {tuple(first.shape)} but {path} has {tuple(rows.shape)}; {AS_THEY_ARE}"
+        )
+    pictures = all(array.ndim == 3 or pixels.fitting_layouts(array) for array in (first, rows))
+    if pictures or torch.uint8 in (first.dtype, rows.dtype):
+        ranges = [_evident_range(array) for array in (first, rows)]
+        if None not in ranges and ranges[0] != ranges[1]:
+            shown = ["{}..{}".format(*pixels.RANGES[name]) for name in ranges if name]
+            advice = (
+                AS_THEY_ARE
+                if pictures
+                else "rescale one, or give --features none to compare the numbers as they are"
+            )
+            raise ValueError(
+                f"{first_path} seems to hold pixels in {shown[0]} but {path} in {shown[1]}; {advice}"
+            )

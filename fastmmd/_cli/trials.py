@@ -1,0 +1,153 @@
+"""Small pieces of work that each take one route, with what they should give."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import PAPER_SIGMAS, cmmd, cmmd_weights, mmd2, reference
+from ..kernels import Energy, Gaussian, Kernel
+
+Results = tuple[Tensor, ...]
+DATA = ("plain", "clusters", "close")  # The last two need the anchors, the repair and the float64 redo.
+
+
+class Trial(NamedTuple):
+    label: str
+    ours: Callable[[], Results]
+    eager: Callable[[], Results]
+    exact: Callable[[], Results]
+    gradient_bound: float = 1e-4
+    pair_weight: float = 1.0
+
+    def error(self) -> float:
+        """The worst error, as a share of its bound."""
+        (value, *gradients), (truth, *true_gradients) = (
+            [t.double().cpu() for t in f()] for f in (self.ours, self.exact)
+        )
+        bound = 1e-5 * truth.norm() if truth.ndim else 3e-5 * truth.abs() + 3e-7 * self.pair_weight
+        shares = [
+            (g - t).norm() / t.norm() / self.gradient_bound
+            for g, t in zip(gradients, true_gradients, strict=True)
+        ]
+        return torch.stack([(value - truth).norm() / bound, *shares]).nan_to_num(torch.inf).max().item()
+
+
+def _differentiated(function: Callable[[Tensor], Tensor], rows: Tensor) -> Callable[[], Results]:
+    def work() -> Results:
+        value = function(leaf := rows.detach().requires_grad_())
+        return value.detach(), *torch.autograd.grad(value, leaf)
+
+    return work
+
+
+def _textbook(a: Tensor, b: Tensor, sigmas: tuple[float, ...] = PAPER_SIGMAS) -> Tensor:
+    distances = (a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2) - 2 * a @ b.mT).clamp(
+        min=0
+    )
+    return sum((distances * (-0.5 / sigma**2)).clamp(min=-50).exp() for sigma in sigmas)  # type: ignore[return-value]
+
+
+def _discrepancies(a: Tensor, b: Tensor) -> Tensor:
+    return _textbook(a, a) + _textbook(b, b) - 2 * _textbook(a, b)
+
+
+def _sets(rows: int, features: int, data: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    a, b = torch.randn(2, rows, features, generator=torch.Generator().manual_seed(rows), device="cpu")
+    if data == "clusters":
+        a[::3], b[::4] = a[::3] + 1e3, b[::4] + 1e3
+        b[1] = a[1] + 1e-2
+    return a.to(device), (a + 1e-4 * b if data == "close" else b + 0.1).to(device)
+
+
+def loss(
+    rows: int,
+    features: int,
+    device: torch.device,
+    backend: str,
+    data: str = "plain",
+    kernel: Kernel | None = None,
+) -> Trial:
+    a, b = _sets(rows, features, data, device)
+    chosen, large = kernel or Gaussian(PAPER_SIGMAS), rows * rows * features > 1 << 25
+    # On plain data, the textbook formula is good enough in float64, and far quicker than direct differences.
+    exact = (
+        (lambda z: _discrepancies(a.double(), z).mean())
+        if large
+        else partial(reference.mmd2, a, kernel=chosen)
+    )
+    return Trial(
+        f"mmd2, {rows} × {features}",
+        _differentiated(partial(mmd2, a, kernel=chosen, backend=backend), b),
+        _differentiated(lambda z: _discrepancies(a, z).mean(), b),
+        _differentiated(exact, b.double()),
+        1e-3 if data == "close" else 1e-4,
+        torch.cdist(a, b).mean().item() if isinstance(chosen, Energy) else 1.0,
+    )
+
+
+def diagonal(rows: int, features: int, device: torch.device, backend: str) -> Trial:
+    (a, b), weights = _sets(rows, features, "plain", device), torch.eye(rows, device=device)
+    return Trial(
+        f"cmmd, diagonal W, {rows} × {features}",
+        _differentiated(lambda z: cmmd(a, None, z, weights=weights, backend=backend), b),
+        _differentiated(lambda z: (weights * _discrepancies(a, z)).sum(), b),
+        _differentiated(lambda z: _discrepancies(a.double(), z).trace(), b.double()),
+        pair_weight=rows,
+    )
+
+
+def solve(systems: int, device: torch.device, backend: str) -> Trial:
+    y = _sets(systems * 64, 3, "plain", device)[0].view(systems, 64, 3)
+
+    def eager() -> Results:
+        gram = _textbook(y.double(), y.double(), (1.0,))
+        factor = torch.linalg.cholesky_ex(gram + 0.01 * torch.eye(64, dtype=gram.dtype, device=device))[0]
+        return (torch.cholesky_solve(torch.cholesky_solve(gram, factor).mT, factor),)
+
+    return Trial(
+        f"cmmd_weights, {systems} × 64",
+        lambda: (cmmd_weights(y, batch_dims=1, backend=backend),),
+        eager,
+        eager,
+    )
+
+
+def for_route(name: str, device: torch.device, large: bool) -> list[Trial]:
+    """Trials of accuracy. The last is the one to time."""
+    family, _, kind = name.partition("-")
+    how: dict[str, Any] = {"device": device, "backend": "triton" if family == "triton" else "torch"}
+    if kind in ("solve", "paired"):
+        return (
+            [solve(1, **how), solve(100 if large else 2, **how)]
+            if kind == "solve"
+            else [diagonal(64, 3072, **how)]
+        )
+    features = {"few-rows": 300, "direct": 3, "halves": 260}.get(kind, 20)
+    rows, many = (
+        45 if kind == "few-rows" else 150,
+        8192 if device.type == "cuda" and family == "triton" else 1024,
+    )
+    timed = (64, 3072) if kind == "few-rows" else (many, 3 if kind == "direct" else 768)
+    hard = [loss(rows, features, **how, data=data) for data in DATA] + [
+        loss(rows, features, **how, data="clusters", kernel=Energy())
+    ]
+    return hard + [loss(*timed, **how)] * large
+
+
+def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float = 0.3) -> float:
+    def timed(calls: int) -> float:
+        torch.get_device_module(device).synchronize()
+        began = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - began) / calls
+
+    work()
+    calls = max(1, int(seconds / 5 / timed(1)))
+    return 1e3 * statistics.median(timed(calls) for _ in range(5 if calls > 1 else 3))

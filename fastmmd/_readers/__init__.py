@@ -1,0 +1,1 @@
+"""Files as people save them: arrays, images and tables."""

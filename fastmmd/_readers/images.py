@@ -1,0 +1,181 @@
+"""Folders of image files, through Pillow."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .pixels import range_of, to_bytes
+
+# Those that Pillow cannot read are here too, so that they stop a command and are not passed over.
+IMAGE_SUFFIXES = {
+    *(
+        ".apng",
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".jfif",
+        ".jp2",
+        ".j2k",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pbm",
+        ".pcx",
+        ".pfm",
+    ),
+    *(".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
+    *(".dcm", ".exr", ".heic", ".heif", ".jxl"),
+}
+SUBFILE_TYPE = 254  # The lowest bit of this TIFF tag marks a thumbnail.
+
+
+def image_files(folder: str | Path) -> list[Path]:
+    """Every image below `folder`, sorted. Hidden files and folders are passed over."""
+    folder, found, seen = Path(folder), [], set()
+    pending = [folder]
+    while pending:
+        directory = pending.pop()
+        if directory.resolve() in seen:  # links may form a loop
+            continue
+        seen.add(directory.resolve())
+        for path in sorted(directory.iterdir()):
+            if path.name.startswith(".") or path.name == "__MACOSX":
+                continue
+            if path.is_dir():
+                pending.append(path)
+            elif path.suffix.lower() in IMAGE_SUFFIXES:
+                found.append(path)
+    if not found:
+        raise ValueError(f"{folder} holds no images, such as PNG, JPEG, TIFF or WebP files")
+    return sorted(found)
+
+
+def load_images(
+    files: Sequence[str | Path] | str | Path, size: int | None = None, *, value_range: str | None = None
+) -> Tensor:
+    """Image files, or one file or folder, as uint8 N×H×W×C: upright, on white, with one channel if all are grey.
+
+    Every page of a file counts. `size` crops each to its central square and scales it; without it, all must
+    have one size. `value_range` is as in `as_images`, for files with more than 8 bits.
+    """
+    if isinstance(files, str | Path):
+        files = image_files(files) if Path(files).is_dir() else [files]
+    return read_pictures([Path(file) for file in files], size, value_range)[0]
+
+
+def read_pictures(files: list[Path], size: int | None, value_range: str | None) -> tuple[Tensor, list[int]]:
+    """The images, and for each the number of its file."""
+    from PIL import Image, ImageOps
+
+    images, coloured, sources = np.empty(0, np.uint8), False, []
+    deep_ranges: dict[str, str] = {}
+    for index, path in enumerate(tqdm(files, desc="reading images", leave=False, delay=1)):
+        for image, depth in _pages(path):
+            if depth and depth not in deep_ranges:
+                deep_ranges[depth] = _deep_range(files[index:], depth, value_range)
+            if depth in ("I", "F"):  # `convert` would clip these
+                values = torch.from_numpy(np.array(image, np.float32)[..., None])
+                image = Image.fromarray(to_bytes(values, deep_ranges[depth], str(path))[..., 0].numpy())
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            pixels = np.asarray(
+                image.convert("RGB") if size is None else ImageOps.fit(image.convert("RGB"), (size, size))
+            )
+            if not sources:
+                images = np.empty((len(files), *pixels.shape), np.uint8)
+            if pixels.shape != images.shape[1:]:
+                height, width, _ = images[0].shape
+                raise ValueError(
+                    f"{path} is {image.width}×{image.height} but {files[0].name} is {width}×{height}; "
+                    "give --size to bring them to one size"
+                )
+            if len(sources) == len(images):
+                images = np.concatenate([images, np.empty_like(images[: 1 + len(images) // 2])])
+            images[len(sources)] = pixels
+            sources.append(index)
+            coloured = coloured or bool((pixels != pixels[..., :1]).any())
+    found = torch.from_numpy(images[: len(sources)] if coloured else images[: len(sources), ..., :1].copy())
+    if found.max() == 1:
+        found = to_bytes(
+            found, value_range or range_of(0, 1, torch.uint8, f"the set with {files[0]}"), "images"
+        )
+    return found, sources
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    try:
+        with Image.open(path) as opened:
+            yield opened
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {error}") from error
+
+
+def _pages(path: Path) -> list[tuple[Any, str]]:
+    """Each upright picture in a file, with its depth: "" for 8 bits, "I", "F", or "colour" for 16-bit colour."""
+    from PIL import ImageOps, ImageSequence
+
+    pages = []
+    with _opened(path) as opened:
+        # A camera's JPEG may carry previews as further frames.
+        for page in [opened] if opened.format == "MPO" else ImageSequence.Iterator(opened):
+            if not (pages and getattr(page, "tag_v2", {}).get(SUBFILE_TYPE, 0) & 1):
+                depth = (
+                    page.mode[0]
+                    if page.mode[0] in "IF"
+                    else "colour" * (";16" in str(page.tile[:1]) and page.format != "BMP")
+                )
+                pages.append((ImageOps.exif_transpose(page), depth))
+    return pages
+
+
+def _deep_range(files: list[Path], depth: str, given: str | None) -> str:
+    """One range for all the files of a depth, as one dark picture says nothing about it."""
+    if given and (depth != "colour" or given == "16bit"):
+        return given
+    ends = []
+    for path in files:
+        for values in (np.asarray(page) for page, found in _pages(path) if found == depth):
+            values = values[..., :3] if depth == "colour" else values
+            ends += [float(values.min()), float(values.max())]
+    name = f"the set with {files[0]}"
+    if depth != "colour":
+        return range_of(np.min(ends), np.max(ends), torch.float32 if depth == "F" else torch.uint16, name)
+    if max(ends) < 64:
+        raise ValueError(
+            f"{name} has 16-bit colour files that use only their low bits, which Pillow drops; "
+            "save them with 8 bits, or give --value-range 16bit if they are truly this dark"
+        )
+    return "16bit"
+
+
+def sizes(files: list[Path]) -> Iterator[tuple[int, int]]:
+    for path in files:
+        with _opened(path) as opened:
+            yield opened.size
+
+
+def typical_side(files: list[Path]) -> int:
+    """The median of the shorter sides, over an even sample."""
+    return statistics.median_high(map(min, sizes(files[:: 1 + len(files) // 256])))
+
+
+def fitted(images: Tensor, size: int) -> Tensor:
+    """An array of images, cropped and scaled exactly as files are."""
+    from PIL import Image, ImageOps
+
+    if images.shape[1:3] == (size, size):
+        return images
+    each = [
+        np.asarray(ImageOps.fit(Image.fromarray(image.squeeze(2).numpy()), (size, size))) for image in images
+    ]
+    return torch.from_numpy(np.stack(each)).view(len(images), size, size, -1)

@@ -1,0 +1,110 @@
+"""The paper's recipe: CMMD, or plain MMD, on the pixels of fixed mini-batches."""
+
+import torch
+from torch import Tensor, nn
+
+import fastmmd
+
+from .._config import Config
+from .._datasets import to_float
+from .._models import Generator, random_source
+from .._ranks import Ranks
+from .._state import Partition
+
+SOLVE_ENTRIES = 1 << 24
+
+
+class PaperLoss:
+    def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None:
+        self.config, self.ranks, self.partition, device = config, ranks, partition, ranks.device
+        self.batches, self.codes = partition.batches.to(device), partition.codes.to(device)
+        self.images = images.to(device) if config.resident else images
+        self.weights = None if config.loss == "mmd" else self._solve()
+        self.first_batch = to_float(images[partition.batches[0]].to(device))
+        size = self.batches.shape[1]
+        self.batch = self.batches.new_zeros(1)
+        self.staged = images.new_empty((size, *images.shape[1:]), device=device)
+        self.fresh_codes = self.codes.new_empty(size, self.codes.shape[1])
+        self.noise = self.codes.new_empty(size, config.noise_dim)
+        self.order, self.epoch = partition.batches[:, 0], -1
+
+    @staticmethod
+    def network(config: Config, code_dim: int, shape: tuple[int, ...]) -> nn.Module:
+        return Generator(code_dim + config.noise_dim, config.widths, shape)
+
+    def _solve(self) -> Tensor:
+        """W of every batch: one call, unless their number and size make that too large."""
+        config, labels = self.config, self.partition.labels
+        conditions, widths = (
+            (self.codes, config.y_sigmas) if labels is None else (labels.to(self.codes.device), None)
+        )
+        return torch.cat(
+            [
+                fastmmd.cmmd_weights(
+                    conditions[group],
+                    y_sigmas=widths,
+                    ridge=config.ridge,
+                    batch_dims=1,
+                    backend=config.backend,
+                )
+                for group in self.batches.split(max(1, SOLVE_ENTRIES // self.batches.shape[1] ** 2))
+            ]
+        )
+
+    def stage(self, step: int, draws: torch.Generator) -> None:
+        batches = self.partition.batches
+        epoch, place = divmod(step * self.ranks.count + self.ranks.rank, len(batches))
+        if epoch != self.epoch:
+            self.epoch = epoch
+            self.order = torch.randperm(
+                len(batches), generator=random_source(self.config.seed, "order", epoch)
+            )
+        batch = int(self.order[place])
+        self.batch.fill_(batch)
+        if not self.config.resident:
+            self.staged.copy_(self.images[batches[batch]])
+        self.noise.uniform_(generator=draws)
+        if self.weights is None:
+            self.fresh_codes.normal_(generator=draws)
+
+    def inputs(self) -> Tensor:
+        codes = self.fresh_codes if self.weights is None else self.codes[self.batches[self.batch][0]]
+        return torch.cat([codes, self.noise], 1)
+
+    def __call__(self, generated: Tensor) -> Tensor:
+        x = to_float(self.images[self.batches[self.batch][0]] if self.config.resident else self.staged)
+        return self.compare(x, generated, None if self.weights is None else self.weights[self.batch][0])
+
+    def compare(self, x: Tensor, x_gen: Tensor, weights: Tensor | None) -> Tensor:
+        return self.match(x.permute(0, 2, 3, 1), x_gen.permute(0, 2, 3, 1), weights, self.config.sigmas)
+
+    def match(self, x: Tensor, x_gen: Tensor, weights: Tensor | None, sigmas: tuple[float, ...]) -> Tensor:
+        if weights is None:
+            return fastmmd.mmd2(x, x_gen, sigmas=sigmas, backend=self.config.backend)
+        return fastmmd.cmmd(x, None, x_gen, sigmas=sigmas, weights=weights, backend=self.config.backend)
+
+    def learning_rate_share(self, progress: float) -> float:
+        return 1.0
+
+    def initialise(self, network: nn.Module) -> None:
+        pass
+
+    def notes(self) -> list[str]:
+        """How diagonal W is, and whether the kernel is saturated."""
+        notes = []
+        if (weights := self.weights) is not None:
+            diagonal = weights.diagonal(dim1=1, dim2=2).double().sum() / weights.abs().sum(
+                dtype=torch.float64
+            )
+            share = max(0.0, 1 - diagonal.item())
+            verdict = ", so CMMD is in effect a loss on each image and its own sample" if share < 1e-3 else ""
+            notes.append(f"W has {share:.2g} of its mass off the diagonal{verdict}")
+        # An untrained generator's images are about grey. A bandwidth pulls in proportion to k·log k.
+        distances = self.first_batch.flatten(1).double().square().sum(1).median()
+        exponents = distances / (2 * distances.new_tensor(self.config.sigmas).square())
+        if distances > 0 and (exponents * torch.exp(-exponents)).max() < 1e-4:
+            notes.append(
+                "warning: the kernel is saturated, so gradients vanish: images lie about "
+                f"{distances.sqrt():.3g} from the first samples; include a width near that in --sigmas"
+            )
+        return notes

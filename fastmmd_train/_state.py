@@ -1,0 +1,56 @@
+"""What a run consists of, as its checkpoint stores it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+
+
+class Facts(TypedDict):
+    """Enough about the data to sample without them, and to recognise them again."""
+
+    shape: tuple[int, ...]
+    sha256: str
+    classes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Partition:
+    codes: Tensor  # one for each image
+    labels: Tensor | None  # its class or cluster, if the codes stand for those
+    batches: Tensor  # (batches, size) image numbers
+    decoder: Weights | None = None
+
+
+@dataclass(frozen=True)
+class Learned:
+    generator: Weights
+    average: Weights | None
+    optimizer: dict[int, Weights]
+    scaler: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    data: Facts
+    processes: int
+    partition: Partition
+    learned: Learned
+    step: int = 0
+    seconds: float = 0.0  # of wall time, over all starts
+
+    def flat(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in ("partition", "learned")}
+        return own | vars(self.partition) | vars(self.learned)
+
+    @staticmethod
+    def from_flat(stored: dict[str, Any]) -> "Checkpoint":
+        def build(kind: Any, source: dict[str, Any]) -> Any:
+            return kind(**{field.name: source[field.name] for field in fields(kind)})
+
+        return build(
+            Checkpoint, stored | {"partition": build(Partition, stored), "learned": build(Learned, stored)}
+        )
