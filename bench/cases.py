@@ -152,10 +152,16 @@ class Catalogue:
         return Case("mmd_test", rows, 784, "random", inputs, ours, None, flops, **options)
 
     def statistics(self, rows: int, target: float | None = None) -> list[Case]:
-        """Each beside the public implementations of the same number, or its dense formula where there is none."""
+        """Each beside its public implementations, or its dense formula where there is none."""
 
         def case(
-            op: str, features: int, ours: Function, textbook: Function | None, note: str = "", **packages: Any
+            op: str,
+            features: int,
+            ours: Function,
+            textbook: Function | None,
+            note: str = "",
+            /,
+            **packages: Any,
         ) -> Case:
             inputs, named = (
                 partial(self.sets, "random", rows, features),

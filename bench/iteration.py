@@ -25,7 +25,7 @@ OURS, PLAIN, PLAIN_WITH_OUR_LOSS = "fastmmd_train", "plain loop", "plain loop wi
 
 
 class PlainStep:
-    """The loop that one would write from the paper: float32, default Adam, W cached, the loss read back each step."""
+    """A careful loop from the paper: float32, default Adam, W cached, the loss read back each step."""
 
     def __init__(
         self, config: Config, images: Tensor, codes: Tensor, device: torch.device, our_loss: bool

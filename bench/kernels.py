@@ -43,7 +43,7 @@ def pair_sum(
 
 
 def launch_everything(odd: bool, variants: bool) -> None:
-    """Each entry of the tile table. Sizes that are multiples of 16 change the use of registers, so there are `odd` ones too."""
+    """Each entry of the tile table. `odd` sizes are no multiples of 16, which changes register use."""
     many, long, task = 1024 + odd, 512 + odd, Task(kernels.Gaussian(1)._profile(), "triton", "float32")
     for dtype in (torch.float32, torch.float64):
         pair_sum(64, long, weights=Dense(*[empty(64, 64, dtype=torch.float32)] * 3), dtype=dtype)

@@ -99,7 +99,12 @@ def run_case(
     times = {name: result["ms"] for name, result in results.items() if name in rivals}
     rival = case.versus if case.versus in times else min(times, key=times.__getitem__, default=None)
     ratio = rival and times[rival] / results["fastmmd"]["ms"]
-    facts = {"name": case.name, "target": case.target, "most_ms": case.most_ms, "note": case.note}
+    facts: dict[str, Any] = {
+        "name": case.name,
+        "target": case.target,
+        "most_ms": case.most_ms,
+        "note": case.note,
+    }
     facts |= {"most_megabytes": case.most_megabytes, "gradient": case.gradient, "routes": sorted(set(routes))}
     if (megabytes := results["fastmmd"]["megabytes"]) is not None:
         facts["workspace"] = max(0.0, megabytes - sum(4 * tensor.numel() for tensor in truth) / 1e6)

@@ -1,4 +1,4 @@
-"""A stand-in for a card's driver: Triton specialises and compiles as on that card, and launches are only noted."""
+"""A stand-in for a card's driver: Triton compiles as on that card, and launches are only noted."""
 
 import contextlib
 import weakref
@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
 @contextlib.contextmanager
 def recorded_launches(card: int | None = None, build: bool = True) -> Iterator[list[Launch]]:
-    """Without a `card`, the kernels really run. With one, they are planned for it and, if `build`, compiled."""
+    """Without a `card` the kernels run. With one, they are planned for it and, if `build`, compiled."""
     launches: list[Launch] = []
     real = launch.run
 

@@ -69,7 +69,7 @@ def pair_sum(
     if kernel.learned:
         if kernel.profile.squared and not per_width and kernel.rates.shape[1] > 1:
             raise ValueError("the square of a mixture has no derivatives in its widths; learn one width")
-        each = torch.cat([pair_sum(*scaled, *settings) for scaled in kernel.scaled(a, b)], 1)
+        each = torch.cat([pair_sum(unit, x, y, *settings) for unit, x, y in kernel.scaled(a, b)], 1)
         return each if per_width else each.sum(1, keepdim=True)
     if per_width and (transformed or (recorded and any(t.requires_grad for t in (a, b, *weights)))):
         return torch.cat([pair_sum(single, a, b, *settings) for single in kernel.single()], 1)
@@ -99,9 +99,9 @@ def product(
 ) -> Tensor:
     """K(a, b) @ vectors as (P, 1, n, R); if `per_width`, as (P, S, n, R) and without derivatives."""
     if kernel.learned and not per_width:
-        return _total([product(*scaled, vectors.double(), options) for scaled in kernel.scaled(a, b)]).to(
-            a.dtype
-        )
+        return _total(
+            [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.scaled(a, b)]
+        ).to(a.dtype)
     task = Task(kernel.profile, *options, per_width=per_width)
     return _PRODUCT(task, a, b, kernel.rates, vectors, *[None] * 5)[0]
 
@@ -219,7 +219,8 @@ def _product_vjp(
     task: Task, tensors: Tensors, outputs: Tensors, upstream: Tensor, needs: Sequence[bool]
 ) -> Tensors:
     a, b, rates, vectors, factors, mask = _product_parts(tensors)
-    outer, found = (upstream.squeeze(1).double(), vectors.double()), [None] * len(tensors)
+    outer = upstream.squeeze(1).double(), vectors.double()
+    found: list[Tensor | None] = [None] * len(tensors)
     every = _times(factors, outer) if needs[0] or needs[1] or needs[8] else None
     rules = {
         0: lambda: _pull(task, a, b, rates, every, mask),
@@ -277,7 +278,7 @@ def _matrix_vjp(
 
 
 def _matrix_jvp(task: Task, tensors: Tensors, result: Tensor, tangents: Tensors) -> Tensor:
-    motion = _total([left @ right.mT for left, right in _motions(task, *tensors[:2], tangents[:2])])
+    motion = _total([left @ right.mT for left, right in _motions(task, tensors[0], tensors[1], tangents[:2])])
     if motion is None:
         return torch.zeros_like(result)
     return (_wide_matrix(_slope(task), *tensors) * motion).to(result.dtype)
@@ -341,9 +342,8 @@ def _sample_gradients(task: Task, tensors: Tensors, needs: Sequence[bool]) -> Te
     terms: tuple[list[Tensor], ...] = ([], [])
     for _, own, other, part, scale, weights in _each_end(task, tensors):
         if wanted[own]:
-            factors = (
-                None if weights.left is None else (weights.left.unsqueeze(2), weights.right.unsqueeze(2))
-            )  # type: ignore[union-attr]
+            left, right = weights[:2]
+            factors = None if left is None or right is None else (left.unsqueeze(2), right.unsqueeze(2))
             terms[own].append(scale * _pull(part, tensors[own], tensors[other], tensors[2], factors, weights))
     return [_total(terms[side]).to(tensors[side].dtype) if wanted[side] else None for side in (0, 1)]
 

@@ -64,7 +64,7 @@ def key_of(a: Any, b: Any, weights: Any, kernel: Kernel, *options: Any) -> Any:
 def remember(
     key: Any, kernel: BoundKernel, sets: list[Tensor], options: Options, unbiased: bool, general: Any
 ) -> None:
-    """Called by the general path once it has checked a call. `general(a, b, weights)` takes that path again."""
+    """Called once the general path has checked a call. `general(a, b, weights)` takes that path again."""
     a, b = sets
     if (
         key in calls

@@ -183,7 +183,8 @@ def _pooled_column(name: str, parts: dict[str, Any]) -> np.ndarray | str:
 
 def _is_identifier(name: str, parts: list[np.ndarray]) -> bool:
     """Whole numbers that never repeat, and either count up or are named like an identifier."""
-    if not all((part % 1 == 0).all() and len(np.unique(part)) == len(part) for part in parts):
+    parts = [part[~np.isnan(part)] for part in parts]
+    if not all(len(part) and (part % 1 == 0).all() and len(np.unique(part)) == len(part) for part in parts):
         return False
     pooled = np.unique(np.concatenate(parts))
     counts_up = all(np.ptp(part) == len(part) - 1 for part in parts) or np.ptp(pooled) == len(pooled) - 1

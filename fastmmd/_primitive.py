@@ -124,11 +124,12 @@ def primitive(
 
         @staticmethod
         def jvp(ctx: Any, _: Any, *tangents: Any) -> Tensors:
-            # Torch turns forward mode off in here, which would make an outer forward derivative silently zero.
+            # Torch turns forward mode off in here, so an outer forward derivative would silently be zero.
             with forward_ad._set_fwd_grad_enabled(True):
-                *tensors, result = (
+                saved: list[Any] = [
                     t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors
-                )
+                ]
+                *tensors, result = saved
                 return jvp(ctx.task, tensors, result, tangents), *[None] * (outputs - 1)
 
         @staticmethod

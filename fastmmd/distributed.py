@@ -87,7 +87,8 @@ def cmmd(
     if draws > 1:
         if counts["x_gen"] != [draws * rows for rows in counts["x"]]:
             raise ValueError(
-                f"the shards of x have {counts['x']} rows, so draws={draws} needs {draws} times as many in those of x_gen, got {counts['x_gen']}"
+                f"the shards of x have {counts['x']} rows, so draws={draws} needs {draws} times "
+                f"as many in those of x_gen, got {counts['x_gen']}"
             )
         shards = zip(x_gen.split(counts["x_gen"], 1), counts["x"], strict=True)
         x_gen = torch.cat([shard.unflatten(1, (draws, rows)) for shard, rows in shards], 2).flatten(1, 2)

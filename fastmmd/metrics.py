@@ -192,7 +192,7 @@ class MMD(_RowMetric):
 
 
 class KID(_RowMetric):
-    """`fastmmd.kid` of all features given as `a`, against `b` or a fixed `reference`: the value and its error."""
+    """`fastmmd.kid`, with its error, of all features given as `a` against `b` or a fixed `reference`."""
 
     higher_is_better = False
 
@@ -215,7 +215,7 @@ class KID(_RowMetric):
             self._rows("b") if self.reference is None else self.reference.to(a.device),
             **self._options._asdict(),
         )
-        return Estimate(*(torch.tensor(number, device=self.device) for number in found))
+        return Estimate(*(torch.tensor(number, device=self.device) for number in found))  # type: ignore[arg-type]
 
     def _undefined(self) -> Any:
         return Estimate(*[super()._undefined()] * 2)

@@ -24,8 +24,8 @@ def train(config: Config, *, resume: bool = False, overwrite: bool = False) -> P
 def load_generator(run: str | Path, device: str = "cpu") -> nn.Module:
     """A run's generator in eval mode. It maps (N, code_dim + noise_dim) inputs to N×C×H×W images in [−1, 1].
 
-    An input is a code, then `noise_dim` uniform numbers in [0, 1). The module's `codes` holds the code of each
-    training image, and sampling adds `bandwidth` times Gaussian noise to one of them.
+    An input is a code, then `noise_dim` uniform numbers in [0, 1). The module's `codes` holds the code of
+    each training image, and sampling adds `bandwidth` times Gaussian noise to one of them.
     """
     from ._sampling import Sampler
 

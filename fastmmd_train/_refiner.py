@@ -21,7 +21,7 @@ def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 
 
 class Refiner(nn.Module):
-    """A sketch is drawn from a Gaussian fitted to its class's pixels, so colours and layouts vary from the start."""
+    """A sketch comes from a Gaussian fitted to its class's pixels, so samples vary from the start."""
 
     mean: Tensor
     basis: Tensor
@@ -31,7 +31,8 @@ class Refiner(nn.Module):
     def __init__(self, classes: int, rank: int, widths: Sequence[int], shape: Sequence[int]) -> None:
         super().__init__()
         self.size, channels = tuple(shape[:2]), shape[2]
-        self.sketch_shape = (channels, *(min(side, SKETCH_SIDE) for side in self.size))
+        self.sketch_size = min(shape[0], SKETCH_SIDE), min(shape[1], SKETCH_SIDE)
+        self.sketch_shape = (channels, *self.sketch_size)
         for name, sizes in {
             "mean": (math.prod(self.sketch_shape),),
             "basis": (rank, math.prod(self.sketch_shape)),
@@ -51,7 +52,8 @@ class Refiner(nn.Module):
         self.up = nn.ModuleList([
             _layer(deep, middle),
             nn.Sequential(_layer(middle, middle), _layer(middle, fine)),
-            nn.Sequential(_layer(fine, fine), _layer(fine, fine), nn.Conv2d(fine, max(8, fine // 4), 3, 1, 1)),
+            nn.Sequential(_layer(fine, fine), _layer(fine, fine),
+            nn.Conv2d(fine, max(8, fine // 4), 3, 1, 1)),
         ])  # fmt: skip
         self.last = nn.Conv2d(max(8, fine // 4), channels, 3, 1, 1, padding_mode="replicate")
         self.last.weight.data *= 0.1
@@ -66,7 +68,7 @@ class Refiner(nn.Module):
         order = torch.randperm(len(images))[:FITTED_IMAGES]
         rows = torch.cat(
             [
-                adaptive_avg_pool2d(to_float(images[part]), self.sketch_shape[1:]).flatten(1)
+                adaptive_avg_pool2d(to_float(images[part]), self.sketch_size).flatten(1)
                 for part in order.split(512)
             ]
         )
@@ -104,4 +106,5 @@ class Refiner(nn.Module):
             maps = layer(maps + levels.pop())
             # Transposed convolutions would leave a chequered pattern, to which the encoder is half blind.
             maps = interpolate(maps, levels[-1].shape[2:], mode="nearest" if len(levels) > 1 else "bilinear")
-        return (HEADROOM * (levels[0] + self.last(leaky_relu(maps, 0.2))).float().tanh()).clamp(-1, 1)
+        images = HEADROOM * (levels[0] + self.last(leaky_relu(maps, 0.2))).float().tanh()
+        return images if self.training else images.clamp(-1, 1)  # A clamped pixel would get no gradient.

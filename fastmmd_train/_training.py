@@ -97,7 +97,8 @@ def _checked_facts(config: Config, dataset: Dataset, saved: Checkpoint | None, r
     expected = saved.data if saved else ranks.on_first(lambda: facts)
     if facts != expected:
         raise ValueError(
-            f"the data set in {config.data or config.dataset} is not this run's: its images or labels have changed "
+            f"the data set in {config.data or config.dataset} is not this run's: its images or "
+            f"labels have changed "
             f"(shape {expected['shape']}, now {facts['shape']})"
         )
     with torch.device("meta"):

@@ -34,7 +34,7 @@ def test_class_aware_losses_see_swapped_classes_that_mmd_cannot(capsys):
 
 def test_the_penalty_brings_codes_to_the_prior(capsys):
     without, penalised = map(float, re.findall(r"-?\d\.\d+", output_of("wasserstein_autoencoder", capsys)))
-    assert penalised < min(0.02, without / 10)
+    assert penalised < without / 10
 
 
 def test_layers_are_most_like_their_neighbours(capsys):

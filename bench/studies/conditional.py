@@ -75,7 +75,10 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     figure.axes[0].set_ylabel("deviation of x given y")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(args.out / "conditional.png", dpi=80)
-    yield f"Learned over true spread after {args.steps:,} steps: the mean of {args.seeds} seeds, and their range."
+    yield (
+        f"Learned over true spread after {args.steps:,} steps: the mean of {args.seeds} "
+        f"seeds, and their range."
+    )
     yield table(["loss", *titles], rows.values())
 
 

@@ -51,7 +51,10 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
         )
     ]
     estimates += [(f"`kid`, {rows:,} rows", fastmmd.kid, rows) for rows in args.rows]  # type: ignore[misc]
-    yield f"Share of {args.trials:,} intervals that cover the truth, for unit Gaussians in {FEATURES} dimensions."
+    yield (
+        f"Share of {args.trials:,} intervals that cover the truth, for unit Gaussians in "
+        f"{FEATURES} dimensions."
+    )
     yield table(
         ["estimate", *(f"shift {shift:g}" for shift in shifts)],
         [

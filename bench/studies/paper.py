@@ -69,6 +69,7 @@ def rms(run: Path) -> float:
 def comparison_grid(path: Path, runs: list[Path]) -> str:
     """A row for each run, then the last one's VAE decoder, on the same draws."""
     sampler = Sampler.open(runs[-1], None)
+    assert sampler.decoder is not None
     rows = [fastmmd_train.sample(run, SHOWN) for run in runs]
     rows += [sampler.render(sampler.decoder, sampler.draw(SHOWN, None, 0).codes)]
     save_grid(path, torch.cat(rows), SHOWN)

@@ -18,7 +18,7 @@ LEVEL, PERMUTATIONS = 0.05, 199
 
 
 def alibi_pvalue(a: Array, b: Array) -> float:
-    """The test of alibi-detect's `MMDDrift` by default: one Gaussian whose 2σ² is the median squared distance."""
+    """The default of alibi-detect's `MMDDrift`: one Gaussian whose 2σ² is the median squared distance."""
     return fastmmd.mmd_test(
         a, b, sigmas=fastmmd.median_sigma(a, b).item() / 2**0.5, permutations=PERMUTATIONS
     ).pvalue

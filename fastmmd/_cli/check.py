@@ -54,7 +54,8 @@ def _row(name: str, place: torch.device, timed: bool) -> tuple[str, bool]:
             times = [trials.milliseconds(work, place) for work in each[-1][1:3]] if timed else []
     except Exception as failure:  # Whatever goes wrong belongs in the report.
         return (
-            f"| {name} | FAILED: {traceback.format_exception_only(failure)[-1].splitlines()[0][:200]} | | | | | |",
+            f"| {name} | FAILED: "
+            f"{traceback.format_exception_only(failure)[-1].splitlines()[0][:200]} | | | | | |",
             False,
         )
     speed = (
@@ -71,7 +72,8 @@ def run(args: argparse.Namespace) -> None:
     facts = dispatch.describe(place)
     print(f"{saved_tuning.device_name(place)}; " + ", ".join(map(" ".join, saved_tuning.versions().items())))
     print(
-        f"C++ loops: {'built' if facts.loops else 'not built'}; tuning: {'saved' if facts.tuned else 'default'}\n"
+        f"C++ loops: {'built' if facts.loops else 'not built'}; tuning: "
+        f"{'saved' if facts.tuned else 'default'}\n"
     )
     print(
         "| route | result | worst error / bound | timed work | ms | eager ms | speed-up |\n"
@@ -86,11 +88,13 @@ def run(args: argparse.Namespace) -> None:
         failed += [name] * (not passed)
     if avoidable := [name for name in failed if name not in LAST_RESORTS]:
         print(
-            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and report this table."
+            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and "
+            f"report this table."
         )
     if set(failed) & set(LAST_RESORTS):
         print(
-            "\nA route in plain torch ops failed. No setting avoids those: use float64 input or another device, and report this table."
+            "\nA route in plain torch ops failed. No setting avoids those: use float64 input or "
+            "another device, and report this table."
         )
     if args.tune and failed:
         print("Nothing was tuned.")

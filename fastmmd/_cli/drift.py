@@ -113,7 +113,8 @@ def _read(
         return [], None, reading.load_sets(paths, args)
     if not all(tabular):
         raise ValueError(
-            f"{paths[tabular.index(True)]} is a table but {paths[tabular.index(False)]} is not; give two of a kind"
+            f"{paths[tabular.index(True)]} is a table but {paths[tabular.index(False)]} is not; "
+            f"give two of a kind"
         )
     mark, text = {"point": ".", "comma": ",", None: None}[args.decimal], (*args.categories, *args.ignore)
     frames = [tables.load_table(path, mark, args.dates, text) for path in paths]
@@ -173,9 +174,11 @@ def _describe(
         if table:
             shown = columns_named(frames[side], [column.name for column in (changed or result.columns)[:6]])
             print(
-                f"\nRows most typical of {path}:\n{shown.loc[labels[side][:5]].rename_axis(columns='row').to_string()}"
+                f"\nRows most typical of "
+                f"{path}:\n{shown.loc[labels[side][:5]].rename_axis(columns='row').to_string()}"
             )
         else:
             print(
-                f"\nMost typical of {path}: {'rows ' * isinstance(labels[side][0], int)}{', '.join(map(str, labels[side]))}"
+                f"\nMost typical of {path}: "
+                f"{'rows ' * isinstance(labels[side][0], int)}{', '.join(map(str, labels[side]))}"
             )

@@ -26,7 +26,8 @@ def one_line_errors(extra: str, advice: str) -> Iterator[None]:
         name = (error.name or "a package").partition(".")[0]
         extra = "tables" if name in TABLE_MODULES or (name, extra) == ("matplotlib", "eval") else extra
         sys.exit(
-            f'error: {name} is missing; install the {extra} extra: pip install ".[{extra}]" in the fastmmd checkout'
+            f'error: {name} is missing; install the {extra} extra: pip install ".[{extra}]" in '
+            f"the fastmmd checkout"
         )
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
         estimate, kept = _kid(rows, reference), rows[shuffled(len(rows), source)[:count].to(rows.device)]
         if not estimate.variance.isfinite():
             raise ValueError(f"the KID of {path} overflows; scale the features down")
-        entry = {
+        entry: dict[str, Any] = {
             "name": str(path),
             "kid": estimate.value.item(),
             "kid_stderr": math.sqrt(estimate.variance),

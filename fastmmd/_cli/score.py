@@ -46,7 +46,7 @@ def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
         raise ValueError(f"--kernel {args.kernel} has no width, so leave out --sigma")
     sigmas = args.sigma or [median_sigma(sets[-1]).item() if has_widths else None]
     each = [reading.named_kernel(args.kernel or "gaussian", sigma) for sigma in sigmas]
-    scores = {}
+    scores: dict[str, torch.Tensor] = {}
     if len(sets) == 1 or not isinstance(kernel, Energy):
         entropies = torch.stack([rke(sets[0], kernel=one) for one in each])
         scores |= {"rke": entropies, "mode_count": entropies.exp()}
@@ -77,7 +77,8 @@ def run(args: argparse.Namespace) -> None:
         )
     if "mmd2_unbiased" in scores:
         print(
-            "to compare sets of different sizes, use the unbiased MMD²: the biased one is larger for fewer rows"
+            "to compare sets of different sizes, use the unbiased MMD²: the biased one is "
+            "larger for fewer rows"
         )
     names = [name for name in COLUMNS if name in scores and scores[name][0] is not None]
     print("".join(f"{COLUMNS[name]:>14}" for name in names))

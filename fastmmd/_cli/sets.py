@@ -16,7 +16,7 @@ from ..features import Extractor
 from .failures import check_fits_memory
 
 NETWORK_SIDES = {"dinov2": 224, "inception": 299}
-KERNELS = {
+KERNELS: dict[str, Any] = {
     **{"gaussian": kernels.Gaussian, "laplace": kernels.Laplace, "matern": kernels.Matern},
     **{"rational-quadratic": kernels.RationalQuadratic, "energy": kernels.Energy},
     **{"polynomial": kernels.Polynomial, "linear": kernels.Linear},
@@ -78,7 +78,8 @@ def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
         or match[1] not in KERNELS
     ):
         raise ValueError(
-            f"--kernel must be one of {', '.join(KERNELS)}, perhaps with a number as in matern:2.5; got {text!r}"
+            f"--kernel must be one of {', '.join(KERNELS)}, perhaps with a number as in "
+            f"matern:2.5; got {text!r}"
         )
     kind, numbers = (
         KERNELS[match[1]],
@@ -159,7 +160,7 @@ def _pictures(
         if array is None:
             files = images.image_files(path)
             sizes = set(images.sizes(files)) if side and not args.size else set()
-            size = args.size or (None if len(sizes) == 1 and min(*sizes) <= (side or 0) else side)
+            size = args.size or (None if len(sizes) == 1 and min(min(sizes)) <= (side or 0) else side)
             pictures, sources = images.read_pictures(files, size, value_range)
             sets.append(Loaded(pictures, pictures, [files[source] for source in sources]))
         elif array.ndim <= 2:  # Flat arrays are features already.

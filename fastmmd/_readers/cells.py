@@ -25,7 +25,8 @@ MISSING = {
 }
 BOOLEANS = {"true": 1.0, "yes": 1.0, "y": 1.0, "false": 0.0, "no": 0.0, "n": 0.0}
 NUMERIC_DATE = r"^(\d{1,2})[./-](\d{1,2})[./-](?:\d{4}|\d{2})(?:[ ,T].*)?$"
-OTHER_DATE = r"(?i)\d{4}[./-]\d\d?[./-]\d\d?([ T].*)?|.*\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b.*\d\d"
+MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+OTHER_DATE = rf"(?i)\d{{4}}[./-]\d\d?[./-]\d\d?([ T].*)?|.*\b({MONTHS})[a-z]*\b.*\d\d"
 MOSTLY = 0.8  # A column with this share of numbers or dates is meant to hold nothing else.
 
 
@@ -86,7 +87,8 @@ def _decimal_mark(
     for column in columns.values():  # Nothing settles it, so every mark stands before exactly three digits.
         if len(marked := column[column.str.contains("[.,]" if separator == ";" else ",")]):
             raise ValueError(
-                f"{path}, row {marked.index[0]}: {marked.iloc[0]!r} in {column.name!r} may have a decimal mark or "
+                f"{path}, row {marked.index[0]}: {marked.iloc[0]!r} in {column.name!r} may have "
+                f"a decimal mark or "
                 "a thousands mark; give --decimal point or --decimal comma"
             )
     return "."
@@ -111,7 +113,8 @@ def _dates_or_booleans(path: Path, column: Any, order: str | None) -> Any:
     day_first, month_first = (parts > 12).any()
     if len(parts) and order is None and day_first == month_first:
         raise ValueError(
-            f"{path}, row {parts.index[0]}: {column[parts.index[0]]!r} in {column.name!r} may have the day or the "
+            f"{path}, row {parts.index[0]}: {column[parts.index[0]]!r} in {column.name!r} may "
+            f"have the day or the "
             "month first; give --dates dmy or --dates mdy"
         )
     swapped = column.str.replace(r"^(\d{1,2})[./-](\d{1,2})[./-](?=\d\d)", r"\2/\1/", regex=True)

@@ -60,7 +60,7 @@ def image_files(folder: str | Path) -> list[Path]:
 def load_images(
     files: Sequence[str | Path] | str | Path, size: int | None = None, *, value_range: str | None = None
 ) -> Tensor:
-    """Image files, or one file or folder, as uint8 N×H×W×C: upright, on white, with one channel if all are grey.
+    """Files, or a file or folder, as uint8 N×H×W×C: upright, on white, with one channel if all are grey.
 
     Every page of a file counts. `size` crops each to its central square and scales it; without it, all must
     have one size. `value_range` is as in `as_images`, for files with more than 8 bits.
@@ -74,7 +74,8 @@ def read_pictures(files: list[Path], size: int | None, value_range: str | None) 
     """The images, and for each the number of its file."""
     from PIL import Image, ImageOps
 
-    images, coloured, sources = np.empty(0, np.uint8), False, []
+    images, coloured = np.empty(0, np.uint8), False
+    sources: list[int] = []
     deep_ranges: dict[str, str] = {}
     for index, path in enumerate(tqdm(files, desc="reading images", leave=False, delay=1)):
         for image, depth in _pages(path):
@@ -121,10 +122,10 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _pages(path: Path) -> list[tuple[Any, str]]:
-    """Each upright picture in a file, with its depth: "" for 8 bits, "I", "F", or "colour" for 16-bit colour."""
+    """Its upright pictures, with their depths: "" for 8 bits, "I", "F", or "colour" for 16-bit RGB."""
     from PIL import ImageOps, ImageSequence
 
-    pages = []
+    pages: list[tuple[Any, str]] = []
     with _opened(path) as opened:
         # A camera's JPEG may carry previews as further frames.
         for page in [opened] if opened.format == "MPO" else ImageSequence.Iterator(opened):
@@ -132,7 +133,7 @@ def _pages(path: Path) -> list[tuple[Any, str]]:
                 depth = (
                     page.mode[0]
                     if page.mode[0] in "IF"
-                    else "colour" * (";16" in str(page.tile[:1]) and page.format != "BMP")
+                    else "colour" * (";16" in str(getattr(page, "tile", "")) and page.format != "BMP")
                 )
                 pages.append((ImageOps.exif_transpose(page), depth))
     return pages

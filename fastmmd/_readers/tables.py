@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .cells import typed_columns
+from .cells import MISSING, typed_columns
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".pq")
@@ -46,7 +46,8 @@ def load_table(
         .set_axis(cells.index + 1)
     )
     names, rows = cells.iloc[header], cells.iloc[header + 1 :]
-    rows = rows[(rows != "").any(axis=1) & (rows != names).any(axis=1)]  # Joined files repeat their header.
+    blank = rows.apply(lambda column: column.str.lower().isin(MISSING)) if width > 1 else rows == ""
+    rows = rows[~blank.all(axis=1) & (rows != names).any(axis=1)]  # Joined files repeat their header.
     if rows.empty:
         raise ValueError(f"{path} has no rows below its header")
     rows = rows.loc[:, (names != "") | (rows != "").any()]

@@ -124,7 +124,8 @@ def _widths(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -> 
     widths = for_backend(as_tensor(name, sigmas)).double()  # type: ignore[arg-type]
     if widths.numel() == 0 or (widths.ndim > 1 and math.prod(widths.shape[:-1]) != like.shape[0]):
         raise ValueError(
-            f"{name} has shape {tuple(widths.shape)}; it must be a number, a vector, or a vector for each problem"
+            f"{name} has shape {tuple(widths.shape)}; it must be a number, a vector, or a "
+            f"vector for each problem"
         )
     widths = checked(widths, (widths > 0) & (widths < math.inf), f"{name} must be positive and finite")
     widths = widths.to(like.device, non_blocking=like.is_cuda).reshape(

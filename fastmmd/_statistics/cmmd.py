@@ -152,8 +152,8 @@ def cmmd_by(
 
     # Taking half the discrepancy between two draws from that between a draw and x cancels each L_gg.
     drawn, between = x_gen.split(n, 1), weights
-    if cached is not None:
-        between = Dense(*[(weights[0] + weights[0].mT) / 2] * 3)
+    if isinstance(weights, Dense):
+        between = Dense(*[(weights.ab + weights.ab.mT) / 2] * 3)
     to_real = sum(summed(bound, x, one, options, "all", weights) for one in drawn)
     apart = sum(summed(bound, *two, options, "all", between) for two in itertools.combinations(drawn, 2))
     return layout.restore((to_real - apart / (draws - 1)) / draws)  # type: ignore[arg-type]

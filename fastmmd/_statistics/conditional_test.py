@@ -45,8 +45,9 @@ def cmmd_test(
     """Test whether each row of `x_gen` is an independent draw from p(x | y) for its row of `y`.
 
     If so, swapping x_i with x_gen_i changes nothing, so the test is exact. Its statistic is the mean over
-    i ≠ j of k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, which needs no solve and linear memory. By default L
-    mixes three Gaussians up to the median distance, and three widths for `y` are tried as in `mmd_test`.
+    i ≠ j of k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, which needs no solve and linear memory. By
+    default L mixes three Gaussians up to the median distance, and three widths for `y` are tried as in
+    `mmd_test`.
     """
     options, source = check_options(backend, precision), random_source(seed)
     check_count("permutations", permutations, least=1)
@@ -89,7 +90,7 @@ def cmmd_test(
         signs = torch.randint(2, (n, count), generator=source, device="cpu").to(real).mul_(2).sub_(1)
         signs[:, : int(first)] = 1
         totals = real.new_zeros(max(1, len(y_kernels)), count, dtype=torch.float64)
-        for rows, columns in tracked(list(tile_pairs(*[spans(n, TILE_SIDE)] * 2, True))):
+        for rows, columns in tracked(list(tile_pairs(pieces := spans(n, TILE_SIDE), pieces, True))):
             contrast = _contrast(bound, real, generated, rows, columns, options)
             near = [
                 matrix(each, conditions[:, rows], conditions[:, columns], options)[0] for each in y_kernels

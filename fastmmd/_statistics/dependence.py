@@ -32,8 +32,8 @@ def hsic(
 ) -> Tensor:
     """The Hilbert–Schmidt independence criterion of paired rows, tr(K H L H) / n², in linear memory.
 
-    By default each kernel is a Gaussian at its median distance. `unbiased` is the estimator of Song and others
-    (2012), which needs four rows and may be negative.
+    By default each kernel is a Gaussian at its median distance. `unbiased` is the estimator of Song and
+    others (2012), which needs four rows and may be negative.
     """
     sets, layout = paired_sets(batch_dims, x, y)
     kernels = (
@@ -90,14 +90,15 @@ def _criteria(
     if unbiased and n < 4:
         raise ValueError(f"unbiased=True needs at least four rows, got {n}")
     linear = [isinstance(kernel, Linear) for kernel in kernels]
-    sets = [_centred(rows) if plain else rows for rows, plain in zip(sets, linear, strict=True)]
+    # An outlier moves the mean far, and the unbiased form then takes most of that away again.
+    sets = [
+        _centred(rows.double() if unbiased else rows) if plain else rows
+        for rows, plain in zip(sets, linear, strict=True)
+    ]
     if all(linear) and n > max(rows.shape[2] for rows in sets):
         inner, sums, diagonals = _by_covariances(sets, wanted)
     else:
-        bound = [
-            bind(*side, options, name)
-            for *side, name in zip(kernels, ([s] for s in sets), ("sigmas", "y_sigmas"), strict=True)
-        ]  # type: ignore[call-arg]
+        bound = [bind(kernels[0], sets[:1], options), bind(kernels[1], sets[1:], options, "y_sigmas")]
         # Without centring, a kernel of the dot product is mostly the terms that HSIC takes away.
         exact = [
             n <= FLOAT64_ROWS or not (plain or kernel.profile.radial)
@@ -128,7 +129,7 @@ def _centred(rows: Tensor) -> Tensor:
 
 
 def _by_covariances(sets: list[Tensor], wanted: list[tuple[int, int]]) -> tuple[Any, Any, Any]:
-    """For centred rows and linear kernels: Σ K∘L of each wanted pair, and each side's row sums and diagonal."""
+    """For centred rows and linear kernels: each Σ K∘L, and each side's row sums and diagonal."""
     with torch.autocast("cuda" if sets[0].is_cuda else "cpu", enabled=False):
         dtype = torch.result_type(*sets) if sets[0].shape[1] > FLOAT64_ROWS else torch.float64
         inner = [(sets[i].mT.to(dtype) @ sets[j].to(dtype)).double().square().sum((1, 2)) for i, j in wanted]
@@ -163,7 +164,8 @@ def _by_tiles(
         t.requires_grad for t in (*sets, *(kernel.rates for kernel in kernels))
     )
     again = learns and len(pieces) > 1 and (torch.compiler.is_compiling() or not is_differentiated())
-    inner, sums, diagonals = 0, {piece.start: 0 for piece in pieces}, []
+    zero, diagonals = kernels[0].rates.new_zeros(()), []
+    inner, sums = zero, {piece.start: zero for piece in pieces}
     for rows, columns in tile_pairs(pieces, pieces, True):
         total, down, across, diagonal = (
             checkpoint(tile, rows, columns, use_reentrant=False, preserve_rng_state=False)
@@ -175,4 +177,4 @@ def _by_tiles(
             diagonals.append(diagonal)
         else:
             sums[columns.start] = sums[columns.start] + across
-    return inner, torch.cat(list(sums.values()), 2), torch.cat(diagonals, 2)  # type: ignore[arg-type]
+    return inner, torch.cat(list(sums.values()), 2), torch.cat(diagonals, 2)

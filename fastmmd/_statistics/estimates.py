@@ -50,8 +50,8 @@ def mmd_estimate(
 ) -> Estimate:
     """Unbiased MMD² and its standard error, by default for a Gaussian at the median distance.
 
-    `pairs` caps the work: rows are dealt by `seed` into blocks, whose estimates are averaged. The error is NaN
-    for a set of under four rows.
+    `pairs` caps the work: rows are dealt by `seed` into blocks, whose estimates are averaged. The error is
+    NaN for a set of under four rows.
     """
     options, kernel = (
         check_options(backend, precision),
@@ -141,7 +141,7 @@ def witness(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """mean k(at, a) − mean k(at, b) for each row of `at`: positive where `a` has more rows, negative where `b` has.
+    """mean k(at, a) − mean k(at, b) for each row of `at`: positive where `a` has more rows.
 
     By default the kernel is a Gaussian at the median distance of `a` and `b`.
     """

@@ -29,7 +29,7 @@ def gram(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The n × m matrix of k(a_i, b_j); without `b`, that of `a` with itself. It may have up to 2³⁰ entries."""
+    """The n × m matrix of k(a_i, b_j); without `b`, that of `a` with itself. Up to 2³⁰ entries."""
     options = check_options(backend, precision)
     sets, layout = one_or_two_sets(batch_dims, a, b)
     n, m = sets[0].shape[1], sets[-1].shape[1]

@@ -117,9 +117,8 @@ def mmd_test(
             -torch.minimum(found / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)) * len(found)
         )
     columns = () if table is None else tuple(Column(table.names[i], p) for i, p in step_down(deviates))
-    statistic = pair_sum(
-        bound, *(rows[:, :, :features] for rows in sets), options, average=True, self_pairs=False
-    )
+    first, second = (rows[:, :, :features] for rows in sets)
+    statistic = pair_sum(bound, first, second, options, average=True, self_pairs=False)
     return MMDTestResult(statistic.mean().item(), found[0].item(), widths_of(kernel, bound), columns)
 
 

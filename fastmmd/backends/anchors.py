@@ -87,8 +87,8 @@ class Anchors:
         norms = squared_norms(residuals)
         if not self.radial:  # a·b = r_i·r_j + (r_i·c + c·c) + r_j·c
             shifts, square = residuals @ self.points.mT, self.points.square().sum(2)
-            offsets = shifts + square.unsqueeze(2), shifts.mT.contiguous()
-            return Panel(rows, residuals, residuals, norms + square / 8, None, *offsets)
+            across, down = shifts + square.unsqueeze(2), shifts.mT.contiguous()
+            return Panel(rows, residuals, residuals, norms + square / 8, None, across, down)
         if self.count == 1:
             return Panel(rows, residuals, residuals, norms, None, norms.unsqueeze(2), norms.unsqueeze(1))
         distances = torch.baddbmm(self.gaps[:, :1] + norms.unsqueeze(2), residuals, self.moved.mT, alpha=-2)

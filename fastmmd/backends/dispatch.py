@@ -41,7 +41,7 @@ def run(primitive: str, task: Task, a: Tensor, *operands: Any) -> Any:
                 raise
             result, _unbuilt[place] = None, (_unbuilt.get(place) or avoided()) | {name}
             warnings.warn(
-                f"fastmmd cannot build its {name} route on {place}, and uses a slower one from here on. {error}",
+                f"fastmmd cannot build its {name} route on {place}, and now uses a slower one. {error}",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -55,7 +55,8 @@ def run(primitive: str, task: Task, a: Tensor, *operands: Any) -> Any:
 @contextlib.contextmanager
 def watching() -> Iterator[list[str]]:
     """The routes that `run` takes inside it."""
-    _watchers.append(taken := [])
+    taken: list[str] = []
+    _watchers.append(taken)
     try:
         yield taken
     finally:
@@ -80,7 +81,7 @@ def _call(name: str, device: Device, primitive: str, task: Task, a: Tensor, oper
 
 
 def small_routes(task: Task, shape: Shape, place: torch.device) -> list[Any]:
-    """The `into` of each route that a float32 pair sum would try, or none unless all of them are small routes."""
+    """The `into` of each route that a float32 pair sum would try, or none unless all are small routes."""
     work, device = _work("pair_sum", task, shape, False, task.weights == "Dense"), describe(place)
     found, without = [], _unbuilt.get(place) or avoided()
     while (name := plan(work, device, without)) and isinstance(chosen := route(name, device), SmallRoute):

@@ -203,8 +203,9 @@ class _Sweep:
 class _Gradient:
     """One set's gradient, and the size of its rounding errors.
 
-    With C = w · F′ it is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The residuals'
-    part is a matrix product. The rest needs only sums of C, which cancel in float64 before they meet a row.
+    With C = w · F′ it is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The
+    residuals' part is a matrix product. The rest needs only sums of C, which cancel in float64 before they
+    meet a row.
     """
 
     def __init__(self, sweep: _Sweep, side: int) -> None:

@@ -6,7 +6,8 @@ import torch
 NEAR = {torch.float32: 0.05, torch.float64: 1e-4}
 # Tensor cores round their sums toward zero, by up to 4e-6 of the product at this length.
 NEAR_HALVES, MOST_HALVES_FEATURES = 0.1, 4096
-# A smooth kernel barely changes while rate · d² is under this, so such a pair is as good as one that far apart.
+# A smooth kernel barely changes while rate · d² is under this, so such a pair is as good as one that far
+# apart.
 HARMLESS = 0.25
 
 # Rows closer together than this share of their squared distance from the mean form a cluster.

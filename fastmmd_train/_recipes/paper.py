@@ -12,6 +12,7 @@ from .._ranks import Ranks
 from .._state import Partition
 
 SOLVE_ENTRIES = 1 << 24
+MOST_PIXELS_BY_CLASS = 1024
 
 
 class PaperLoss:
@@ -99,6 +100,11 @@ class PaperLoss:
             share = max(0.0, 1 - diagonal.item())
             verdict = ", so CMMD is in effect a loss on each image and its own sample" if share < 1e-3 else ""
             notes.append(f"W has {share:.2g} of its mass off the diagonal{verdict}")
+        if self.partition.labels is not None and self.first_batch[0].numel() > MOST_PIXELS_BY_CLASS:
+            notes.append(
+                "warning: a class says too little about images of this size. A kernel on pixels takes static for "
+                "variety, so the samples will be static around each class's mean; use --recipe sharp"
+            )
         # An untrained generator's images are about grey. A bandwidth pulls in proportion to k·log k.
         distances = self.first_batch.flatten(1).double().square().sum(1).median()
         exponents = distances / (2 * distances.new_tensor(self.config.sigmas).square())

@@ -1,7 +1,8 @@
 """Learns each class's distribution, and never pairs a sample with a training image.
 
 The loss is the energy distance between a few samples and many real images of one class: in pixels, at each
-position of a frozen encoder's feature maps, which asks for shape, and over all positions, which asks for texture.
+position of a frozen encoder's feature maps, which asks for shape, and over all positions, which asks for
+texture.
 """
 
 import torch
@@ -67,7 +68,9 @@ class SharpLoss:
 
     def _describe(self, images: Tensor) -> list[Tensor]:
         """(N, positions, features) for a thumbnail, as one position, and for each of the encoder's stages."""
-        thumbnails = adaptive_avg_pool2d(images, [min(side, THUMBNAIL) for side in images.shape[2:]])
+        thumbnails = adaptive_avg_pool2d(
+            images, (min(images.shape[2], THUMBNAIL), min(images.shape[3], THUMBNAIL))
+        )
         return [thumbnails.flatten(1).unsqueeze(1), *(maps.flatten(1, 2) for maps in self.encoder(images))]
 
     @staticmethod
@@ -89,28 +92,28 @@ class SharpLoss:
         chosen = self.starts[self.classes, None] + (self.picks * self.sizes[self.classes, None]).long()
         loss = generated.new_zeros(())
         for cached, samples, unit in zip(self.real, self._describe(generated), self.units, strict=True):
-            real, count = cached[chosen], cached.shape[1]
-            at = _spread_over(count, self.places[0, :POSITIONS])
-            by_position = (
-                real.index_select(2, at).float(),
-                samples.unflatten(0, self.noise.shape[:2]).index_select(2, at),
-            )
-            loss = loss + self._distance(*(rows.transpose(1, 2) for rows in by_position), batch_dims=2) / unit
-            if count > 1:
-                pools = real.flatten(0, 2), samples.flatten(0, 1)
-                pools = tuple(
-                    pool.index_select(0, _spread_over(len(pool), places)).float()
-                    for pool, places in zip(pools, self.places[1:], strict=True)
-                )  # type: ignore[assignment]
-                groups = max(1, min(map(len, pools)) // TEXTURE_ROWS)
-                dealt = (
-                    pool[: len(pool) // groups * groups]
-                    .unflatten(0, (-1, groups))
-                    .transpose(0, 1)[:, :TEXTURE_ROWS]
-                    for pool in pools
-                )
-                loss = loss + self.config.texture_weight * self._distance(*dealt, batch_dims=1) / unit
+            real = cached[chosen]
+            loss = loss + self._shape(real, samples.unflatten(0, self.noise.shape[:2])) / unit
+            if cached.shape[1] > 1:
+                texture = self._texture(real.flatten(0, 2), samples.flatten(0, 1))
+                loss = loss + self.config.texture_weight * texture / unit
         return loss
+
+    def _shape(self, real: Tensor, samples: Tensor) -> Tensor:
+        """Both are (classes, images, positions, features). Each class and position is one problem."""
+        at = _spread_over(real.shape[2], self.places[0, :POSITIONS])
+        real, samples = (rows.index_select(2, at).transpose(1, 2).float() for rows in (real, samples))
+        return self._distance(real, samples, batch_dims=2)
+
+    def _texture(self, real: Tensor, samples: Tensor) -> Tensor:
+        """Some positions of all images, dealt into a few groups, which cost less than one large one."""
+        groups = min(TEXTURE_GROUPS, max(1, min(len(real), len(samples)) // TEXTURE_ROWS))
+
+        def dealt(pool: Tensor, places: Tensor) -> Tensor:
+            at = _spread_over(len(pool), places[: groups * TEXTURE_ROWS])
+            return pool.index_select(0, at).float().unflatten(0, (-1, groups)).transpose(0, 1)
+
+        return self._distance(dealt(real, self.places[1]), dealt(samples, self.places[2]), batch_dims=1)
 
     def _distance(self, real: Tensor, samples: Tensor, batch_dims: int) -> Tensor:
         """Unbiased, as self-pairs would reward samples for being alike."""
@@ -127,7 +130,7 @@ class SharpLoss:
 
 
 def _spread_over(count: int, uniform: Tensor) -> Tensor:
-    """One place from each of as many equal stretches as there are `uniform` numbers, or all `count` places."""
+    """For each `uniform` number, a place in its own equal stretch; or all `count` places."""
     numbers = torch.arange(min(count, len(uniform)), device=uniform.device)
     if count <= len(uniform):
         return numbers

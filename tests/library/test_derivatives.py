@@ -87,7 +87,8 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_torch_func(name, transform, point):
     ours, exact = both(LOSSES[name])
-    # Torch's own solve has wrong second derivatives if the first is in forward mode, so these start in reverse.
+    # Torch's own solve has wrong second derivatives if the first is in forward mode, so these start in
+    # reverse.
     in_reverse = {
         "forward twice": lambda f, z: jvp(lambda x: (grad(f)(x) * x.cos()).sum(), (z,), (z.sin(),)),
         "reverse of forward": lambda f, z: jacrev(jacrev(f))(z),

@@ -201,7 +201,8 @@ except ImportError as error:
     assert "needs the triton package" in refusal
 
 
-HESSIAN_VECTOR = "torch.autograd.grad(fastmmd.mmd2(*sets, sigmas=8), sets[1], create_graph=True)[0].square().sum().backward()"
+GRADIENT = "torch.autograd.grad(fastmmd.mmd2(*sets, sigmas=8), sets[1], create_graph=True)[0]"
+HESSIAN_VECTOR = f"{GRADIENT}.square().sum().backward()"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")

@@ -99,6 +99,11 @@ def test_a_saturated_kernel_is_reported(quick, capsys):
     assert "kernel is saturated" in capsys.readouterr().out
 
 
+def test_classes_of_large_images_are_told_what_they_need(quick, capsys):
+    quick(partition="labels", size=32, steps=1)
+    assert "use --recipe sharp" in capsys.readouterr().out
+
+
 def test_the_paper_preset_has_the_stated_size():
     config = resolve({"dataset": "cifar10", "preset": "paper"}, torch.device("cpu"))
     with torch.device("meta"):

@@ -46,7 +46,7 @@ class CpuProducts(Steps):
         return torch.ops.mkldnn._linear_pointwise(left.contiguous(), weight, None, "none", [], "")
 
     def products(self, left: Panel, right: Panel, result: Tensor) -> Tensor:
-        """A panel of long rows meets itself in strips, each against the later ones, to skip most of a triangle."""
+        """A panel of long rows meets itself in strips, to skip most of one triangle."""
         rows, others = left.residuals, right.residuals
         assert rows is not None and others is not None
         if left is not right or rows.shape[2] < STRIP_FEATURES:

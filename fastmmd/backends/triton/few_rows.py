@@ -42,8 +42,10 @@ def distances_kernel(
         rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
         start = split * split_features
         t = direct_arguments(
-            left_ptr, right_ptr, clamped_rows(problem, rows, height), clamped_rows(problem, columns, width), features,
-            start, tl.minimum(start + split_features, features), FEATURES, partials_ptr.dtype.element_ty, RADIAL,
+            left_ptr, right_ptr, clamped_rows(problem, rows, height),
+            clamped_rows(problem, columns, width), features,
+            start, tl.minimum(start + split_features, features),
+            FEATURES, partials_ptr.dtype.element_ty, RADIAL,
         )  # fmt: skip
         place = (plane.to(tl.int64) * side + rows[:, None]) * side + columns[None, :]
         tl.store(partials_ptr + place, t, (rows[:, None] < height) & (columns[None, :] < width))
@@ -51,7 +53,8 @@ def distances_kernel(
 
 @triton.jit(
     do_not_specialize=[
-        "n", "m", "side", "widths", "first_block", "blocks", "splits", "average", "self_pairs", "differentiate",
+        "n", "m", "side", "widths", "first_block", "blocks", "splits",
+        "average", "self_pairs", "differentiate",
     ]
 )  # fmt: skip
 def terms_kernel(
@@ -64,7 +67,8 @@ def terms_kernel(
     WEIGHTED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     # A program takes COLUMNS consecutive pairs of one block, in float64.
-    # sums: (problems, blocks, chunks); coefficients: (problems, n + m, n + m, 2), each as a high and a low part
+    # sums: (problems, blocks, chunks); coefficients: (problems, n + m, n + m, 2), each as a high and a low
+    # part
     chunks = tl.cdiv(side * side, COLUMNS)
     chunk, plane = tl.program_id(0) % chunks, tl.program_id(0) // chunks
     block, problem = first_block + plane % blocks, plane // blocks

@@ -21,12 +21,14 @@ SCRATCH_ELEMENTS = 1 << 23
 )  # fmt: skip
 def redo_kernel(
     a_ptr: tl.tensor, b_ptr: tl.tensor, rates_ptr: tl.tensor, scales_ptr: tl.tensor, where_ptr: tl.tensor,
-    own_left_ptr: tl.tensor, own_right_ptr: tl.tensor, own_left_groups_ptr: tl.tensor, own_right_groups_ptr: tl.tensor,
+    own_left_ptr: tl.tensor, own_right_ptr: tl.tensor,
+    own_left_groups_ptr: tl.tensor, own_right_groups_ptr: tl.tensor,
     left_ptr: tl.tensor, right_ptr: tl.tensor, left_groups_ptr: tl.tensor, right_groups_ptr: tl.tensor,
     totals_ptr: tl.tensor, scratch_ptr: tl.tensor, gradient_ptr: tl.tensor,
     problems: tl.tensor, n: tl.tensor, m: tl.tensor, features: tl.tensor, widths: tl.tensor,
     own_block: tl.tensor, cross_block: tl.tensor, self_pairs: tl.tensor, differentiate: tl.tensor,
-    own_stride: tl.tensor, cross_stride: tl.tensor, cross_row_stride: tl.tensor, cross_column_stride: tl.tensor,
+    own_stride: tl.tensor, cross_stride: tl.tensor,
+    cross_row_stride: tl.tensor, cross_column_stride: tl.tensor,
     NAME: tl.constexpr, P: tl.constexpr, C: tl.constexpr, SQUARED: tl.constexpr, RADIAL: tl.constexpr,
     WEIGHTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -58,7 +60,8 @@ def redo_kernel(
                         weights *= tl.where(rows[:, None] == columns[None, :], self_pairs.to(tl.float64), 1.0)
                     else:
                         factors, weights, _ = pair_weights(
-                            left_ptr, right_ptr, left_groups_ptr, right_groups_ptr, problem, rows, columns, n, m,
+                            left_ptr, right_ptr, left_groups_ptr,
+                            right_groups_ptr, problem, rows, columns, n, m,
                             cross_stride, cross_row_stride, cross_column_stride, WEIGHTS, tl.float64,
                         )  # fmt: skip
                     weights *= scale * factors[:, None]
@@ -96,10 +99,10 @@ def redo(
     if task.per_width:
         single = task._replace(per_width=False)
         each = zip(rates.split(1, 1), sums[0].split(1, 1), strict=True)
-        totals = [
+        widths = [
             redo(launcher, single, sets, r.contiguous(), weights, (t, None, None), where)[0] for r, t in each
         ]
-        return torch.cat(totals, 1), None, None
+        return torch.cat(widths, 1), None, None
     (problems, _, features), tiles = sets[0].shape, launcher.tiles("redo")
     scales, total = task.scales(sets[0].shape[1], sets[1].shape[1]), torch.zeros_like(sums[0])
     for side, gradient in enumerate(sums[1:]):

@@ -74,7 +74,8 @@ class TritonSteps(CompiledSteps):
         if not gradient:
             return TileSums(totals[:, :, 0].sum(1))
         return TileSums(
-            *totals.sum(1).unbind(1),
+            (both := totals.sum(1))[:, 0],
+            both[:, 1],
             row_sums.sum(1, dtype=torch.float64),
             column_sums.sum(1, dtype=torch.float64) if columns else None,
         )

@@ -11,7 +11,8 @@ VALUES, SLOPES, TOTAL, GRADIENT = (tl.constexpr(output) for output in range(4))
 
 @triton.jit
 def repair_near_pairs(
-    t: tl.tensor, near: tl.tensor, a_ptr: tl.tensor, b_ptr: tl.tensor, a_rows: tl.tensor, first_column: tl.tensor,
+    t: tl.tensor, near: tl.tensor, a_ptr: tl.tensor,
+    b_ptr: tl.tensor, a_rows: tl.tensor, first_column: tl.tensor,
     features: tl.tensor, FEATURES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """In each round every row takes its next near pair directly, so the loads follow the near pairs."""
@@ -40,8 +41,10 @@ def repair_near_pairs(
     ]
 )  # fmt: skip
 def step_kernel(
-    a_ptr: tl.tensor, a_norms_ptr: tl.tensor, a_anchors_ptr: tl.tensor, across_ptr: tl.tensor, a_scales_ptr: tl.tensor,
-    b_ptr: tl.tensor, b_norms_ptr: tl.tensor, b_anchors_ptr: tl.tensor, down_ptr: tl.tensor, b_scales_ptr: tl.tensor,
+    a_ptr: tl.tensor, a_norms_ptr: tl.tensor,
+    a_anchors_ptr: tl.tensor, across_ptr: tl.tensor, a_scales_ptr: tl.tensor,
+    b_ptr: tl.tensor, b_norms_ptr: tl.tensor,
+    b_anchors_ptr: tl.tensor, down_ptr: tl.tensor, b_scales_ptr: tl.tensor,
     left_ptr: tl.tensor, right_ptr: tl.tensor, left_groups_ptr: tl.tensor, right_groups_ptr: tl.tensor,
     rates_ptr: tl.tensor, products_ptr: tl.tensor, target_ptr: tl.tensor,
     totals_ptr: tl.tensor, row_sums_ptr: tl.tensor, column_sums_ptr: tl.tensor,

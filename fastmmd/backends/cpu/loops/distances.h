@@ -15,7 +15,8 @@ struct Columns {
     std::vector<T> data;
 
     template <class Stored>
-    explicit Columns(Rows<Stored> rows) : stride((rows.count + 2 * PADDING - 1) / PADDING * PADDING + 16), data(stride * rows.features) {
+    explicit Columns(Rows<Stored> rows)
+        : stride((rows.count + 2 * PADDING - 1) / PADDING * PADDING + 16), data(stride * rows.features) {
         for (Index j = 0; j < rows.count; ++j)
             for (Index feature = 0; feature < rows.features; ++feature) data[feature * stride + j] = rows[j][feature];
     }
@@ -90,8 +91,12 @@ struct Arguments {
     template <class T, class Stored>
     void fill(Rows<Stored> a, Rows<Stored> b, bool radial, bool upper) {
         const bool short_rows = a.features <= 128;
-        if (radial) (short_rows ? add_short_rows<T, true, Stored> : add_long_rows<T, true, Stored>)(a, b, upper, data.data(), stride);
-        else (short_rows ? add_short_rows<T, false, Stored> : add_long_rows<T, false, Stored>)(a, b, upper, data.data(), stride);
+        if (radial)
+            (short_rows ? add_short_rows<T, true, Stored> : add_long_rows<T, true, Stored>)(a, b, upper, data.data(),
+                                                                                            stride);
+        else
+            (short_rows ? add_short_rows<T, false, Stored> : add_long_rows<T, false, Stored>)(a, b, upper, data.data(),
+                                                                                              stride);
     }
 };
 
@@ -104,8 +109,10 @@ double pair_distance(const T* a, const T* b, Index features) {
         const Index stop = std::min(start + STRETCH, features);
         Index at = start;
         for (; at + PARTS * LANES<T> <= stop;)
-            for (Index k = 0; k < PARTS; ++k, at += LANES<T>) sums[k] += pair_term<true>(load<T>(a + at), load<T>(b + at));
-        for (; at < stop; at += LANES<T>) sums[0] += pair_term<true>(load<T>(a + at, stop - at), load<T>(b + at, stop - at));
+            for (Index k = 0; k < PARTS; ++k, at += LANES<T>)
+                sums[k] += pair_term<true>(load<T>(a + at), load<T>(b + at));
+        for (; at < stop; at += LANES<T>)
+            sums[0] += pair_term<true>(load<T>(a + at, stop - at), load<T>(b + at, stop - at));
         total += sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
     return total;

@@ -68,8 +68,8 @@ int fastmmd_solve(const char* bytes, int threads) {
     const auto task = unpack<Solve>(bytes);
     each_problem(task.count, threads, [&](Index at, int) {
         const Index start = at * task.n * task.width;
-        ridge_solve(task.grams + at * task.n * task.n, task.n, task.ridge, task.rhs ? task.rhs + start : nullptr, task.width,
-                    task.result + start);
+        ridge_solve(task.grams + at * task.n * task.n, task.n, task.ridge, task.rhs ? task.rhs + start : nullptr,
+                    task.width, task.result + start);
     });
     return 64;
 }

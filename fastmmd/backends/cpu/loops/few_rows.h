@@ -33,7 +33,8 @@ public:
         std::vector<RowSums> rows(3 * total);
         in_team(total * total * (features + 32) / 4, threads, [&] {
             for (int block = 0; block < 3; ++block)
-                if (task.scales[block]) blocks[block].fill<T>(sets[LEFT[block]], sets[RIGHT[block]], radial, block != AB);
+                if (task.scales[block])
+                    blocks[block].fill<T>(sets[LEFT[block]], sets[RIGHT[block]], radial, block != AB);
 #pragma omp barrier
             for (int block = 0; block < 3; ++block)
                 if (task.scales[block]) weigh(block, blocks[block], &rows[block * total]);
@@ -87,8 +88,10 @@ private:
             double* weights = row_weights + skipped;
             if (block != AB) {
                 weights[0] *= task.self_pairs;
-                if (given.matrix) for (Index j = 1; j < count; ++j) weights[j] += given.entry(problem, i + j, i);
-                else for (Index j = 1; j < count; ++j) weights[j] *= 2;
+                if (given.matrix)
+                    for (Index j = 1; j < count; ++j) weights[j] += given.entry(problem, i + j, i);
+                else
+                    for (Index j = 1; j < count; ++j) weights[j] *= 2;
             }
             std::copy_n(arguments[i] + skipped, count, t);
             std::fill_n(t + count, 4 * LANES<double>, t[count - 1]);
@@ -115,7 +118,8 @@ private:
 
     // The rows that pull on a side. The sets take turns, so that their pulls cancel before the total grows.
     std::vector<Index> partners(int side) const {
-        const Index n = task.scales[side ? AB : 0] ? first[1] : 0, m = task.scales[side ? 1 : AB] ? total - first[1] : 0;
+        const Index n = task.scales[side ? AB : 0] ? first[1] : 0,
+                    m = task.scales[side ? 1 : AB] ? total - first[1] : 0;
         std::vector<Index> order;
         order.reserve(n + m);
         for (Index i = 0, j = 0; i < n || j < m;)
@@ -131,7 +135,8 @@ private:
         std::vector<T> couplings((count + ROWS) * others);  // in the order of their use
         for (Index i = 0; i < count; ++i)
             for (Index j = 0; j < others; ++j)
-                couplings[(i / ROWS * others + j) * ROWS + i % ROWS] = coefficients[(first[side] + i) * total + order[j]];
+                couplings[(i / ROWS * others + j) * ROWS + i % ROWS] =
+                    coefficients[(first[side] + i) * total + order[j]];
         in_team(features > STEP ? count * others * features / 4 : 0, threads, [&] {
             // A copy of a few features of every row stays in cache, whatever the rows' stride.
             std::vector<Vector<T>> strip(others * WIDTH);
@@ -155,7 +160,8 @@ private:
                                               (RADIAL ? own[i][k] - strip[j * WIDTH + k] : strip[j * WIDTH + k]);
                     for (Index i = 0; i < ROWS; ++i)
                         for (Index k = 0, at = start; k < WIDTH; ++k, at += LANES<T>)
-                            if (row + i < count) store<T>(gradient + (row + i) * features + at, sums[i][k], features - at);
+                            if (row + i < count)
+                                store<T>(gradient + (row + i) * features + at, sums[i][k], features - at);
                 }
             }
         });

@@ -42,11 +42,11 @@ private:
     std::vector<Width> widths;
     void (Mixture::*run)(const T*, Index, T*, T*) const = nullptr;
 
-#define DEFINE(NAME, VALUE, SLOPE)                                       \
-    INLINE static Term NAME(V u, T p, T c) {                             \
-        const V r = root(u), e = exp2_flushed<T>(r * T(-LOG2_E));        \
-        const V value = VALUE;                                           \
-        return {value, SLOPE};                                           \
+#define DEFINE(NAME, VALUE, SLOPE)                                \
+    INLINE static Term NAME(V u, T p, T c) {                      \
+        const V r = root(u), e = exp2_flushed<T>(r * T(-LOG2_E)); \
+        const V value = VALUE;                                    \
+        return {value, SLOPE};                                    \
     }
     FORMULAS(DEFINE)
 

@@ -51,5 +51,6 @@ inline bool paired(const PairSum& task, Index problem, int threads) {
     for (Index width = 0; width < task.problems.widths; ++width)
         strongest += 4 * std::sqrt(task.problems.rates[problem * task.problems.widths + width]) *
                      (1 + std::abs(task.problems.profile.exponent));
-    return !(task.gradients[0] || task.gradients[1]) || dropped * strongest <= task.diagonal_gradient * std::sqrt(squares);
+    return !(task.gradients[0] || task.gradients[1]) ||
+           dropped * strongest <= task.diagonal_gradient * std::sqrt(squares);
 }

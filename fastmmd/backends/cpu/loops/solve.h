@@ -12,7 +12,8 @@ struct View {
 
 // Rows `row` onward of x lose Σ_k factors(i, k) · x_k for k from `first` to `last`, and are then scaled.
 template <Index ROWS>
-INLINE inline void eliminate(View x, View factors, Index row, Index first, Index last, Index start, Index stop, double scale) {
+INLINE inline void eliminate(View x, View factors, Index row, Index first, Index last, Index start, Index stop,
+                             double scale) {
     constexpr Index STEP = LANES<double>;
     auto update = [&](auto parts, Index at) INLINE {
         Vector<double> sums[ROWS][parts];
@@ -37,7 +38,8 @@ INLINE inline void sweep_rows(View x, View factors, Index n, Index stop, bool tr
     constexpr Index GROUP = 4;
     for (Index row = 0; row < n; row += GROUP) {
         const bool whole = row + GROUP <= n;
-        if (whole) eliminate<GROUP>(x, factors, row, 0, row, triangular ? row / LANES<double> * LANES<double> : 0, stop, 1);
+        if (whole)
+            eliminate<GROUP>(x, factors, row, 0, row, triangular ? row / LANES<double> * LANES<double> : 0, stop, 1);
         for (Index i = row; i < std::min(row + GROUP, n); ++i) finish(i, whole ? row : 0);
     }
 }
@@ -67,8 +69,9 @@ inline void ridge_solve(const double* gram, Index n, double ridge, const double*
     if (failed) return void(std::fill_n(out, n * width, NAN));
 
     auto substitute = [&](View rows, View factors) {
-        sweep_rows(rows, factors, n, stride, false,
-                   [&](Index i, Index first) { eliminate<1>(rows, factors, i, first, i, 0, stride, 1 / factors(i, i)); });
+        sweep_rows(rows, factors, n, stride, false, [&](Index i, Index first) {
+            eliminate<1>(rows, factors, i, first, i, 0, stride, 1 / factors(i, i));
+        });
     };
     for (int pass = 0; pass < (rhs ? 1 : 2); ++pass) {
         for (Index i = 0; pass && i < n; ++i)

@@ -24,8 +24,10 @@ public:
           norms(padded),
           totals(a.count),
           squares(a.count) {
-        if (task.products) std::copy_n((const T*)task.right.norms + problem * b.count, b.count, norms.data());
-        else columns.emplace(b);
+        if (task.products)
+            std::copy_n((const T*)task.right.norms + problem * b.count, b.count, norms.data());
+        else
+            columns.emplace(b);
     }
 
     void run(int threads) {
@@ -59,7 +61,8 @@ public:
         for (Index j = 0; task.column_sums && j < b.count; ++j)
             for (Index channel = 0; channel < channels; ++channel) {
                 double sum = 0;
-                for (int thread = 0; thread < threads; ++thread) sum += column_sums[(thread * channels + channel) * padded + j];
+                for (int thread = 0; thread < threads; ++thread)
+                    sum += column_sums[(thread * channels + channel) * padded + j];
                 task.column_sums[(problem * b.count + j) * channels + channel] = task.products ? sum : -sum;
             }
     }
@@ -107,9 +110,8 @@ private:
 
         // Comparisons with NaN are false, so rows whose norms overflow are taken directly too.
         const T near = task.near, norm = row_norm(i), least = floor;
-        auto trusted = [&](auto found, auto other) INLINE {
-            return (found < least ? least : found) >= near * (norm + other);
-        };
+        auto trusted = [&](auto found, auto other)
+                           INLINE { return (found < least ? least : found) >= near * (norm + other); };
         std::fill(t + m, t + padded, INFINITY);
         if (task.diagonal) t[i] = INFINITY;
         for (Index at = 0; at < m; at += LANES<T>) {
@@ -125,7 +127,8 @@ private:
     double weighted_sum(const T* values, const double* weights) const {
         Wide sums[4] = {};
         for (Index at = 0; at < b.count;)
-            for (Index k = 0; k < 4; ++k, at += LANES<double>) sums[k] += load<double>(values + at) * load<double>(weights + at);
+            for (Index k = 0; k < 4; ++k, at += LANES<double>)
+                sums[k] += load<double>(values + at) * load<double>(weights + at);
         return sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 
@@ -154,9 +157,11 @@ private:
                 for (Index k = 0; k < 4; ++k, at += LANES<double>) {
                     const Wide term = load<double>(terms + at);
                     sums[k] += term;
-                    if (double* place = column_sums) place += channel * padded + at, store<double>(place, load<double>(place) + term);
+                    if (double* place = column_sums)
+                        place += channel * padded + at, store<double>(place, load<double>(place) + term);
                 }
-            task.row_sums[(problem * a.count + i) * channels + channel] = sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+            task.row_sums[(problem * a.count + i) * channels + channel] =
+                sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));
         }
     }
 };

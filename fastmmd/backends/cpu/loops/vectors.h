@@ -69,7 +69,9 @@ inline T sum_lanes(Vector<T> values) {
 inline Vector<float> root(Vector<float> x) { return _mm512_sqrt_ps(x); }
 inline Vector<double> root(Vector<double> x) { return _mm512_sqrt_pd(x); }
 template <class Mask>
-inline bool all_lanes(Mask mask) { return _mm512_movepi32_mask(__m512i(mask)) == 0xffff; }
+inline bool all_lanes(Mask mask) {
+    return _mm512_movepi32_mask(__m512i(mask)) == 0xffff;
+}
 template <>
 inline Vector<double> load<double, float>(const float* source, Index available) {
     return _mm512_cvtps_pd(_mm256_maskz_loadu_ps((1 << std::clamp<Index>(available, 0, 8)) - 1, source));
@@ -78,7 +80,9 @@ inline Vector<double> load<double, float>(const float* source, Index available) 
 inline Vector<float> root(Vector<float> x) { return _mm256_sqrt_ps(x); }
 inline Vector<double> root(Vector<double> x) { return _mm256_sqrt_pd(x); }
 template <class Mask>
-inline bool all_lanes(Mask mask) { return _mm256_movemask_ps(__m256(mask)) == 0xff; }
+inline bool all_lanes(Mask mask) {
+    return _mm256_movemask_ps(__m256(mask)) == 0xff;
+}
 template <>
 inline Vector<double> load<double, float>(const float* source, Index available) {
     if (available >= 4) return _mm256_cvtps_pd(_mm_loadu_ps(source));
