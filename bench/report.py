@@ -37,7 +37,7 @@ def _time(result: dict[str, Any]) -> str:
     return middle if result["samples"] == 1 else f"{middle} ({low}–{high}, {result['samples']})"
 
 
-def _verdict(case: dict[str, Any]) -> str:
+def verdict(case: dict[str, Any]) -> str:
     if case["ratio"] is None:
         return "no rival ran"
     if case["target"] is None:
@@ -73,7 +73,7 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
             c["rival"] and c["rival"] + " (**wrong result**)" * c["results"][c["rival"]]["wrong"],
             c["rival"] and c["results"][c["rival"]]["ms"],
             c["ratio"],
-            _verdict(c),
+            verdict(c),
             *([_ratio_without_loops(c)] if loops else []),
         )
         for c in cases

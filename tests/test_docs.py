@@ -28,3 +28,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+def test_the_tables_are_those_of_the_results():
+    from bench.tables import pages
+
+    assert all(PAGES[page] == text for page, text in pages().items()), "run python -m bench.tables"

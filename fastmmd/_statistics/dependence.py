@@ -105,7 +105,11 @@ def _criteria(
             for kernel, plain in zip(bound, linear, strict=True)
         ]
         inner, sums, diagonals = _by_tiles(
-            [s.double() if e else s for s, e in zip(sets, exact, strict=True)], bound, wanted, options
+            [s.double() if e else s for s, e in zip(sets, exact, strict=True)],
+            bound,
+            wanted,
+            unbiased,
+            options,
         )
     found = []
     for total, (i, j) in zip(inner, wanted, strict=True):
@@ -138,13 +142,17 @@ def _by_covariances(sets: list[Tensor], wanted: list[tuple[int, int]]) -> tuple[
 
 
 def _by_tiles(
-    sets: list[Tensor], kernels: list[BoundKernel], wanted: list[tuple[int, int]], options: Options
+    sets: list[Tensor],
+    kernels: list[BoundKernel],
+    wanted: list[tuple[int, int]],
+    unbiased: bool,
+    options: Options,
 ) -> tuple[Any, Any, Any]:
     """The same for any kernels, less a constant each, which HSIC ignores and which keeps the sums small."""
     pieces = spans(sets[0].shape[1], TILE_SIDE)
     samples = [scattered_rows(rows.detach(), min(32, rows.shape[1])) for rows in sets]
     levels = [
-        matrix(k, rows, None, options).detach().mean((1, 2), keepdim=True)
+        matrix(k, rows, None, options).detach().flatten(1).quantile(0.5, 1)[:, None, None]
         for k, rows in zip(kernels, samples, strict=True)
     ]
 
@@ -153,6 +161,8 @@ def _by_tiles(
             matrix(kernel, side[:, rows], None if rows == columns else side[:, columns], options) - level
             for kernel, side, level in zip(kernels, sets, levels, strict=True)
         ]
+        if unbiased and rows == columns:  # Taken away later, one huge entry would leave its rounding behind.
+            grams = [gram.triu(1) + gram.tril(-1) for gram in grams]
         inner = torch.stack([(grams[i] * grams[j]).sum(2).double().sum(1) for i, j in wanted])
         each = ([gram.sum(2), gram.sum(1), gram.diagonal(dim1=1, dim2=2)] for gram in grams)
         return inner, *(

@@ -71,7 +71,7 @@ class Anchors:
 
     def __init__(self, sets: tuple[Tensor, ...], radial: bool, may_read: bool) -> None:
         self.radial = radial
-        counts = [min(rows.shape[1], max(16, rows.shape[1] // 8), MOST_SAMPLE_ROWS) for rows in sets]
+        counts = [min(rows.shape[1], max(32, rows.shape[1] // 16), MOST_SAMPLE_ROWS) for rows in sets]
         sample = torch.cat([scattered_rows(*pair) for pair in zip(sets, counts, strict=True)], 1)
         huge = torch.finfo(sample.dtype).max ** 0.4
         sample = sample.nan_to_num_(0).clamp_(-huge, huge)  # A bad row must spoil no pairs but its own.

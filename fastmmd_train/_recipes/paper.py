@@ -102,7 +102,8 @@ class PaperLoss:
             notes.append(f"W has {share:.2g} of its mass off the diagonal{verdict}")
         if self.partition.labels is not None and self.first_batch[0].numel() > MOST_PIXELS_BY_CLASS:
             notes.append(
-                "warning: a class says too little about images of this size. A kernel on pixels takes static for "
+                "warning: a class says too little about images of this size. A kernel on pixels "
+                "takes static for "
                 "variety, so the samples will be static around each class's mean; use --recipe sharp"
             )
         # An untrained generator's images are about grey. A bandwidth pulls in proportion to k·log k.

@@ -109,7 +109,7 @@ def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
 )
 def test_losses_are_shown(ratio, target, most_ms, verdict):
     case = {"ratio": ratio, "target": target, "most_ms": most_ms, "results": {"fastmmd": {"ms": 1}}}
-    assert verdict in report._verdict(case)
+    assert verdict in report.verdict(case)
 
 
 def test_the_plan_for_a_card_builds_and_its_graphed_case_runs(monkeypatch):
