@@ -3,7 +3,7 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 
-TRAIN = ["torchvision", "scikit-learn", "matplotlib", "pillow>=10.1", "timm", "filelock>=3.21"]
+TRAIN = ["torchvision", "scikit-learn", "matplotlib", "pillow>=10.1", "timm", "filelock>=3.14", "gdown"]
 EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "safetensors"]
 TABLES = ["pandas>=2.2", "pyarrow", "matplotlib", "safetensors"]
 METRICS = ["torchmetrics"]

@@ -59,6 +59,8 @@ def launch_everything(odd: bool, variants: bool) -> None:
         Dense(*[empty(many, many)] * 3),
     ):
         pair_sum(many, 64 + odd, weights=weights)
+    for count in (64, many):  # Triton compiles a size of 1 as a constant.
+        pair_sum(count, 1)
     for kernel in OTHER_KERNELS:
         pair_sum(64, long, kernel)
         pair_sum(many, 64 + odd, kernel)

@@ -18,7 +18,7 @@ Gram = Callable[[Tensor, Tensor], Tensor]
 
 def squared_distances(a: Tensor, b: Tensor, least: float = 0) -> Tensor:
     norms = a.square().sum(-1, keepdim=True) + b.square().sum(-1).unsqueeze(-2)
-    return torch.add(norms, a @ b.mT, alpha=-2).clamp(min=least)
+    return (norms - 2 * (a @ b.mT)).clamp(min=least)  # torch.compile 2.14 drops the factor of `add(alpha=-2)`
 
 
 def gaussians(distances: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor:
@@ -160,7 +160,10 @@ def ckatorch_cka(x: Tensor, y: Tensor) -> Tensor:
 def hyppo_hsic(x: Tensor, y: Tensor, sigma: float, permutations: int) -> None:
     from hyppo.independence import Hsic
 
-    test, arrays = Hsic("gaussian", bias=True, gamma=0.5 / sigma**2), (x.cpu().numpy(), y.cpu().numpy())
+    test, arrays = (
+        Hsic("gaussian", bias=True, gamma=0.5 / sigma**2),
+        (x.double().cpu().numpy(), y.double().cpu().numpy()),
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the few permutations
         test.test(*arrays, reps=permutations, auto=False, workers=1) if permutations else test.statistic(

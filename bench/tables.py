@@ -58,7 +58,10 @@ def sections() -> dict[str, str]:
 
 
 
-                                                         "reports": "\n".join(f"- [{run['environment']['device']}](../bench/results/{name}/report.md)" for name, run in runs.items()),
+
+
+
+                                                                                                                                                                                                                                                                                                                                                                                                                                                                 "reports": "\n".join(f"- [{run['environment']['device']}](../bench/results/{name}/report.md)" for name, run in runs.items()),
         "missed": table(["device", "row", "fastest rival", "speed-up", "target"], missed),
         "iterations": table(["device", "preset", "ours, ms", "plain loop, ms", "speed-up"], loops),
     }

@@ -46,7 +46,7 @@ def key_of(a: Any, b: Any, weights: Any, kernel: Kernel, *options: Any) -> Any:
             or tensor.layout is not torch.strided
         ):
             return None
-        if not tensor.is_contiguous() or tensor.is_neg():
+        if not ((tensor.is_cpu or tensor.is_cuda) and tensor.is_contiguous()) or tensor.is_neg():
             return None
     if weights is not None and weights.requires_grad:
         return None
@@ -92,7 +92,8 @@ def _compute(call: Call, wanted: tuple[bool, bool], a: Tensor, b: Tensor, weight
 
 def _scaled_by(upstream: Tensor, gradients: list[Any]) -> list[Any]:
     """Gradients that the forward pass formed, times what the backward pass brings."""
-    disposable = not is_traced((upstream,)) and not torch._C._autograd._get_current_graph_task_keep_graph()
+    plain = not (is_traced((upstream,)) or is_differentiated())
+    disposable = plain and not torch._C._autograd._get_current_graph_task_keep_graph()
     if disposable and upstream.is_cpu:  # This spares a pass over them.
         factor = upstream.item()
         return [g if g is None or factor == 1 else g.mul_(factor) for g in gradients]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fastmmd import PAPER_SIGMAS
+from fastmmd._cli.kernel_names import KERNEL_HELP, named_kernel
 from fastmmd._readers.pixels import RANGES
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
@@ -129,6 +130,8 @@ class Config:
     minutes: float = _setting(
         "fit the whole run, with its set-up, into this time; may grow on resume", free=True
     )
+    kernel: str = _setting(f"on pixels, with --sigmas as its widths: {KERNEL_HELP}", "gaussian")
+    y_kernel: str = _setting("on codes, with --y-sigmas as its widths", "gaussian")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -165,6 +168,8 @@ def given_settings(config: Config) -> dict[str, Any]:
         if field.type in (int, float, tuple[int, ...], tuple[float, ...]):
             for number in value if isinstance(value, tuple) else (value,):
                 _check_number(name, number, field.type in (int, tuple[int, ...]), limits)
+        if name.endswith("kernel"):
+            named_kernel(value, 1.0)
         given[name] = str(value) if isinstance(value, Path) else value
     if "dataset" not in given:
         raise ValueError(f"Config needs a dataset: one of {', '.join(DATASETS)}")
@@ -221,6 +226,7 @@ def resumed(stored: dict[str, Any], given: dict[str, Any]) -> Config:
         for name, value in stored.items()
         if name in FIELDS
     }
+    stored = {name: field.metadata["default"] for name, field in FIELDS.items()} | stored
     changed = [
         f"{name if name == 'dataset' else flag(name)} was {stored.get(name)} and is now {value}"
         for name, value in given.items()
@@ -228,5 +234,4 @@ def resumed(stored: dict[str, Any], given: dict[str, Any]) -> Config:
     ]
     if changed:
         raise ValueError(f"cannot resume with changed settings: {'; '.join(changed)}")
-    defaults = {name: field.metadata["default"] for name, field in FIELDS.items()}
-    return Config(**{**defaults, **stored, **_length(given), **given})
+    return Config(**{**stored, **_length(given), **given})

@@ -15,6 +15,7 @@ from .._inputs import random_source, shuffled
 from .._readers import tables
 from ..kernels import Gaussian, Kernel
 from . import sets as reading
+from .kernel_names import named_kernel
 
 DRIFT_STATUS = 3
 TYPICAL = 8
@@ -54,9 +55,7 @@ def run(args: argparse.Namespace) -> None:
         raise FileNotFoundError(f"the folder of --plot {args.plot} does not exist")
     frames, table, sets = _read(paths, args)
     kernel = (
-        reading.named_kernel(args.kernel or "gaussian", args.sigma or "median")
-        if args.kernel or args.sigma
-        else None
+        named_kernel(args.kernel or "gaussian", args.sigma or "median") if args.kernel or args.sigma else None
     )
     options = {
         "kernel": kernel,

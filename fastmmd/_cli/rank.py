@@ -16,6 +16,7 @@ from .._statistics.bandwidths import bind
 from .._statistics.estimates import Details, details
 from ..kernels import Polynomial
 from . import sets as reading
+from .kernel_names import named_kernel
 
 MOST_DIVERSITY_ROWS = 4096
 CONFIDENCE = 1.96  # standard errors, for 95%
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError(f"{path} has {len(rows)} rows, and an error bar needs at least 4")
     # Mode count and RRKE depend on the number of rows, so every model gets the same number.
     count, source = min(MOST_DIVERSITY_ROWS, *map(len, models)), random_source(args.seed)
-    kernel = reading.named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(reference).item() / 2)
+    kernel = named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(reference).item() / 2)
     compared = reference[shuffled(len(reference), source)[:MOST_DIVERSITY_ROWS].to(reference.device)]
     found: list[tuple[dict[str, Any], Details]] = []
     for path, rows in zip(args.models, models, strict=True):

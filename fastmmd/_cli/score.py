@@ -11,6 +11,7 @@ from .. import median_sigma, mmd2, rke, rrke
 from .._statistics.diversity import SPECTRUM_ENTRIES
 from ..kernels import Energy
 from . import sets as reading
+from .kernel_names import named_kernel
 
 COLUMNS = {
     "sigma": "sigma",
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
     sets = [found.rows for found in reading.load_sets([path for path in (args.a, args.b) if path], args)]
-    kernel = reading.named_kernel(args.kernel or "gaussian", 1.0)
+    kernel = named_kernel(args.kernel or "gaussian", 1.0)
     counts = [min(len(rows), args.subsample or len(rows)) for rows in sets]
     if len(sets) == 2 and math.prod(counts) > SPECTRUM_ENTRIES and not isinstance(kernel, Energy):
         raise ValueError(
@@ -45,13 +46,16 @@ def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
     if args.sigma and not has_widths:
         raise ValueError(f"--kernel {args.kernel} has no width, so leave out --sigma")
     sigmas = args.sigma or [median_sigma(sets[-1]).item() if has_widths else None]
-    each = [reading.named_kernel(args.kernel or "gaussian", sigma) for sigma in sigmas]
+    each = [named_kernel(args.kernel or "gaussian", sigma) for sigma in sigmas]
     scores: dict[str, torch.Tensor] = {}
     if len(sets) == 1 or not isinstance(kernel, Energy):
-        entropies = torch.stack([rke(sets[0], kernel=one) for one in each])
+        if args.kernel:
+            entropies = torch.stack([rke(sets[0], kernel=one) for one in each])
+        else:  # one pass for all widths
+            entropies = rke(sets[0], sigma=sigmas)  # type: ignore[arg-type]
         scores |= {"rke": entropies, "mode_count": entropies.exp()}
     if len(sets) == 2:
-        mixture = reading.named_kernel(args.kernel or "gaussian", sigmas)
+        mixture = named_kernel(args.kernel or "gaussian", sigmas)
         scores["mmd2"] = mmd2(*sets, kernel=mixture, unbiased=args.unbiased, per_sigma=True)
         if min(map(len, sets)) > 1:
             scores["mmd2_unbiased"] = (

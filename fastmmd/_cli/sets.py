@@ -1,26 +1,20 @@
 """The sets that a command compares, from arrays and folders of images."""
 
 import argparse
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import kernels
 from .._inputs import check_finite
 from .._readers import images, pixels
 from .._readers.arrays import load_array
 from ..features import Extractor
 from .failures import check_fits_memory
+from .kernel_names import KERNEL_HELP
 
 NETWORK_SIDES = {"dinov2": 224, "inception": 299}
-KERNELS: dict[str, Any] = {
-    **{"gaussian": kernels.Gaussian, "laplace": kernels.Laplace, "matern": kernels.Matern},
-    **{"rational-quadratic": kernels.RationalQuadratic, "energy": kernels.Energy},
-    **{"polynomial": kernels.Polynomial, "linear": kernels.Linear},
-}
 SET_HELP = "a .npy, .npz, .pt or .safetensors file, or a folder of images"
 AS_THEY_ARE = (
     "give --features pixels to read both as images, or --features none to compare the numbers as they are"
@@ -56,9 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sigma", type=float, nargs="+", help="kernel widths (default: from the median distance)"
     )
-    parser.add_argument(
-        "--kernel", help=f"{', '.join(KERNELS)}; a number after a colon is its nu, alpha, power or degree"
-    )
+    parser.add_argument("--kernel", help=KERNEL_HELP)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -70,26 +62,6 @@ def _listed(known: Any) -> Any:
         return text.split(",")
 
     return choices
-
-
-def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
-    if (
-        not (match := re.fullmatch(r"([a-z-]+)(?::([\d.]+))?", text.lower().replace("_", "-")))
-        or match[1] not in KERNELS
-    ):
-        raise ValueError(
-            f"--kernel must be one of {', '.join(KERNELS)}, perhaps with a number as in "
-            f"matern:2.5; got {text!r}"
-        )
-    kind, numbers = (
-        KERNELS[match[1]],
-        [] if match[2] is None else [int(match[2]) if match[2].isdigit() else float(match[2])],
-    )
-    if numbers and match[1] in ("gaussian", "laplace", "linear"):
-        raise ValueError(f"--kernel {match[1]} takes no number; widths go in --sigma")
-    if issubclass(kind, kernels._WithWidths):
-        return kind(sigmas, *numbers)
-    return kind(*numbers)
 
 
 def _for_each(flag: str, given: list[Any] | None, count: int) -> list[Any]:

@@ -17,7 +17,7 @@ class ColumnTests:
         self.sums -= self.sums.mean(0)
         moments = []
         for part in scores.flatten(0, 1).split(self.widths, 1):
-            spectrum = torch.linalg.eigvalsh((part.T @ part).double() / len(part)).clamp(min=1e-12)
+            spectrum = torch.linalg.eigvalsh((wide := part.double()).T @ wide / len(part)).clamp(min=1e-12)
             moments.append(torch.stack([spectrum.pow(power).sum() for power in (1, 2, 3)]))
         self.moments = torch.stack(moments, 1).unsqueeze(2)
 

@@ -78,7 +78,7 @@ def quadratic_forms(
         if len(rows) == 1:
             products = list(product(kernel, left, right, later[None], options, per_width)[0])
         else:  # All problems meet the same vectors, so their kernels can be added first.
-            products = [_summed_gram(each, left, right, options).to(later) @ later for each in widths]
+            products = [_summed_gram(each, left, right, options) @ later.double() for each in widths]
         for index, (found, each) in enumerate(zip(products, widths, strict=True)):
             found = torch.addcmul(found.double(), diagonal(each, left).sum(0)[:, None], own, value=-0.5)
             quadratic[index] += 2 * (found[:, 1:] * own[:, 1:]).sum(0)

@@ -55,6 +55,8 @@ def scattered_rows(rows: Tensor, count: int) -> Tensor:
 
 
 def take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    if len(table) == 1:
+        return table.index_select(1, indices[0])
     return table[torch.arange(len(table), device=table.device)[:, None], indices]
 
 
@@ -83,7 +85,9 @@ class Anchors:
         self.count = self.points.shape[1]
 
     def panel(self, rows: Tensor) -> Panel:
-        residuals = rows - self.points[:, :1]
+        features = rows.shape[2]
+        operand = rows.new_empty(*rows.shape[:2], features + self.count * (self.count > 1))
+        residuals = torch.sub(rows, self.points[:, :1], out=operand[:, :, :features])
         norms = squared_norms(residuals)
         if not self.radial:  # a·b = r_i·r_j + (r_i·c + c·c) + r_j·c
             shifts, square = residuals @ self.points.mT, self.points.square().sum(2)
@@ -93,11 +97,9 @@ class Anchors:
             return Panel(rows, residuals, residuals, norms, None, norms.unsqueeze(2), norms.unsqueeze(1))
         distances = torch.baddbmm(self.gaps[:, :1] + norms.unsqueeze(2), residuals, self.moved.mT, alpha=-2)
         distances[:, :, 0] *= tolerances.NEARER
-        anchors, features = distances.argmin(2), rows.shape[2]
-        del residuals
-        operand = rows.new_empty(*rows.shape[:2], features + self.count)
-        residuals = torch.sub(rows, take_rows(self.points, anchors), out=operand[:, :, :features])
-        operand[:, :, features:].zero_().scatter_(2, anchors.unsqueeze(2), 1.0)
+        anchors, hot = distances.argmin(2), operand[:, :, features:]
+        hot.zero_().scatter_(2, anchors.unsqueeze(2), 1.0)
+        torch.sub(rows, take_rows(self.points, anchors), out=residuals)
         norms, shifts = squared_norms(residuals), residuals @ self.moved.mT
         offsets = torch.add(norms.unsqueeze(2), shifts.gather(2, anchors.unsqueeze(2)) - shifts, alpha=2)
         row_offsets = offsets + take_rows(self.gaps, anchors)

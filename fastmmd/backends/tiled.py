@@ -10,12 +10,13 @@ from torch import Tensor
 
 from .._progress import tracked
 from . import tolerances
-from .anchors import Anchors, Panel, take_rows
+from .anchors import Anchors, Panel
 from .repeats import rounds_alike
 from .steps import Steps, Tile, TileSums, wide_sum
 from .tasks import AB, BLOCK_SIDES, BlockWeights, PairWeights, Sums, Task, spans, tile_pairs
 
 KEPT_ELEMENTS = 1 << 22  # On a card, the panels of larger sets are made anew, to bound the workspace.
+LONG_FEATURES = 512  # Up to here, one product for residuals and anchors beats a second pass over the tile.
 
 
 class OutOfRange(ArithmeticError):
@@ -227,10 +228,13 @@ class _Gradient:
             total.add_(sums, alpha=factor)
             return
         self.mass[:, span].add_(sums, alpha=factor)
-        if other.anchors is None:
-            steps.add_product(total, coefficients, other.operand, self.sign * factor)
+        features = total.shape[2]
+        if other.anchors is None or features > LONG_FEATURES:
+            steps.add_product(total, coefficients, other.operand[:, :, :features], self.sign * factor)
+            if other.anchors is not None:
+                self.anchor_mass[:, span].add_(coefficients @ other.operand[:, :, features:], alpha=factor)
         else:
-            both, features = steps.multiply(coefficients, other.operand), total.shape[2]
+            both = steps.multiply(coefficients, other.operand)
             total.add_(both[:, :, :features], alpha=-factor)
             self.anchor_mass[:, span].add_(both[:, :, features:], alpha=factor)
 
@@ -255,9 +259,10 @@ class _Gradient:
             assert panel.residuals is not None
             total.addcmul_(self.mass[:, span].to(dtype), panel.residuals)
             if panel.anchors is not None:
-                others = self.anchor_mass[:, span].scatter(2, panel.anchors.unsqueeze(2), 0.0).to(dtype)
-                total.addcmul_(others.sum(2, keepdim=True), take_rows(anchors.moved, panel.anchors))
-                total.baddbmm_(others, anchors.moved, alpha=-1)
+                own = panel.anchors.unsqueeze(2)
+                masses = self.anchor_mass[:, span].scatter(2, own, 0.0)
+                masses.scatter_(2, own, -masses.sum(2, keepdim=True))
+                total.baddbmm_(masses.to(dtype), anchors.moved, alpha=-1)
         return self.total
 
     def room_for_repeats(self, gradient: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 import fastmmd
+from fastmmd._cli.kernel_names import named_kernel
+from fastmmd.kernels import Gaussian, Kernel
 
 from .._config import Config
 from .._datasets import to_float
@@ -19,6 +21,7 @@ class PaperLoss:
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None:
         self.config, self.ranks, self.partition, device = config, ranks, partition, ranks.device
         self.batches, self.codes = partition.batches.to(device), partition.codes.to(device)
+        self.kernel = named_kernel(config.kernel, config.sigmas)
         self.images = images.to(device) if config.resident else images
         self.weights = None if config.loss == "mmd" else self._solve()
         self.first_batch = to_float(images[partition.batches[0]].to(device))
@@ -36,14 +39,13 @@ class PaperLoss:
     def _solve(self) -> Tensor:
         """W of every batch: one call, unless their number and size make that too large."""
         config, labels = self.config, self.partition.labels
-        conditions, widths = (
-            (self.codes, config.y_sigmas) if labels is None else (labels.to(self.codes.device), None)
-        )
+        conditions = self.codes if labels is None else labels.to(self.codes.device)
+        kernel = named_kernel(config.y_kernel, config.y_sigmas) if labels is None else None
         return torch.cat(
             [
                 fastmmd.cmmd_weights(
                     conditions[group],
-                    y_sigmas=widths,
+                    y_kernel=kernel,
                     ridge=config.ridge,
                     batch_dims=1,
                     backend=config.backend,
@@ -77,12 +79,12 @@ class PaperLoss:
         return self.compare(x, generated, None if self.weights is None else self.weights[self.batch][0])
 
     def compare(self, x: Tensor, x_gen: Tensor, weights: Tensor | None) -> Tensor:
-        return self.match(x.permute(0, 2, 3, 1), x_gen.permute(0, 2, 3, 1), weights, self.config.sigmas)
+        return self.match(x.permute(0, 2, 3, 1), x_gen.permute(0, 2, 3, 1), weights, self.kernel)
 
-    def match(self, x: Tensor, x_gen: Tensor, weights: Tensor | None, sigmas: tuple[float, ...]) -> Tensor:
+    def match(self, x: Tensor, x_gen: Tensor, weights: Tensor | None, kernel: Kernel) -> Tensor:
         if weights is None:
-            return fastmmd.mmd2(x, x_gen, sigmas=sigmas, backend=self.config.backend)
-        return fastmmd.cmmd(x, None, x_gen, sigmas=sigmas, weights=weights, backend=self.config.backend)
+            return fastmmd.mmd2(x, x_gen, kernel=kernel, backend=self.config.backend)
+        return fastmmd.cmmd(x, None, x_gen, kernel=kernel, weights=weights, backend=self.config.backend)
 
     def learning_rate_share(self, progress: float) -> float:
         return 1.0
@@ -109,7 +111,11 @@ class PaperLoss:
         # An untrained generator's images are about grey. A bandwidth pulls in proportion to k·log k.
         distances = self.first_batch.flatten(1).double().square().sum(1).median()
         exponents = distances / (2 * distances.new_tensor(self.config.sigmas).square())
-        if distances > 0 and (exponents * torch.exp(-exponents)).max() < 1e-4:
+        if (
+            isinstance(self.kernel, Gaussian)
+            and distances > 0
+            and (exponents * torch.exp(-exponents)).max() < 1e-4
+        ):
             notes.append(
                 "warning: the kernel is saturated, so gradients vanish: images lie about "
                 f"{distances.sqrt():.3g} from the first samples; include a width near that in --sigmas"

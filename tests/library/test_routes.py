@@ -9,7 +9,7 @@ import torch
 import fastmmd
 from bench import accuracy, regimes
 from bench.inputs import two_sets
-from fastmmd import kernels, reference
+from fastmmd import _express, kernels, reference
 from fastmmd.backends import dispatch, tiled
 from fastmmd.backends.cpu import library
 from fastmmd.backends.plan import ROUTES, Device, Work, plan
@@ -174,3 +174,11 @@ def test_a_kernel_that_only_kernels_py_knows_runs_on_every_backend(backend, devi
         partial(reference.mmd2, kernel=kernels.Laplace(2)), a.double(), b.double()
     )
     assert max(map(regimes.relative_error, (found[0], *found[1]), (expected[0], *expected[1]))) <= 1e-5
+
+
+def test_only_cpu_and_cuda_calls_are_remembered():
+    """Apple's tensors are worked on by the CPU, whose loops must never be handed their addresses."""
+    rows, kernel = torch.zeros(3, 2), kernels.Energy()
+    assert _express.key_of(rows, rows, None, kernel) and not _express.key_of(
+        *[rows.to("meta")] * 2, None, kernel
+    )

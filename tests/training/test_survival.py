@@ -15,7 +15,7 @@ import torch
 
 import fastmmd_train
 from fastmmd_train._recipes.paper import PaperLoss
-from fastmmd_train._run_folder import load_checkpoint, read_metrics
+from fastmmd_train._run_folder import FORMAT_VERSION, load_checkpoint, read_metrics
 
 FORMAT_1 = processes.ROOT / "tests" / "fixtures" / "format-1"
 
@@ -114,8 +114,10 @@ def test_changes_are_refused_by_name_but_data_may_move(quick, archive, tmp_path)
         quick(resume=True, steps=8, data=tmp_path / "other.npy")
 
 
-def test_a_format_1_run_samples_and_resumes(tmp_path):
-    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_of_each_format_samples_and_resumes(version, tmp_path):
+    run = shutil.copytree(FORMAT_1.with_name(f"format-{version}"), tmp_path / "run")
+    assert torch.load(run / "checkpoint.pt", weights_only=True)["format_version"] == version
     images = fastmmd_train.sample(run, 4, device="cpu")
     assert (images.int() - torch.from_numpy(np.load(run / "expected.npz")["images"])).abs().max() <= 1
     fastmmd_train.train(fastmmd_train.Config(dataset="digits", out=run, steps=52, device="cpu"), resume=True)

@@ -63,7 +63,8 @@ def test_digits_from_the_command_line(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"partition": name} for name in ("dae", "kmeans", "labels", "random")] + [{"loss": "mmd"}],
+    [{"partition": name} for name in ("dae", "kmeans", "labels", "random")]
+    + [{"loss": "mmd"}, {"kernel": "energy", "y_kernel": "matern:2.5"}],
     ids=str,
 )
 def test_every_method_lowers_its_loss(settings, quick):

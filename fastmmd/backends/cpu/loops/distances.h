@@ -27,7 +27,7 @@ struct Columns {
 template <class T, bool RADIAL, class Stored>
 void add_long_rows(Rows<Stored> a, Rows<Stored> b, bool upper, double* out, Index stride) {
     constexpr Index ROWS = 4, COLUMNS = REGISTERS / 8;
-    constexpr Index STRETCH = 32 * LANES<T>;  // stays in cache, and keeps float32 sums short
+    constexpr Index STRETCH = 96 * LANES<T>;  // stays in cache, and keeps float32 sums short
     for (Index start = 0; start < a.features; start += STRETCH) {
         const Index stop = std::min(start + STRETCH, a.features);
         // A row stays with one thread, so its stretches are added in order.

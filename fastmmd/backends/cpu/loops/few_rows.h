@@ -23,7 +23,7 @@ public:
           total(first[1] + (task.scales[1] || task.scales[AB] ? sets[1].count : 0)),
           features(sets[0].features),
           mixture(task.problems, problem),
-          coefficients(task.gradients[0] || task.gradients[1] ? total * total : 0) {}
+          coefficients(task.gradients[0] || task.gradients[1] ? total * stride() : 0) {}
 
     // False if float32 was not enough.
     bool run() {
@@ -72,6 +72,8 @@ private:
     const Mixture<double> mixture;
     std::vector<T> coefficients;
 
+    Index stride() const { return total | 16; }  // A power of two would put a column into one line of the cache.
+
     void weigh(int block, Arguments& arguments, RowSums* found) {
         using V = Vector<double>;
         const Index n = sets[LEFT[block]].count, m = sets[RIGHT[block]].count, padded = m + PADDING;
@@ -80,7 +82,7 @@ private:
         const double factor = task.scales[block] * (radial ? 2 : 1);
         std::vector<double> buffers(4 * padded);
         double *row_weights = &buffers[0], *t = row_weights + padded, *values = t + padded, *slopes = values + padded;
-#pragma omp for schedule(static, 8) nowait
+#pragma omp for schedule(static, 16) nowait
         for (Index i = 0; i < n; ++i) {
             // In a symmetric block, one entry stands for both orders of a pair.
             const Index skipped = block == AB ? 0 : i, count = m - skipped;
@@ -110,9 +112,9 @@ private:
             if (!differentiate) continue;
             if (block != AB) slopes[0] *= 2;
             const Index row = first[LEFT[block]] + i, column = first[RIGHT[block]] + skipped;
-            if (task.gradients[LEFT[block]]) std::copy_n(slopes, count, &coefficients[row * total + column]);
+            if (task.gradients[LEFT[block]]) std::copy_n(slopes, count, &coefficients[row * stride() + column]);
             if (task.gradients[RIGHT[block]])
-                for (Index j = 0; j < count; ++j) coefficients[(column + j) * total + row] = slopes[j];
+                for (Index j = 0; j < count; ++j) coefficients[(column + j) * stride() + row] = slopes[j];
         }
     }
 
@@ -133,11 +135,13 @@ private:
         const std::vector<Index> order = partners(side);
         const Index count = sets[side].count, others = order.size();
         std::vector<T> couplings((count + ROWS) * others);  // in the order of their use
-        for (Index i = 0; i < count; ++i)
-            for (Index j = 0; j < others; ++j)
-                couplings[(i / ROWS * others + j) * ROWS + i % ROWS] =
-                    coefficients[(first[side] + i) * total + order[j]];
         in_team(features > STEP ? count * others * features / 4 : 0, threads, [&] {
+#pragma omp for schedule(static, 4 * ROWS)
+            for (Index i = 0; i < count; ++i) {
+                const T* row = &coefficients[(first[side] + i) * stride()];
+                T* packed = &couplings[i / ROWS * others * ROWS + i % ROWS];
+                for (Index j = 0; j < others; ++j) packed[j * ROWS] = row[order[j]];
+            }
             // A copy of a few features of every row stays in cache, whatever the rows' stride.
             std::vector<Vector<T>> strip(others * WIDTH);
 #pragma omp for schedule(static) nowait
