@@ -78,10 +78,13 @@ def launch_everything(odd: bool, variants: bool) -> None:
 
 
 def _loops(assembly: str) -> list[str]:
-    """The instructions of each innermost loop: from a label to the conditional branch back to it."""
+    """The instructions of each innermost loop: from a label to the branch back to it, with no exit between."""
     found = []
-    for branch in re.finditer(r"@!?U?P\d +BRA\S* [^;]*`\((\.L_x_\d+)\)", assembly):
-        if 0 <= (start := assembly.find(branch[1] + ":")) < branch.start():
+    for branch in re.finditer(r"BRA\S* [^;]*`\((\.L_x_\d+)\)", assembly):
+        if (
+            0 <= (start := assembly.find(branch[1] + ":")) < branch.start()
+            and "EXIT" not in assembly[start : branch.start()]
+        ):
             found.append((start, branch.end()))
     inner = [(a, b) for a, b in found if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in found)]
     return [assembly[start:stop] for start, stop in inner]

@@ -21,12 +21,17 @@ HEADLINES = (
 
 
 def _span(numbers: list[float], unit: str) -> str:
-    low, high = (f"{number:.3g}" if unit != "×" else f"{number:.1f}" for number in (min(numbers), max(numbers)))
+    low, high = (
+        f"{number:.3g}" if unit != "×" else f"{number:.1f}" for number in (min(numbers), max(numbers))
+    )
     return f"{low}{unit}" if low == high else f"{low}–{high}{unit}"
 
 
 def sections() -> dict[str, str]:
-    runs = {path.parent.name: json.loads(path.read_text()) for path in sorted(ROOT.glob("bench/results/*/results.json"))}
+    runs = {
+        path.parent.name: json.loads(path.read_text())
+        for path in sorted(ROOT.glob("bench/results/*/results.json"))
+    }
     processors = [run for run in runs.values() if run["environment"]["kind"] == "cpu"]
     names = [run["environment"]["device"] for run in processors]
 
@@ -34,34 +39,59 @@ def sections() -> dict[str, str]:
         return [case for run in processors for case in run["ops"] if case["name"] == name]
 
     headline = [
-        [name.removesuffix(", value and gradient"), _span([c["results"]["fastmmd"]["ms"] for c in cases], " ms"), _span([c["ratio"] for c in cases], "×")]
+        [
+            name.removesuffix(", value and gradient"),
+            _span([c["results"]["fastmmd"]["ms"] for c in cases], " ms"),
+            _span([c["ratio"] for c in cases], "×"),
+        ]
         for name in HEADLINES
         if (cases := measured(name))
     ]
-    means = [statistics.geometric_mean(case["ratio"] for case in with_gradients(run["ops"])) for run in processors]
-    headline.append([f"geometric mean of all {len(with_gradients(processors[0]['ops']))} such rows", "", _span(means, "×")])
+    means = [
+        statistics.geometric_mean(case["ratio"] for case in with_gradients(run["ops"])) for run in processors
+    ]
+    headline.append(
+        [
+            f"geometric mean of all {len(with_gradients(processors[0]['ops']))} such rows",
+            "",
+            _span(means, "×"),
+        ]
+    )
     missed = [
-        [run["environment"]["device"], case["name"], case["rival"], f"{case['ratio']:.2f}×", f"{case['target']:g}×"]
+        [
+            run["environment"]["device"],
+            case["name"],
+            case["rival"],
+            f"{case['ratio']:.2f}×",
+            f"{case['target']:g}×",
+        ]
         for run in runs.values()
         for case in run["ops"]
         if "missed" in verdict(case)
     ]
     loops = [
-        [run["environment"]["device"], preset, times[OURS], times[PLAIN], f"{times[PLAIN] / times[OURS]:.2f}×"]
+        [
+            run["environment"]["device"],
+            preset,
+            times[OURS],
+            times[PLAIN],
+            f"{times[PLAIN] / times[OURS]:.2f}×",
+        ]
         for run in runs.values()
         for preset in dict.fromkeys(record["preset"] for record in run["iterations"])
-        if (times := {record["loop"]: record["ms"] for record in run["iterations"] if record["preset"] == preset})
+        if (
+            times := {
+                record["loop"]: record["ms"] for record in run["iterations"] if record["preset"] == preset
+            }
+        )
+    ]
+    summary = table(["value and gradient", "fastmmd", "over the fastest rival"], headline)
+    links = [
+        f"- [{run['environment']['device']}](../bench/results/{name}/report.md)" for name, run in runs.items()
     ]
     return {
-        "headline": table(["value and gradient", "fastmmd", "over the fastest rival"], "
-        "headline) + f"\n\nMeasured on: {'; '.join(names)}.",
-
-
-
-
-
-
-                                                                                                                                                                                                                                                                                                                                                                                                                                                                 "reports": "\n".join(f"- [{run['environment']['device']}](../bench/results/{name}/report.md)" for name, run in runs.items()),
+        "headline": f"{summary}\n\nMeasured on: {'; '.join(names)}.",
+        "reports": "\n".join(links),
         "missed": table(["device", "row", "fastest rival", "speed-up", "target"], missed),
         "iterations": table(["device", "preset", "ours, ms", "plain loop, ms", "speed-up"], loops),
     }
@@ -71,7 +101,12 @@ def pages() -> dict[Path, str]:
     """Each page as it should be."""
     generated = sections()
     return {
-        page: re.sub(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda found: f"{found[1]}{generated[found[2]]}\n{found[3]}", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        page: re.sub(
+            r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
+            lambda found: f"{found[1]}{generated[found[2]]}\n{found[3]}",
+            page.read_text(encoding="utf-8"),
+            flags=re.DOTALL,
+        )
         for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
     }
 

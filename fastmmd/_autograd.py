@@ -340,11 +340,12 @@ def _sample_gradients(task: Task, tensors: Tensors, needs: Sequence[bool]) -> Te
         found = _PAIR_SUM(task._replace(want_a=wanted[0], want_b=wanted[1]), *tensors)
         return [gradient if want else None for gradient, want in zip(found[1:], wanted, strict=True)]
     terms: tuple[list[Tensor], ...] = ([], [])
+    sets = tensors[0].double(), tensors[1].double()  # once, as every pass keeps them
     for _, own, other, part, scale, weights in _each_end(task, tensors):
         if wanted[own]:
             left, right = weights[:2]
             factors = None if left is None or right is None else (left.unsqueeze(2), right.unsqueeze(2))
-            terms[own].append(scale * _pull(part, tensors[own], tensors[other], tensors[2], factors, weights))
+            terms[own].append(scale * _pull(part, sets[own], sets[other], tensors[2], factors, weights))
     return [_total(terms[side]).to(tensors[side].dtype) if wanted[side] else None for side in (0, 1)]
 
 

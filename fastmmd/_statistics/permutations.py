@@ -63,11 +63,12 @@ def kernel_size(kernel: BoundKernel, rows: Tensor) -> float:
 
 
 def quadratic_forms(
-    kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_width: bool, options: Options
+    kernel: BoundKernel, rows: Tensor, members: Tensor, centre: float, per_width: bool, options: Options
 ) -> tuple[Tensor, Tensor]:
-    """vᵀKv and 1ᵀKv without self-pairs for each column v, as (widths, columns), summed over the problems."""
+    """vᵀKv and 1ᵀKv without self-pairs for v = members − centre: (widths, splits), summed over problems."""
     total = rows.shape[1]
-    vectors = torch.nn.functional.pad(vectors.to(rows), (1, 0), value=1.0)
+    vectors = rows.new_ones(total, members.shape[1] + 1)
+    vectors[:, 1:].copy_(members).sub_(centre)
     widths = list(kernel.single()) if per_width else [kernel]
     quadratic, linear = kernel.rates.new_zeros(2, len(widths), vectors.shape[1] - 1)
     for span in tracked(spans(total, DEVICE_PANEL_ROWS if rows.is_cuda else CPU_PANEL_ROWS)):
@@ -80,16 +81,16 @@ def quadratic_forms(
         else:  # All problems meet the same vectors, so their kernels can be added first.
             products = [_summed_gram(each, left, right, options) @ later.double() for each in widths]
         for index, (found, each) in enumerate(zip(products, widths, strict=True)):
-            found = torch.addcmul(found.double(), diagonal(each, left).sum(0)[:, None], own, value=-0.5)
-            quadratic[index] += 2 * (found[:, 1:] * own[:, 1:]).sum(0)
-            linear[index] += found[:, 1:].sum(0) + found[:, 0] @ own[:, 1:]
+            found = found.double().addcmul_(diagonal(each, left).sum(0)[:, None], own, value=-0.5)
+            linear[index] += (found.sum(0) + found[:, 0] @ own)[1:]
+            quadratic[index] += 2 * found.mul_(own).sum(0)[1:]
     return quadratic, linear
 
 
 def diagonal(kernel: BoundKernel, rows: Tensor) -> Tensor:
     """k(z, z) for each row, in float64 and without derivatives."""
-    t = rows.detach().double().square().sum(2, keepdim=True)
-    return kernel.profile.evaluate(t * (not kernel.profile.radial), kernel.rates.detach())[:, :, 0]
+    t = (rows[:, :, :0] if kernel.profile.radial else rows).detach().double().square().sum(2, keepdim=True)
+    return kernel.profile.evaluate(t, kernel.rates.detach())[:, :, 0]
 
 
 def _summed_gram(kernel: BoundKernel, left: Tensor, right: Tensor, options: Options) -> Tensor:

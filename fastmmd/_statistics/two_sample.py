@@ -89,7 +89,7 @@ def mmd_test(
     n, total = sets[0].shape[1], sets[0].shape[1] + sets[1].shape[1]
     # Shuffled, neither a large set's median nor any rounding can depend on which set a row is from.
     order = shuffled(total, source if adaptive else random_source(None if seed is None else ~int(seed)))
-    pooled, scores = torch.cat(sets, 1)[:, order.to(sets[0].device)].tensor_split([features], 2)
+    pooled, scores = torch.cat(sets, 1).index_select(1, order.to(sets[0].device)).tensor_split([features], 2)
     every = [pooled.reshape(1, -1, features)]
     kernel = Gaussian(ladder(every, options, 5, 4.0, "median")[0] / 2) if adaptive else kernel
     bound = bind(kernel, every, options)
@@ -102,7 +102,7 @@ def mmd_test(
     )
 
     def statistics(count: int, first: bool) -> Tensor:
-        members = _memberships(n, total, count, first, source)[order]
+        members = _memberships(n, total, count, first, source).index_select(0, order)
         joint = permuted_statistics(bound, pooled, n, members, adaptive, options)
         return torch.cat([joint, single.deviates(members).to(joint)]) if single else joint
 
@@ -132,7 +132,7 @@ def _memberships(n: int, total: int, count: int, first: bool, source: torch.Gene
     members = torch.zeros(count, total, dtype=torch.bool, device="cpu")
     for index, row in enumerate(members):
         row[slice(n) if first and index == 0 else shuffled(total, source)[:n]] = True
-    return members.T
+    return members.T.contiguous()
 
 
 def permuted_statistics(
@@ -145,7 +145,7 @@ def permuted_statistics(
     """
     total = pooled.shape[1]
     m = total - n
-    quadratic, linear = quadratic_forms(kernel, pooled, members.to(pooled) - n / total, per_width, options)
+    quadratic, linear = quadratic_forms(kernel, pooled, members, n / total, per_width, options)
     within_a, within_b, across = 1 / (n * (n - 1)), 1 / (m * (m - 1)), 1 / (n * m)
     linear_factor = 2 * (n * within_a - m * within_b + (n - m) * across) / total
     return ((within_a + within_b + 2 * across) * quadratic + linear_factor * linear) / len(pooled)

@@ -84,6 +84,19 @@ class Anchors:
             self.gaps = torch.cdist(self.moved, self.moved, compute_mode="donot_use_mm_for_euclid_dist") ** 2
         self.count = self.points.shape[1]
 
+    def refill(self, known: Panel, rows: Tensor) -> Panel:
+        """A panel again, from its small parts, in a few launches."""
+        if known.anchors is None:
+            residuals = rows - self.points
+            return known._replace(rows=rows, residuals=residuals, operand=residuals)
+        operand = rows.new_empty(*rows.shape[:2], rows.shape[2] + self.count)
+        return known._replace(rows=rows, residuals=self._fill(operand, rows, known.anchors), operand=operand)
+
+    def _fill(self, operand: Tensor, rows: Tensor, anchors: Tensor) -> Tensor:
+        residuals, hot = operand.tensor_split([rows.shape[2]], 2)
+        hot.zero_().scatter_(2, anchors.unsqueeze(2), 1.0)
+        return torch.sub(rows, take_rows(self.points, anchors), out=residuals)
+
     def panel(self, rows: Tensor) -> Panel:
         features = rows.shape[2]
         operand = rows.new_empty(*rows.shape[:2], features + self.count * (self.count > 1))
@@ -97,9 +110,7 @@ class Anchors:
             return Panel(rows, residuals, residuals, norms, None, norms.unsqueeze(2), norms.unsqueeze(1))
         distances = torch.baddbmm(self.gaps[:, :1] + norms.unsqueeze(2), residuals, self.moved.mT, alpha=-2)
         distances[:, :, 0] *= tolerances.NEARER
-        anchors, hot = distances.argmin(2), operand[:, :, features:]
-        hot.zero_().scatter_(2, anchors.unsqueeze(2), 1.0)
-        torch.sub(rows, take_rows(self.points, anchors), out=residuals)
+        self._fill(operand, rows, anchors := distances.argmin(2))
         norms, shifts = squared_norms(residuals), residuals @ self.moved.mT
         offsets = torch.add(norms.unsqueeze(2), shifts.gather(2, anchors.unsqueeze(2)) - shifts, alpha=2)
         row_offsets = offsets + take_rows(self.gaps, anchors)

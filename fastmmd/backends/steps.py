@@ -40,9 +40,15 @@ class TileSums(NamedTuple):
 class Steps:
     may_read = True  # whether the host may look at values, which on a card would synchronise
     direct = False
+    halves = False
 
     def __init__(self, side: int) -> None:
         self.side = side
+
+    @property
+    def uses_room(self) -> bool:
+        """Whether `products` writes into the result that it is given."""
+        return not (self.direct or self.halves)
 
     def panel_rows(self, features: int) -> int:
         return self.side

@@ -15,7 +15,9 @@ from .repeats import rounds_alike
 from .steps import Steps, Tile, TileSums, wide_sum
 from .tasks import AB, BLOCK_SIDES, BlockWeights, PairWeights, Sums, Task, spans, tile_pairs
 
-KEPT_ELEMENTS = 1 << 22  # On a card, the panels of larger sets are made anew, to bound the workspace.
+KEPT_ELEMENTS = (
+    1 << 22
+)  # On a card, larger sets' residuals are made anew for each tile, to bound the workspace.
 LONG_FEATURES = 512  # Up to here, one product for residuals and anchors beats a second pass over the tile.
 
 
@@ -154,7 +156,7 @@ class _Sweep:
         self.spans = [spans(rows.shape[1], steps.panel_rows(a.shape[2]), 16) for rows in self.sets]
         self.anchors = None if steps.direct else Anchors(self.sets, task.profile.radial, steps.may_read)
         self.keeps = steps.may_read or sum(rows.numel() for rows in self.sets) <= KEPT_ELEMENTS
-        self.room = a.new_empty(0 if steps.direct else len(a) * max(each[0].stop for each in self.spans) ** 2)
+        self.room = a.new_empty(len(a) * max(each[0].stop for each in self.spans) ** 2 * steps.uses_room)
         self.kept: dict[tuple[int, int], Panel] = {}
         if steps.may_read and a.dtype == torch.float32 and not self.in_range().all():
             raise OutOfRange
@@ -176,12 +178,21 @@ class _Sweep:
         return ((low < sizes) & (sizes < high)).all(1)
 
     def panel(self, side: int, span: slice) -> Panel:
-        if (panel := self.kept.get((side, span.start))) is None:
-            rows = self.sets[side][:, span].contiguous()
-            panel = Panel(rows) if self.anchors is None else self.steps.prepare(self.anchors.panel(rows))
-            if self.keeps:
-                self.kept[side, span.start] = panel
+        known = self.kept.get((side, span.start))
+        if known is not None and self.keeps:
+            return known
+        rows = self.sets[side][:, span].contiguous()
+        if self.anchors is None:
+            return Panel(rows)
+        panel = self.steps.prepare(
+            self.anchors.panel(rows) if known is None else self.anchors.refill(known, rows)
+        )
+        small = panel._replace(rows=self.room, residuals=None, operand=None, halves=None)
+        self.kept[side, span.start] = panel if self.keeps else small
         return panel
+
+    def _room(self, shape: tuple[int, ...]) -> Tensor:
+        return self.room[: math.prod(shape)].view(shape) if self.steps.uses_room else self.room
 
     def tiles(self, left: int, right: int, half: bool) -> Iterator[tuple[slice, slice, Tile]]:
         """With `half`, only those on and above the diagonal."""
@@ -193,7 +204,7 @@ class _Sweep:
             second = first if diagonal else self.panel(right, columns)
             products, shape = None, (*first.rows.shape[:2], second.rows.shape[1])
             if self.anchors is not None:
-                products = self.steps.products(first, second, self.room[: math.prod(shape)].view(shape))
+                products = self.steps.products(first, second, self._room(shape))
             yield (
                 rows,
                 columns,

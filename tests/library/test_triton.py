@@ -1,6 +1,7 @@
 """Which Triton kernels run, and what can be counted of them without a card."""
 
 import json
+from functools import partial
 
 import processes
 import pytest
@@ -96,9 +97,10 @@ def test_cached_cmmd_with_its_gradient_takes_four_launches():
 @pytest.mark.parametrize("features", [3, 64, 768, 3072])
 def test_the_workspace_is_bounded_and_no_value_is_read(features, card):
     """The tensors have no data, so reading one would raise."""
-    with recorded_launches(card, build=False), Workspace() as workspace:
+    with recorded_launches(card, build=False) as launches, Workspace() as workspace:
         pair_sum(16_384, features)
     assert 0 < workspace.peak - 3 * 16_384 * features * 4 <= 256e6
+    assert len(launches) <= 400  # Smaller tiles would leave the card waiting for the host.
 
 
 @pytest.mark.parametrize("shape", [(70, 37, 18), (40, 70, 3), (19, 17, 40)], ids=str)
@@ -126,6 +128,22 @@ def test_the_cards_tiles_for_the_solve(monkeypatch, poisoned_memory, device):
         regimes.relative_error(fastmmd.cmmd_weights(y, backend="triton"), fastmmd.reference.cmmd_weights(y))
         < 1e-6
     )
+
+
+@pytest.mark.parametrize("kernel", [fastmmd.kernels.Energy(), fastmmd.kernels.Polynomial()], ids=str)
+def test_panels_that_are_made_anew_give_the_same_bits(kernel, monkeypatch, device):
+    a, b = (rows.to(device) for rows in regimes.make("clusters", 70, 60, 256)[:2])
+
+    def result():
+        with accuracy.tiled_beyond(0, device, "triton", side=48, halves=True):
+            value, gradients = regimes.value_and_gradients(
+                partial(fastmmd.mmd2, kernel=kernel, backend="triton"), a, b
+            )
+        return value, *gradients
+
+    kept = result()
+    monkeypatch.setattr("fastmmd.backends.tiled.KEPT_ELEMENTS", 0)
+    assert all(map(torch.equal, kept, result()))
 
 
 def tensor_core_product(left, right):

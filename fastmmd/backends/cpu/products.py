@@ -62,7 +62,9 @@ class CpuProducts(Steps):
         return result
 
     def add_product(self, total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
-        if _suits_onednn(left):
+        if len(total) == 1 and right.shape[2] == 1:  # A matrix product would first repack the whole tile.
+            total[0, :, 0].addmv_(left[0], right[0, :, 0], alpha=factor)
+        elif _suits_onednn(left):
             total.add_(self.multiply(left, right), alpha=factor)
         elif len(total) == 1:
             total[0].addmm_(left[0], right[0], alpha=factor)

@@ -13,8 +13,9 @@ def split(panel: Panel) -> Panel:
     residuals, norms = panel.residuals, panel.norms
     assert residuals is not None and norms is not None
     features = residuals.shape[2]
-    exponents = (norms.clamp(1e-30, 1e30).log2_() / 2).ceil_() - TOP_EXPONENT
-    scales = ((exponents.int() + 127) << 23).view(torch.float32)  # exactly a power of two
+    if (scales := panel.scales) is None:
+        exponents = (norms.clamp(1e-30, 1e30).log2_() / 2).ceil_() - TOP_EXPONENT
+        scales = ((exponents.int() + 127) << 23).view(torch.float32)  # exactly a power of two
     parts = residuals.new_zeros(*norms.shape, 4, -(-features // 8) * 8, dtype=torch.float16)
     scaled = residuals / scales.unsqueeze(2)
     parts[:, :, 0, :features] = scaled

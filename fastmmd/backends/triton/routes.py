@@ -19,7 +19,7 @@ from .formulas import constants
 from .launch import Launcher, ceil_div
 from .pairs import weight_arguments
 
-PANEL_BYTES = 40 << 20  # A few panels and a tile are the whole workspace.
+WORKSPACE = 220_000_000  # bytes
 
 
 def route(name: str, device: Device) -> Any:
@@ -44,8 +44,14 @@ class TritonSteps(CompiledSteps):
         self.launcher, self.direct, self.halves = launcher, name == "triton-direct", name == "triton-halves"
 
     def panel_rows(self, features: int) -> int:
-        fitting = PANEL_BYTES // (features * (20 if self.halves else 4))
-        return min(self.side, max(256, fitting // 256 * 256))
+        """The most for which two panels, the next one's parts and the tiles fit the workspace."""
+        per_feature, per_pair = (46, 8) if self.halves else (20, 4)  # bytes
+        fitting = (
+            rows
+            for rows in range(self.side, 255, -256)
+            if rows * (per_feature * features + per_pair * rows) <= WORKSPACE
+        )
+        return next(fitting, min(self.side, 256))
 
     def prepare(self, panel: Panel) -> Panel:
         return halves.split(panel) if self.halves else panel
