@@ -78,7 +78,7 @@ def launch_everything(odd: bool, variants: bool) -> None:
 
 
 def _loops(assembly: str) -> list[str]:
-    """The instructions of each innermost loop: from a label to the branch back to it, with no exit between."""
+    """Each innermost loop's instructions: from a label to the branch back to it, with no exit between."""
     found = []
     for branch in re.finditer(r"BRA\S* [^;]*`\((\.L_x_\d+)\)", assembly):
         if (
