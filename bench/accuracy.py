@@ -1,6 +1,7 @@
 """Worst errors against the float64 reference in each hard regime: `python -m bench.accuracy [BACKEND]`."""
 
 import argparse
+import warnings
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -63,6 +64,7 @@ def errors(
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "with one draw for each condition")  # Nothing is trained here.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", nargs="?", default="auto")
     backend, device = parser.parse_args().backend, "cuda" if torch.cuda.is_available() else "cpu"

@@ -34,8 +34,8 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
     "features": {"feature_weight": 2.0, "texture_weight": 30.0, "average": 0.995, "learning_rate": 3e-3},
     "sharp": {
-        **{"partition": "labels", "clusters": 10, "noise_dim": 256, "bandwidth": 0.0, "batch_size": 32},
-        **{"texture_weight": 1.0, "learning_rate": 2e-3, "betas": (0.5, 0.99), "average": 0.99},
+        **{"partition": "labels", "clusters": 10, "noise_dim": 17, "bandwidth": 0.0, "batch_size": 32},
+        **{"texture_weight": 10.0, "learning_rate": 2e-3, "betas": (0.5, 0.99), "average": 0.99},
     },
 }
 SHARP_PRESETS: dict[str, dict[str, Any]] = {
@@ -94,7 +94,9 @@ class Config:
     seed: int = _setting("seeds everything", 0, least=0, below=1 << 63)
     batch_size: int = _setting("images in a fixed mini-batch", 64, least=2, below=8193)
     code_dim: int = _setting("dimensions of a code (default: 16 for digits and MNIST, else 64)")
-    noise_dim: int = _setting("uniform noise dimensions (default: 2, or 16 for discrete partitions)", least=0)
+    noise_dim: int = _setting(
+        "uniform noise dimensions (default: 2; 16 for discrete partitions; 17 for sharp)", least=0
+    )
     clusters: int = _setting("parts of the kmeans partition", 32)
     widths: tuple[int, ...] = _setting("the generator's channels; larger images add narrower layers")
     vae_widths: tuple[int, ...] = _setting("the hidden layers of the VAE or DAE")

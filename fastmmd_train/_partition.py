@@ -10,6 +10,7 @@ from tqdm import trange
 
 from ._config import Config
 from ._datasets import Dataset, to_float
+from ._mixture import fit_mixture
 from ._models import Decoder, mlp, random_source, seed_for, seeded
 from ._state import Partition
 
@@ -20,18 +21,21 @@ KMEANS_ROWS = 20_000
 
 
 def partition(config: Config, dataset: Dataset, device: torch.device, seconds: float = math.inf) -> Partition:
-    """An autoencoder stops after `seconds`, if its steps take longer."""
-    images, labels, decoder = dataset.images, None, None
+    """An autoencoder or a mixture stops after `seconds`, if it would take longer."""
+    images, labels, decoder, mixture = dataset.images, None, None, None
+    deadline = time.monotonic() + seconds
     if config.loss == "mmd":  # Plain GMMN draws fresh codes, so only their width matters.
         codes = torch.zeros(1, config.code_dim)
     elif config.partition in ("vae", "dae"):
-        codes, decoder = _autoencode(config, images, device, time.monotonic() + seconds)
+        codes, decoder = _autoencode(config, images, device, deadline)
     elif config.partition == "random":
         codes = torch.randn(len(images), config.code_dim, generator=random_source(config.seed, "codes"))
     else:
         labels = _kmeans(config, images) if dataset.labels is None else dataset.labels
         codes = one_hot(labels).float() * 3  # as far out as Gaussian codes reach
-    return Partition(codes, labels, _batches(config, len(images), labels), decoder)
+        if config.recipe == "sharp":
+            mixture = fit_mixture(config, images, labels, device, deadline)
+    return Partition(codes, labels, _batches(config, len(images), labels), decoder, mixture)
 
 
 def _batches(config: Config, count: int, labels: Tensor | None) -> Tensor:

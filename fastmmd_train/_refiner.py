@@ -1,45 +1,38 @@
-"""The generator of the sharp recipe: a U-Net that turns a Gaussian sketch into a picture."""
+"""The generator of the sharp recipe: a U-Net that turns a sketch from a mixture into a picture."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, interpolate, leaky_relu
+from torch.nn.functional import interpolate, leaky_relu
 
-from ._datasets import to_float
+from ._mixture import sketch_size
+from ._state import Mixture
 
-SKETCH_SIDE, FITTED_IMAGES = 32, 20_000
-MOST_OWN_COVARIANCES = 64  # More classes share one.
-HEADROOM = 1.05  # lets tanh reach black and white
+FULL_SIZE_CHANNELS, MODE_SIDE = 16, 4
 
 
 def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
-    # Not batch normalisation: a batch holds only a few classes.
     norm = nn.GroupNorm(math.gcd(outputs, 4), outputs)
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), norm, nn.LeakyReLU(0.2, True))
 
 
 class Refiner(nn.Module):
-    """A sketch comes from a Gaussian fitted to its class's pixels, so samples vary from the start."""
+    """The first noise number picks one of the class's modes, and the others a point on that mode's axes."""
 
-    mean: Tensor
-    basis: Tensor
-    centres: Tensor
-    factors: Tensor
+    modes: Tensor
+    class_sizes: Tensor
+    means: Tensor
+    axes: Tensor
 
-    def __init__(self, classes: int, rank: int, widths: Sequence[int], shape: Sequence[int]) -> None:
+    def __init__(self, mixture: Mixture | None, widths: Sequence[int], shape: Sequence[int]) -> None:
+        """Without a `mixture`, it serves only to count its weights."""
         super().__init__()
         self.size, channels = tuple(shape[:2]), shape[2]
-        self.sketch_size = min(shape[0], SKETCH_SIDE), min(shape[1], SKETCH_SIDE)
-        self.sketch_shape = (channels, *self.sketch_size)
-        for name, sizes in {
-            "mean": (math.prod(self.sketch_shape),),
-            "basis": (rank, math.prod(self.sketch_shape)),
-            "centres": (classes, rank),
-            "factors": (classes if classes <= MOST_OWN_COVARIANCES else 1, rank, rank),
-        }.items():
-            self.register_buffer(name, torch.zeros(sizes))
+        self.sketch_shape = (channels, *sketch_size(shape[0], shape[1]))
+        for name in ("modes", "class_sizes", "means", "axes"):  # The checkpoint holds them once, elsewhere.
+            self.register_buffer(name, mixture[name] if mixture else None, persistent=False)  # type: ignore[literal-required]
         deep, middle, fine = widths[0], widths[len(widths) // 2], widths[-1]
         self.down = nn.ModuleList(
             [
@@ -48,14 +41,19 @@ class Refiner(nn.Module):
                 _layer(middle, deep, 2),
             ]
         )
-        self.class_maps = nn.Parameter(0.3 * torch.randn(classes, deep * 16))
-        self.up = nn.ModuleList([
-            _layer(deep, middle),
-            nn.Sequential(_layer(middle, middle), _layer(middle, fine)),
-            nn.Sequential(_layer(fine, fine), _layer(fine, fine),
-            nn.Conv2d(fine, max(8, fine // 4), 3, 1, 1)),
-        ])  # fmt: skip
-        self.last = nn.Conv2d(max(8, fine // 4), channels, 3, 1, 1, padding_mode="replicate")
+        self.mode_maps = nn.Parameter(
+            0.3 * torch.randn(len(self.means) if mixture else 1, deep * MODE_SIDE**2)
+        )
+        full = max(FULL_SIZE_CHANNELS, fine // 2)
+        self.up = nn.ModuleList(
+            [
+                _layer(deep, middle),
+                nn.Sequential(_layer(middle, middle), _layer(middle, fine)),
+                nn.Sequential(_layer(fine, fine), _layer(fine, fine), nn.Conv2d(fine, full, 1)),
+            ]
+        )
+        # A path at full size lets it wipe the sketch's ghosts, which are finer than the U-Net's maps.
+        self.near, self.last = nn.Conv2d(channels, full, 3, 1, 1), nn.Conv2d(full, channels, 3, 1, 1)
         self.last.weight.data *= 0.1
         self.memory_format = torch.contiguous_format
 
@@ -63,48 +61,31 @@ class Refiner(nn.Module):
         self.memory_format = torch.channels_last
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    @torch.no_grad()
-    def fit_sketches(self, images: Tensor, labels: Tensor) -> None:
-        order = torch.randperm(len(images))[:FITTED_IMAGES]
-        rows = torch.cat(
-            [
-                adaptive_avg_pool2d(to_float(images[part]), self.sketch_size).flatten(1)
-                for part in order.split(512)
-            ]
-        )
-        rows -= self.mean.copy_(rows.mean(0))
-        rank = min(len(self.basis), *rows.shape)
-        self.basis[:rank] = torch.pca_lowrank(rows[: FITTED_IMAGES // 2], rank, center=False, niter=1)[2].T
-        coordinates, labels = (rows @ self.basis.T).double(), labels[order]
-        pooled = coordinates.T @ coordinates / len(rows) + 1e-6 * torch.eye(len(self.basis))
-        self.factors[:] = torch.linalg.cholesky(pooled).T
-        for label in labels.unique():
-            own = coordinates[labels == label]
-            own -= self.centres[label].copy_(own.mean(0))
-            if len(self.factors) > 1:  # A small class borrows its spread from the whole set.
-                self.factors[label] = torch.linalg.cholesky((own.T @ own + 16 * pooled) / (len(own) + 16)).T
-
-    def _sketch(self, classes: Tensor, noise: Tensor) -> Tensor:
-        with torch.autocast(noise.device.type, enabled=False):
-            spread = torch.special.ndtri(noise.clamp(1e-5, 1 - 1e-5)) @ self.factors
-            coordinates = classes @ self.centres + (classes.T.unsqueeze(2) * spread).sum(0)
-            sketch = (coordinates @ self.basis + self.mean).unflatten(1, self.sketch_shape)
-            return interpolate(sketch, self.size, mode="bilinear").contiguous(
-                memory_format=self.memory_format
-            )
+    def _start(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Sketches and their modes' maps. A code between two classes blends them."""
+        count = len(self.class_sizes)
+        codes, pick, noise = inputs.float().tensor_split([count, count + 1], 1)
+        shares, classes = (codes / 3).topk(min(2, count))
+        sizes, ends = self.class_sizes[classes], self.class_sizes.cumsum(0)[classes]
+        modes = self.modes[ends - sizes + (pick.clamp(min=0) * sizes).long().minimum(sizes - 1)]
+        with torch.autocast(inputs.device.type, enabled=False):
+            coordinates = torch.special.ndtri(noise.clamp(1e-5, 1 - 1e-5))[:, None, None]
+            sketches = self.means[modes] + (coordinates @ self.axes[modes].float())[:, :, 0]
+        maps = self.mode_maps.index_select(0, modes.flatten()).unflatten(0, modes.shape)
+        sketches, maps = ((shares.unsqueeze(2) * pair).sum(1) for pair in (sketches, maps))
+        sketches = interpolate(sketches.unflatten(1, self.sketch_shape), self.size, mode="bilinear")
+        maps = maps.unflatten(1, (MODE_SIDE, MODE_SIDE, -1)).permute(0, 3, 1, 2)
+        return sketches.contiguous(memory_format=self.memory_format), maps
 
     def forward(self, inputs: Tensor) -> Tensor:
-        codes, noise = inputs.tensor_split([len(self.centres)], 1)
-        classes = codes / 3
-        levels = [self._sketch(classes, noise)]
+        sketches, maps = self._start(inputs)
+        levels = [sketches]
         for layer in self.down:
             levels.append(layer(levels[-1]))
-        maps = interpolate(
-            (classes @ self.class_maps).view(len(inputs), 4, 4, -1).permute(0, 3, 1, 2), levels[-1].shape[2:]
-        )
+        maps = interpolate(maps, levels[-1].shape[2:])
         for layer in self.up:
             maps = layer(maps + levels.pop())
             # Transposed convolutions would leave a chequered pattern, to which the encoder is half blind.
             maps = interpolate(maps, levels[-1].shape[2:], mode="nearest" if len(levels) > 1 else "bilinear")
-        images = HEADROOM * (levels[0] + self.last(leaky_relu(maps, 0.2))).float().tanh()
-        return images if self.training else images.clamp(-1, 1)  # A clamped pixel would get no gradient.
+        images = sketches + self.last(leaky_relu(maps + 3 * self.near(sketches), 0.2))
+        return images if self.training else images.clamp(-1, 1)  # A saturated pixel would get no gradient.

@@ -19,7 +19,7 @@ CHECKPOINT, CONFIG, METRICS, PREVIEWS = "checkpoint.pt", "config.json", "metrics
 PICTURES = ("samples.png", "loss.png", "sample.png", "interpolation.png", "bandwidths.png", "neighbours.png")
 DERIVED = (*PICTURES, "evaluation.json", "evaluation.md")
 # From each old format to the next.
-MIGRATIONS = {1: lambda stored: stored | {"seconds": 0.0}}
+MIGRATIONS = {1: lambda stored: stored | {"seconds": 0.0, "mixture": None}}
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Sampler:
         )
         config, width, self.decoder = self.config, self.codes.shape[1], None
         if generator is None:
-            build = partial(recipe_for(config).network, config, width, self.shape)
+            build = partial(recipe_for(config).network, config, state.partition, self.shape)
             generator = _loaded(build, state.learned.average or state.learned.generator, device)
             if weights := state.partition.decoder:
                 self.decoder = _loaded(

@@ -16,12 +16,24 @@ class Facts(TypedDict):
     classes: tuple[str, ...]
 
 
+class Mixture(TypedDict):
+    """The first three have a row for each fitted image, sorted by class."""
+
+    images: Tensor  # its number in the data set
+    modes: Tensor
+    coordinates: Tensor  # along its mode's axes, with unit variance
+    class_sizes: Tensor
+    means: Tensor  # (modes, sketch values), float16
+    axes: Tensor  # (modes, rank, sketch values), float16
+
+
 @dataclass(frozen=True)
 class Partition:
     codes: Tensor  # one for each image
     labels: Tensor | None  # its class or cluster, if the codes stand for those
     batches: Tensor  # (batches, size) image numbers
     decoder: Weights | None = None
+    mixture: Mixture | None = None
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,10 @@ class Step:
         )
         if learned is not None:
             self._load(learned)
-        self.model = DistributedDataParallel(self.generator) if ranks.count > 1 else self.generator
+        self.model: nn.Module = self.generator
+        if ranks.count > 1:  # Buffers that are not saved never change, so they are not sent at each step.
+            changing = not set(network.state_dict()).isdisjoint(dict(network.named_buffers()))
+            self.model = DistributedDataParallel(network, broadcast_buffers=changing)
         # What changes between steps is written into tensors, which a graph reads in place.
         self.blend, self.value = torch.zeros((), device=device), torch.zeros((), device=device)
         self.draws, self.calls = torch.Generator(device), 0
@@ -157,7 +160,5 @@ def build_step(
 ) -> Step:
     loss = recipe_for(config)(config, images, partition, ranks)
     with seeded(config.seed, "generator"):
-        network = loss.network(config, partition.codes.shape[1], images.shape[1:])
-        if learned is None:
-            loss.initialise(network)
+        network = loss.network(config, partition, images.shape[1:])
     return Step(config, network, loss, ranks, learned)

@@ -19,10 +19,10 @@ from ._pictures import plot_losses, save_grid
 from ._ranks import Ranks, join
 from ._recipes import recipe_for
 from ._sampling import Sampler
-from ._state import Checkpoint, Facts
+from ._state import Checkpoint, Facts, Partition
 from ._step import build_step
 
-AUTOENCODER_SHARE = 0.25  # of a run's minutes, at most
+PARTITION_SHARE = 0.25  # of a run's minutes, at most
 BYTES_PER_PARAMETER = 16  # its value, its gradient and Adam's two moments
 
 
@@ -43,7 +43,7 @@ def train(asked: Config, resume: bool, overwrite: bool, began: float) -> Path:
         if not replaces:
             ranks.on_first(lambda: files.write_settings(folder, settings))
             ranks.on_first(lambda: files.rewind_metrics(folder, saved.step if saved else 0))
-        seconds = AUTOENCODER_SHARE * clock.remaining()
+        seconds = PARTITION_SHARE * clock.remaining()
         parts = (
             saved.partition
             if saved
@@ -102,7 +102,8 @@ def _checked_facts(config: Config, dataset: Dataset, saved: Checkpoint | None, r
             f"(shape {expected['shape']}, now {facts['shape']})"
         )
     with torch.device("meta"):
-        network = recipe_for(config).network(config, config.code_dim, facts["shape"][1:])
+        unfitted = Partition(torch.empty(0, config.code_dim), None, torch.empty(0))
+        network = recipe_for(config).network(config, unfitted, facts["shape"][1:])
     if ranks.device.type == "cpu":
         check_fits_memory(
             "a generator of these --widths",

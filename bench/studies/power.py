@@ -24,6 +24,15 @@ def alibi_pvalue(a: Array, b: Array) -> float:
     ).pvalue
 
 
+def ks_pvalue(a: Tensor, b: Tensor) -> float:
+    """Per-column Kolmogorov–Smirnov with Bonferroni's correction. Only the worst column needs SciPy."""
+    first, second = (rows.T.contiguous().sort().values for rows in (a, b))
+    pooled = torch.cat([first, second], 1)
+    below = [torch.searchsorted(rows, pooled, right=True) / rows.shape[1] for rows in (first, second)]
+    worst = (below[0] - below[1]).abs().amax(1).argmax()
+    return ks_2samp(first[worst].numpy(), second[worst].numpy(), method="asymp").pvalue * a.shape[1]
+
+
 def rejection_rates(draw: Callable[[], tuple[Tensor, Tensor]], trials: int) -> list[float]:
     """With the default bandwidths, with the median alone, and by the two common detectors."""
     pvalues = [
@@ -33,7 +42,7 @@ def rejection_rates(draw: Callable[[], tuple[Tensor, Tensor]], trials: int) -> l
         ]
         + [
             alibi_pvalue(*sets),
-            ks_2samp(*(rows.numpy() for rows in sets), method="asymp").pvalue.min() * sets[0].shape[1],
+            ks_pvalue(*sets),
         ]
         for sets in (draw() for _ in range(trials))
     ]

@@ -19,7 +19,7 @@ class Loss(Protocol):
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None: ...
 
     @staticmethod
-    def network(config: Config, code_dim: int, shape: tuple[int, ...]) -> nn.Module:
+    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> nn.Module:
         """It maps codes and noise to N×C×H×W images in [−1, 1]."""
 
     def stage(self, step: int, draws: torch.Generator) -> None:
@@ -32,9 +32,6 @@ class Loss(Protocol):
 
     def learning_rate_share(self, progress: float) -> float:
         """`progress` goes from 0 to 1 over the run."""
-
-    def initialise(self, network: nn.Module) -> None:
-        """Fit whatever a new network takes from the data."""
 
     def notes(self) -> list[str]:
         """What to know before waiting for the run."""

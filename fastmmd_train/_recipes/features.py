@@ -11,9 +11,9 @@ import fastmmd
 from fastmmd.kernels import Gaussian
 
 from .._config import Config
+from .._encoder import FrozenEncoder
 from .._ranks import Ranks
 from .._state import Partition
-from .encoder import FrozenEncoder
 from .paper import PaperLoss
 
 ENCODED_IMAGES = 16  # of each batch: the encoder is most of a step's cost

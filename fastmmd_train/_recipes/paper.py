@@ -33,8 +33,8 @@ class PaperLoss:
         self.order, self.epoch = partition.batches[:, 0], -1
 
     @staticmethod
-    def network(config: Config, code_dim: int, shape: tuple[int, ...]) -> nn.Module:
-        return Generator(code_dim + config.noise_dim, config.widths, shape)
+    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> nn.Module:
+        return Generator(partition.codes.shape[1] + config.noise_dim, config.widths, shape)
 
     def _solve(self) -> Tensor:
         """W of every batch: one call, unless their number and size make that too large."""
@@ -88,9 +88,6 @@ class PaperLoss:
 
     def learning_rate_share(self, progress: float) -> float:
         return 1.0
-
-    def initialise(self, network: nn.Module) -> None:
-        pass
 
     def notes(self) -> list[str]:
         """How diagonal W is, and whether the kernel is saturated."""

@@ -9,9 +9,9 @@ ENCODED_SIDE = 64  # at least: smaller images would lose their detail in the Res
 
 
 class FrozenEncoder(nn.Module):
-    """The first three stages of an ImageNet ResNet."""
+    """The first `depth` stages of an ImageNet ResNet."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, depth: int = 3) -> None:
         super().__init__()
         import timm
 
@@ -34,7 +34,7 @@ class FrozenEncoder(nn.Module):
                     )
                     setattr(block, norm, nn.Identity())
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
-        self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3])
+        self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3][:depth])
         mean, deviation = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
         self.scale, self.shift = nn.Parameter(0.5 / deviation), nn.Parameter((0.5 - mean) / deviation)
         self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
