@@ -11,6 +11,7 @@ from ._mixture import sketch_size
 from ._state import Mixture
 
 FULL_SIZE_CHANNELS, MODE_SIDE = 16, 4
+MIXTURE_BUFFERS = ("modes", "class_sizes", "means", "axes")
 
 
 def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
@@ -25,13 +26,14 @@ class Refiner(nn.Module):
     class_sizes: Tensor
     means: Tensor
     axes: Tensor
+    _ddp_params_and_buffers_to_ignore = MIXTURE_BUFFERS  # or DDP would send them at every step
 
     def __init__(self, mixture: Mixture | None, widths: Sequence[int], shape: Sequence[int]) -> None:
         """Without a `mixture`, it serves only to count its weights."""
         super().__init__()
         self.size, channels = tuple(shape[:2]), shape[2]
         self.sketch_shape = (channels, *sketch_size(shape[0], shape[1]))
-        for name in ("modes", "class_sizes", "means", "axes"):  # The checkpoint holds them once, elsewhere.
+        for name in MIXTURE_BUFFERS:  # The checkpoint holds them once, elsewhere.
             self.register_buffer(name, mixture[name] if mixture else None, persistent=False)  # type: ignore[literal-required]
         deep, middle, fine = widths[0], widths[len(widths) // 2], widths[-1]
         self.down = nn.ModuleList(

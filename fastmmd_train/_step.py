@@ -67,10 +67,7 @@ class Step:
         )
         if learned is not None:
             self._load(learned)
-        self.model: nn.Module = self.generator
-        if ranks.count > 1:  # Buffers that are not saved never change, so they are not sent at each step.
-            changing = not set(network.state_dict()).isdisjoint(dict(network.named_buffers()))
-            self.model = DistributedDataParallel(network, broadcast_buffers=changing)
+        self.model = DistributedDataParallel(self.generator) if ranks.count > 1 else self.generator
         # What changes between steps is written into tensors, which a graph reads in place.
         self.blend, self.value = torch.zeros((), device=device), torch.zeros((), device=device)
         self.draws, self.calls = torch.Generator(device), 0

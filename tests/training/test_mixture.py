@@ -31,7 +31,7 @@ def test_modes_keep_to_a_class_and_cannot_give_an_image_back(config):
     assert modes.bincount().min() >= 20
     offsets = to_float(images[mixture["images"]]).flatten(1) - mixture["means"][modes]
     missed = offsets - (mixture["coordinates"][:, None] @ mixture["axes"][modes].float())[:, 0]
-    assert 0.1 < (missed.norm(dim=1) / offsets.norm(dim=1)).min() and missed.norm() < 0.7 * offsets.norm()
+    assert (missed.norm(dim=1) / offsets.norm(dim=1)).min() > 0.1 and missed.norm() < 0.7 * offsets.norm()
 
 
 def test_a_training_condition_sketches_its_own_mode(config):
