@@ -124,6 +124,12 @@ def test_a_run_of_each_format_samples_and_resumes(version, tmp_path):
     assert [record["step"] for record in read_metrics(run)] == list(range(1, 53))
 
 
+def test_a_stored_sharp_run_samples_without_its_encoder():
+    run = FORMAT_1.with_name("format-2-sharp")
+    images = fastmmd_train.sample(run, 4, device="cpu")
+    assert (images.int() - torch.from_numpy(np.load(run / "expected.npz")["images"])).abs().max() <= 1
+
+
 def test_a_flipped_byte_is_found(tmp_path):
     content = bytearray((FORMAT_1 / "checkpoint.pt").read_bytes())
     weights = load_checkpoint(FORMAT_1).learned.generator["project.weight"].numpy().tobytes()
