@@ -106,9 +106,11 @@ def product(
     return _PRODUCT(task, a, b, kernel.rates, vectors, *[None] * 5)[0]
 
 
-def margins(kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
-    """The sums of the gram matrix's rows and columns, without self-pairs and without derivatives."""
-    task = Task(kernel.profile, *options, "own" if b is None else "cross", self_pairs=False)
+def margins(
+    kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Options, self_pairs: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The sums of the gram matrix's rows and columns, without derivatives."""
+    task = Task(kernel.profile, *options, "own" if b is None else "cross", self_pairs=self_pairs)
     return run("margins", task, *_contiguous([t.detach() for t in (a, a if b is None else b, kernel.rates)]))
 
 

@@ -90,7 +90,8 @@ def draw(path: Path, panels: dict[str, Tensor]) -> None:
 def digits_read(args: argparse.Namespace) -> str:
     run = trained(args, "mnist", "sharp", args.minutes, 0)
     data: Any = load_dataset(Config("mnist", args.mnist, partition="labels"))
-    classifier = MLPClassifier((256,), early_stopping=True, random_state=0)
+    # No weight decay, which drives the weights of blank pixels to slow subnormal numbers.
+    classifier = MLPClassifier((256,), alpha=0, early_stopping=True, n_iter_no_change=2, random_state=0)
     classifier.fit(data.images.flatten(1) / 255, data.labels)
     samples = torch.cat([fastmmd_train.sample(run, 200, label=digit, seed=digit) for digit in range(10)])
     share = classifier.score(samples.flatten(1) / 255, torch.arange(10).repeat_interleave(200))

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._autograd import BoundKernel, margins, matrix, pair_sum, product
 from .._frames import as_rows
 from .._inputs import Array, Options, check_finite, check_options, random_source, sample_sets
+from .._primitive import is_differentiated, is_traced
 from .._progress import tracked
 from ..backends.anchors import scattered_rows
 from ..backends.tasks import spans
@@ -152,7 +153,16 @@ def witness(
     (*sets, points), layout = sample_sets(batch_dims, **as_rows(a=a, b=b, at=at)[0])
     bound = bind(kernel, sets, options)
     first, second = (
-        product(bound, points, rows, rows.new_ones(*rows.shape[:2], 1), options) / rows.shape[1]
-        for rows in sets
+        _mean_kernel(bound, points, rows, at is given, options)
+        for rows, given in zip(sets, (a, b), strict=True)
     )
     return layout.restore(first - second, points.shape[1])
+
+
+def _mean_kernel(kernel: BoundKernel, points: Tensor, rows: Tensor, same: bool, options: Options) -> Tensor:
+    recorded = torch.is_grad_enabled() and (points.requires_grad or rows.requires_grad)
+    if recorded or kernel.learned or is_differentiated() or is_traced((points, rows)):
+        sums = product(kernel, points, rows, rows.new_ones(*rows.shape[:2], 1), options)[:, 0, :, 0]
+    else:  # Only a triangle is needed, if the points are the rows.
+        sums = margins(kernel, points, None if same else rows, options, self_pairs=True)[0]
+    return sums / rows.shape[1]

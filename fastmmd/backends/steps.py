@@ -27,6 +27,12 @@ class Tile(NamedTuple):
     diagonal: bool  # row i and column i are the same row
     self_pairs: bool = True
 
+    def room(self, reuse: bool = True) -> Tensor:
+        """For its values: in place of its products, if they may be lost."""
+        if reuse and self.products is not None:
+            return self.products
+        return self.left.rows.new_empty(*self.left.rows.shape[:2], self.right.rows.shape[1])
+
 
 class TileSums(NamedTuple):
     """In float64. With C = w · F′, and all but the total only for a gradient."""
@@ -82,6 +88,13 @@ class Steps:
     def values(self, tile: Tile, target: Tensor) -> None:
         """Write F(t) to `target`, which may be the products."""
         target.copy_(_evaluate(self._arguments(tile), tile, False)[0])
+
+    def margins(self, tile: Tile, columns: bool) -> tuple[Tensor, Tensor | None]:
+        """The float64 sums of F(t) over each row and, if asked, over each column."""
+        self.values(tile, values := tile.room())
+        if tile.diagonal and not tile.self_pairs:
+            values.diagonal(dim1=1, dim2=2).mul_(0)
+        return wide_sum(values, 2), wide_sum(values, 1) if columns else None
 
     def sums(self, tile: Tile, weights: BlockWeights, rows: bool, columns: bool) -> TileSums:
         """Weigh the tile. If the `rows` or `columns` need a gradient, C takes the place of the products."""
@@ -139,7 +152,7 @@ class CompiledSteps(Steps):
         return (self.fused_sums if fused else super().sums)(tile, weights, rows, columns)
 
     def _arguments(self, tile: Tile) -> Tensor:
-        t = tile.left.rows.new_empty(*tile.left.rows.shape[:2], tile.right.rows.shape[1])
+        t = tile.room(reuse=False)
         ones = tile.rates.new_ones(len(t), 1)
         self.fused_values(tile._replace(profile=tile.profile.identity(), rates=ones), t)
         return t

@@ -12,7 +12,7 @@ from .._progress import tracked
 from . import tolerances
 from .anchors import Anchors, Panel
 from .repeats import rounds_alike
-from .steps import Steps, Tile, TileSums, wide_sum
+from .steps import Steps, Tile, TileSums
 from .tasks import AB, BLOCK_SIDES, BlockWeights, PairWeights, Sums, Task, spans, tile_pairs
 
 KEPT_ELEMENTS = (
@@ -69,7 +69,7 @@ class Tiled:
             dtype, own_mask = sweep.sets[0].dtype, BlockWeights(*(w if w is None else w[span] for w in mask))
             totals = result[span].to(dtype)
             for rows, columns, tile in sweep.tiles(0, 0 if task.blocks == "own" else 1, half=False):
-                values = _room_for(tile, None if task.per_width else tile.products)
+                values = tile.room(reuse=not task.per_width)
                 for index, one in enumerate(_each_output(task, tile)):
                     self.steps.values(one, values)
                     if tile.diagonal and not task.self_pairs:
@@ -90,12 +90,10 @@ class Tiled:
         columns = rows if same else rates.new_zeros(b.shape[:2])
         for span, sweep in self._sweeps(task, a, b, rates):
             for down, across, tile in sweep.tiles(0, 0 if same else 1, half=same):
-                self.steps.values(tile, values := _room_for(tile, tile.products))
-                if tile.diagonal and not task.self_pairs:
-                    values.diagonal(dim1=1, dim2=2).mul_(0)
-                rows[span, down] += wide_sum(values, 2)
-                if not tile.diagonal:
-                    columns[span, across] += wide_sum(values, 1)
+                row_sums, column_sums = self.steps.margins(tile, not tile.diagonal)
+                rows[span, down] += row_sums
+                if column_sums is not None:
+                    columns[span, across] += column_sums
         return rows, columns
 
     def _problems(self, a: Tensor, b: Tensor) -> list[slice]:
@@ -134,11 +132,6 @@ def _suits_float32(steps: Steps, task: Task, a: Tensor, b: Tensor) -> bool:
         return True
     unrounded = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     return unrounded and tolerances.averages_out(a.shape[1], b.shape[1], a.shape[2])
-
-
-def _room_for(tile: Tile, spare: Tensor | None) -> Tensor:
-    rows = tile.left.rows
-    return rows.new_empty(*rows.shape[:2], tile.right.rows.shape[1]) if spare is None else spare
 
 
 def _each_output(task: Task, tile: Tile) -> list[Tile]:

@@ -60,6 +60,16 @@ def test_the_witness_is_high_where_a_has_more_rows(backend, device):
     assert found.tolist() == pytest.approx([0.5, -0.5, 0], abs=1e-6)
 
 
+@pytest.mark.parametrize("features", [2, 40])
+@pytest.mark.parametrize("gradient", [False, True])
+def test_the_witness_at_a_sets_own_rows_counts_their_self_pairs(features, gradient):
+    a, b = torch.randn(1101, features, requires_grad=gradient), torch.randn(333, features) + 0.3
+    means = [reference.rbf_gram(a, rows, sigmas=5).mean(1) for rows in (a, b)]
+    found = fastmmd.witness(a, b, a, sigmas=5)
+    assert found.requires_grad == gradient
+    torch.testing.assert_close(found, (means[0] - means[1]).float(), rtol=0, atol=1e-6)
+
+
 def test_hsic_and_cka_are_those_of_scikit_learn():
     pairwise, preprocessing = (
         pytest.importorskip(f"sklearn.{name}") for name in ("metrics.pairwise", "preprocessing")

@@ -121,6 +121,14 @@ class LoopSteps(CompiledSteps, CpuProducts):
         self._step(tile, weights, tile.products if rows or columns else None, totals, row_sums, column_sums)
         return TileSums(totals[0], totals[1], row_sums, column_sums)
 
+    def margins(self, tile: Tile, columns: bool) -> tuple[Tensor, Tensor | None]:
+        if not tile.profile.traits.compiled:
+            return super().margins(tile, columns)
+        row_sums = tile.rates.new_empty(tile.left.rows.shape[:2])
+        column_sums = tile.rates.new_empty(tile.right.rows.shape[:2]) if columns else None
+        self._step(tile, BlockWeights(), None, None, row_sums, column_sums)
+        return row_sums, column_sums
+
     def _step(self, tile: Tile, weights: BlockWeights, target: Tensor | None, *sums: Tensor | None) -> None:
         def panel(side: Panel) -> bytes:
             return _PANEL.pack(

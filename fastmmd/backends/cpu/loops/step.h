@@ -18,7 +18,8 @@ public:
           a(task.problems.set<T>(0, problem)),
           b(task.problems.set<T>(1, problem)),
           padded((b.count + PADDING - 1) / PADDING * PADDING),
-          channels(task.products ? 1 : a.features),
+          margins(task.row_sums && !task.totals),
+          channels(task.products || margins ? 1 : a.features),
           mixture(task.problems, problem),
           floor(task.harmless / mixture.largest_rate()),
           norms(padded),
@@ -41,29 +42,34 @@ public:
             for (Index i = 0; i < a.count; ++i) {
                 task.products ? expand(i, t, spare) : subtract(i, t);
                 std::fill(t + b.count, t + padded, t[b.count - 1]);
-                mixture(t, b.count, values, task.row_sums ? slopes : nullptr);
+                mixture(t, b.count, values, task.row_sums && !margins ? slopes : nullptr);
+                if (task.diagonal && !task.self_pairs && (task.totals || margins)) values[i] *= 0, slopes[i] *= 0;
                 if (task.totals) {
                     if (!task.weights.uniform()) task.weights.fill_row(problem, i, a.count, b.count, weights.data());
-                    if (task.diagonal && !task.self_pairs) values[i] *= 0, slopes[i] *= 0;
                     totals[i] = weighted_sum(values, weights.data());
                 }
-                if (task.row_sums)
-                    differentiate(i, t, slopes, weights.data(), spare,
-                                  task.column_sums ? &column_sums[omp_get_thread_num() * channels * padded] : nullptr);
+                double* own = task.column_sums ? &column_sums[omp_get_thread_num() * channels * padded] : nullptr;
+                if (margins) {
+                    std::fill(values + b.count, values + padded, 0);
+                    add_up(i, 0, values, own);
+                } else if (task.row_sums) {
+                    differentiate(i, t, slopes, weights.data(), spare, own);
+                }
                 if (task.target)
                     std::copy_n(task.totals ? slopes : values, b.count,
                                 (T*)task.target + problem * task.problem_stride + i * task.row_stride);
             }
         });
-        if (!task.totals) return;
-        double &total = task.totals[problem] = 0, &square = task.totals[task.problems.count + problem] = 0;
-        for (Index i = 0; i < a.count; ++i) total += totals[i], square += squares[i];
+        if (task.totals) {
+            double &total = task.totals[problem] = 0, &square = task.totals[task.problems.count + problem] = 0;
+            for (Index i = 0; i < a.count; ++i) total += totals[i], square += squares[i];
+        }
         for (Index j = 0; task.column_sums && j < b.count; ++j)
             for (Index channel = 0; channel < channels; ++channel) {
                 double sum = 0;
                 for (int thread = 0; thread < threads; ++thread)
                     sum += column_sums[(thread * channels + channel) * padded + j];
-                task.column_sums[(problem * b.count + j) * channels + channel] = task.products ? sum : -sum;
+                task.column_sums[(problem * b.count + j) * channels + channel] = task.products || margins ? sum : -sum;
             }
     }
 
@@ -76,7 +82,9 @@ private:
     const Index problem;
     const bool radial;
     const Rows<T> a, b;
-    const Index padded, channels;
+    const Index padded;
+    const bool margins;  // the sums of the rows and columns are of the values, not of C
+    const Index channels;
     const Mixture<T> mixture;
     const T floor;
     std::vector<T> norms;  // of the columns
@@ -152,16 +160,20 @@ private:
             const T* terms = task.products ? slopes : pulls;
             for (Index at = 0; !task.products && at < padded; at += LANES<T>)
                 store<T>(pulls + at, load<T>(slopes + at) * (a[i][channel] - load<T>((*columns)[channel] + at)));
-            Wide sums[4] = {};
-            for (Index at = 0; at < b.count;)
-                for (Index k = 0; k < 4; ++k, at += LANES<double>) {
-                    const Wide term = load<double>(terms + at);
-                    sums[k] += term;
-                    if (double* place = column_sums)
-                        place += channel * padded + at, store<double>(place, load<double>(place) + term);
-                }
-            task.row_sums[(problem * a.count + i) * channels + channel] =
-                sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+            add_up(i, channel, terms, column_sums);
         }
+    }
+
+    void add_up(Index i, Index channel, const T* terms, double* column_sums) {
+        Wide sums[4] = {};
+        for (Index at = 0; at < b.count;)
+            for (Index k = 0; k < 4; ++k, at += LANES<double>) {
+                const Wide term = load<double>(terms + at);
+                sums[k] += term;
+                if (double* place = column_sums)
+                    place += channel * padded + at, store<double>(place, load<double>(place) + term);
+            }
+        task.row_sums[(problem * a.count + i) * channels + channel] =
+            sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 };
