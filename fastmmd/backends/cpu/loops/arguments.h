@@ -15,7 +15,7 @@ struct Rows {
     Index count, features;
 
     // A tile that overhangs the last row repeats it.
-    const Stored* operator[](Index row) const { return data + std::min(row, count - 1) * features; }
+    const Stored* operator[](Index row) const { return data + (row < count ? row : count - 1) * features; }
 };
 
 struct Problems {

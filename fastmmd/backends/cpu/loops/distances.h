@@ -12,11 +12,10 @@ INLINE inline V pair_term(V left, V right) {
 template <class T>
 struct Columns {
     Index stride;
-    std::vector<T> data;
+    Buffer<T> data;
 
     template <class Stored>
-    explicit Columns(Rows<Stored> rows)
-        : stride((rows.count + 2 * PADDING - 1) / PADDING * PADDING + 16), data(stride * rows.features) {
+    explicit Columns(Rows<Stored> rows) : stride(round_up(rows.count, PADDING) + 16), data(stride * rows.features, 0) {
         for (Index j = 0; j < rows.count; ++j)
             for (Index feature = 0; feature < rows.features; ++feature) data[feature * stride + j] = rows[j][feature];
     }
@@ -33,6 +32,7 @@ void add_long_rows(Rows<Stored> a, Rows<Stored> b, bool upper, double* out, Inde
         // A row stays with one thread, so its stretches are added in order.
 #pragma omp for schedule(static, 1) nowait
         for (Index row = 0; row < a.count; row += ROWS) {
+            if (start == 0) std::fill_n(out + row * stride, std::min(ROWS, a.count - row) * stride, 0);
             for (Index column = upper ? row : 0; column < b.count; column += COLUMNS) {
                 Vector<T> sums[ROWS][COLUMNS] = {};
                 auto add = [&](Index feature, Index available) INLINE {
@@ -55,38 +55,52 @@ void add_long_rows(Rows<Stored> a, Rows<Stored> b, bool upper, double* out, Inde
     }
 }
 
-// The lanes take consecutive rows of b, so no pair needs a sum across lanes.
+// The lanes take consecutive rows of b, so no pair needs a sum across lanes. A strip of them stays in cache.
 template <class T, bool RADIAL, class Stored>
 void add_short_rows(Rows<Stored> a, Rows<Stored> b, bool upper, double* out, Index stride) {
-    constexpr Index ROWS = 4, WIDTH = 2, STRETCH = 32;
-    const Columns<T> columns(b);
+    constexpr Index ROWS = 4, WIDTH = 2, STEP = WIDTH * LANES<T>, STRETCH = 32;
+    Buffer<T> strip(a.features * STEP);
 #pragma omp for schedule(static, 1) nowait
-    for (Index row = 0; row < a.count; row += ROWS)
-        for (Index column = upper ? row : 0; column < b.count; column += WIDTH * LANES<T>)
+    for (Index column = 0; column < b.count; column += STEP) {
+        for (Index j = 0; j < STEP; ++j) {
+            const Stored* source = b[column + j];
+            for (Index feature = 0; feature < a.features; ++feature) strip[feature * STEP + j] = source[feature];
+        }
+        for (Index row = 0; row < (upper ? std::min(column + STEP, a.count) : a.count); row += ROWS) {
+            const Stored* const own[ROWS] = {a[row], a[row + 1], a[row + 2], a[row + 3]};
+            Vector<T> totals[ROWS][WIDTH] = {};
             for (Index start = 0; start < a.features; start += STRETCH) {
                 Vector<T> sums[ROWS][WIDTH] = {};
-                for (Index feature = start; feature < std::min(start + STRETCH, a.features); ++feature)
+                for (Index feature = start, stop = std::min(start + STRETCH, a.features); feature < stop; ++feature)
                     for (Index i = 0; i < ROWS; ++i)
                         for (Index k = 0; k < WIDTH; ++k)
-                            sums[i][k] += pair_term<RADIAL>(T(a[row + i][feature]) - Vector<T>{},
-                                                            load<T>(columns[feature] + column + k * LANES<T>));
-                T found[ROWS][WIDTH * LANES<T>];
-                std::memcpy(found, sums, sizeof found);
-                for (Index i = 0; i < std::min(ROWS, a.count - row); ++i)
-                    for (Index j = 0; j < WIDTH * LANES<T>; j += LANES<double>) {
-                        double* place = out + (row + i) * stride + column + j;
-                        store<double>(place, load<double>(place) + load<double>(found[i] + j));
-                    }
+                            sums[i][k] += pair_term<RADIAL>(T(own[i][feature]) - Vector<T>{},
+                                                            load<T>(&strip[feature * STEP + k * LANES<T>]));
+                for (Index i = 0; i < ROWS; ++i)
+                    for (Index k = 0; k < WIDTH; ++k) totals[i][k] += sums[i][k];
             }
+            T found[ROWS][STEP];
+            std::memcpy(found, totals, sizeof found);
+            for (Index i = 0; i < std::min(ROWS, a.count - row); ++i)
+                for (Index j = 0; j < STEP; j += LANES<double>)
+                    store<double>(out + (row + i) * stride + column + j, load<double>(found[i] + j));
+        }
+    }
 }
 
-// A block's t, in rows that are padded. If `upper`, only from the diagonal on. A team of threads fills it.
+// A block's t. If `upper`, only from the diagonal on. A team of threads fills it.
 struct Arguments {
-    Index stride;
-    std::vector<double> data;
+    Index columns, stride;
+    Buffer<double> data;
 
-    Arguments(Index rows, Index columns) : stride(columns + 4 * LANES<double>), data(rows * stride + PADDING) {}
-    double* operator[](Index row) { return &data[row * stride]; }
+    Arguments(Index rows, Index columns)
+        : columns(columns), stride(round_up(columns, 2 * LANES<float>) + 8), data(rows * stride) {}
+    const double* operator[](Index row) const { return &data[row * stride]; }
+
+    // A row from `first` on, padded for a Mixture.
+    void copy_row(Index row, Index first, double* t) const {
+        std::fill_n(std::copy((*this)[row] + first, (*this)[row] + columns, t), 4 * LANES<double>, (*this)[row][columns - 1]);
+    }
 
     template <class T, class Stored>
     void fill(Rows<Stored> a, Rows<Stored> b, bool radial, bool upper) {

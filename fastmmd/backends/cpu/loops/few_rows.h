@@ -70,17 +70,18 @@ private:
     const Rows<Stored> sets[2];
     const Index first[2], total, features;
     const Mixture<double> mixture;
-    std::vector<T> coefficients;
+    Buffer<T> coefficients;
 
-    Index stride() const { return total | 16; }  // A power of two would put a column into one line of the cache.
+    // A power of two would put a column into one line of the cache.
+    Index stride() const { return round_up(total, 16) | 16; }
 
-    void weigh(int block, Arguments& arguments, RowSums* found) {
+    void weigh(int block, const Arguments& arguments, RowSums* found) {
         using V = Vector<double>;
-        const Index n = sets[LEFT[block]].count, m = sets[RIGHT[block]].count, padded = m + PADDING;
+        const Index n = sets[LEFT[block]].count, m = sets[RIGHT[block]].count, padded = round_up(m, 8) + PADDING;
         const Weights& given = task.weights[block];
         const bool differentiate = task.gradients[LEFT[block]] || task.gradients[RIGHT[block]];
         const double factor = task.scales[block] * (radial ? 2 : 1);
-        std::vector<double> buffers(4 * padded);
+        Buffer<double> buffers(4 * padded, 0);
         double *row_weights = &buffers[0], *t = row_weights + padded, *values = t + padded, *slopes = values + padded;
 #pragma omp for schedule(static, 16) nowait
         for (Index i = 0; i < n; ++i) {
@@ -95,8 +96,7 @@ private:
                 else
                     for (Index j = 1; j < count; ++j) weights[j] *= 2;
             }
-            std::copy_n(arguments[i] + skipped, count, t);
-            std::fill_n(t + count, 4 * LANES<double>, t[count - 1]);
+            arguments.copy_row(i, skipped, t);
             mixture(t, count, values, slopes);
             V sum = {}, squares = {}, largest = {};
             for (Index j = 0; j < count; j += LANES<double>) {
@@ -134,24 +134,30 @@ private:
         constexpr Index ROWS = REGISTERS == 32 ? 4 : 3, WIDTH = REGISTERS == 32 ? 3 : 2, STEP = WIDTH * LANES<T>;
         const std::vector<Index> order = partners(side);
         const Index count = sets[side].count, others = order.size();
-        std::vector<T> couplings((count + ROWS) * others);  // in the order of their use
-        in_team(features > STEP ? count * others * features / 4 : 0, threads, [&] {
-#pragma omp for schedule(static, 4 * ROWS)
-            for (Index i = 0; i < count; ++i) {
-                const T* row = &coefficients[(first[side] + i) * stride()];
-                T* packed = &couplings[i / ROWS * others * ROWS + i % ROWS];
-                for (Index j = 0; j < others; ++j) packed[j * ROWS] = row[order[j]];
+        const Index strips = round_up(features, STEP) / STEP, groups = round_up(count, ROWS) / ROWS;
+        Buffer<T> couplings(groups * ROWS * others);  // in the order of their use
+        in_team(count * others * std::max(features, STEP) / 16, threads, [&] {
+#pragma omp for schedule(static)
+            for (Index row = 0; row < count; row += ROWS) {
+                const T* rows[ROWS];
+                for (Index i = 0; i < ROWS; ++i)
+                    rows[i] = &coefficients[(first[side] + std::min(row + i, count - 1)) * stride()];
+                for (Index j = 0; j < others; ++j)
+                    for (Index i = 0; i < ROWS; ++i) couplings[row * others + j * ROWS + i] = rows[i][order[j]];
             }
             // A copy of a few features of every row stays in cache, whatever the rows' stride.
             std::vector<Vector<T>> strip(others * WIDTH);
-#pragma omp for schedule(static) nowait
-            for (Index start = 0; start < features; start += STEP) {
-                for (Index j = 0; j < others; ++j) {
-                    const Stored* source = order[j] < first[1] ? sets[0][order[j]] : sets[1][order[j] - first[1]];
-                    for (Index k = 0, at = start; k < WIDTH; ++k, at += LANES<T>)
-                        strip[j * WIDTH + k] = load<T>(source + at, features - at);
-                }
-                for (Index row = 0; row < count; row += ROWS) {
+            Index copied = -1;
+#pragma omp for collapse(2) schedule(static) nowait
+            for (Index part = 0; part < strips; ++part) {
+                for (Index group = 0; group < groups; ++group) {
+                    const Index start = part * STEP, row = group * ROWS;
+                    for (Index j = 0; copied != part && j < others; ++j) {
+                        const Stored* source = order[j] < first[1] ? sets[0][order[j]] : sets[1][order[j] - first[1]];
+                        for (Index k = 0, at = start; k < WIDTH; ++k, at += LANES<T>)
+                            strip[j * WIDTH + k] = load<T>(source + at, features - at);
+                    }
+                    copied = part;
                     Vector<T> own[ROWS][WIDTH], sums[ROWS][WIDTH] = {};
                     for (Index i = 0; i < ROWS; ++i)
                         for (Index k = 0, at = start; k < WIDTH; ++k, at += LANES<T>)
@@ -189,13 +195,14 @@ bool small_matrix(const Matrix& task, Index problem, int threads) {
     std::vector<double> largest(a.count);
     in_team(a.count * b.count * (a.features + 32), threads, [&] {
         arguments.fill<T>(a, b, task.problems.profile.radial, task.symmetric);
-        std::vector<double> values(b.count + PADDING);
+        Buffer<double> t(b.count + PADDING), values(t.size());
 #pragma omp barrier
 #pragma omp for schedule(static, 8) nowait
         for (Index i = 0; i < a.count; ++i) {
             const Index skipped = task.symmetric ? i : 0;
             if (sizeof(T) == 4) largest[i] = *std::max_element(arguments[i] + skipped, arguments[i] + b.count);
-            mixture(arguments[i] + skipped, b.count - skipped, values.data(), nullptr);
+            arguments.copy_row(i, skipped, t.data());
+            mixture(t.data(), b.count - skipped, values.data(), nullptr);
             std::copy_n(values.data(), b.count - skipped, result + i * b.count + skipped);
         }
     });

@@ -68,6 +68,18 @@ private:
     void sweep(const T* t, Index count, T* values, T* slopes) const {
         constexpr bool GAUSSIAN = FORMULA == &Mixture::gaussian;
         const T p = profile.exponent, c = profile.offset;
+        if (widths.size() == 1 && !profile.squared && !profile.order) {  // The usual case needs no sums.
+            const T rate = widths[0].rate;
+            for (Index at = 0; at < count; at += GROUP * LANES<T>) {
+#pragma GCC unroll 4
+                for (Index g = 0; g < GROUP; ++g) {
+                    const Term term = FORMULA(load<T>(t + at + g * LANES<T>) * rate, p, c);
+                    store<T>(values + at + g * LANES<T>, term.value);
+                    if (slopes) store<T>(slopes + at + g * LANES<T>, rate * term.slope);
+                }
+            }
+            return;
+        }
         for (Index at = 0; at < count; at += GROUP * LANES<T>) {
             V value[GROUP] = {}, slope[GROUP] = {}, last[GROUP] = {};
             T nearest = 0;

@@ -17,26 +17,27 @@ public:
           radial(task.problems.profile.radial),
           a(task.problems.set<T>(0, problem)),
           b(task.problems.set<T>(1, problem)),
-          padded((b.count + PADDING - 1) / PADDING * PADDING),
+          padded(round_up(b.count, PADDING)),
           margins(task.row_sums && !task.totals),
           channels(task.products || margins ? 1 : a.features),
           mixture(task.problems, problem),
           floor(task.harmless / mixture.largest_rate()),
-          norms(padded),
+          norms(padded, 0),
           totals(a.count),
           squares(a.count) {
         if (task.products)
             std::copy_n((const T*)task.right.norms + problem * b.count, b.count, norms.data());
         else
             columns.emplace(b);
+        for (T norm : norms) largest_norm = std::max(largest_norm, norm == norm ? norm : T(INFINITY));
     }
 
     void run(int threads) {
-        std::vector<double> column_sums(task.column_sums ? threads * channels * padded : 0);
+        Buffer<double> column_sums(task.column_sums ? threads * channels * padded : 0, 0);
         in_team(a.count * b.count * 8, threads, [&] {
-            std::vector<T> buffers(4 * padded);
+            Buffer<T> buffers(4 * padded, 0);
             T *t = &buffers[0], *values = t + padded, *slopes = values + padded, *spare = slopes + padded;
-            std::vector<double> weights(padded);
+            Buffer<double> weights(padded, 0);
             task.weights.fill_row(problem, 0, a.count, b.count, weights.data());
 #pragma omp for schedule(static) nowait
             for (Index i = 0; i < a.count; ++i) {
@@ -87,7 +88,8 @@ private:
     const Index channels;
     const Mixture<T> mixture;
     const T floor;
-    std::vector<T> norms;  // of the columns
+    Buffer<T> norms;  // of the columns
+    T largest_norm = 0;
     std::vector<double> totals, squares;
     std::optional<Columns<T>> columns;
 
@@ -122,8 +124,10 @@ private:
                            INLINE { return (found < least ? least : found) >= near * (norm + other); };
         std::fill(t + m, t + padded, INFINITY);
         if (task.diagonal) t[i] = INFINITY;
+        const T safe = near * (norm + largest_norm);  // Most pairs are past this, which spares the finer test.
         for (Index at = 0; at < m; at += LANES<T>) {
             const V found = load<T>(t + at);
+            if (all_lanes(found >= safe)) continue;
             store<T>(t + at, found < 0 ? 0 : found);
             if (all_lanes(trusted(found, load<T>(&norms[at])))) continue;
             for (Index j = at; j < std::min(at + LANES<T>, m); ++j)
@@ -165,13 +169,13 @@ private:
     }
 
     void add_up(Index i, Index channel, const T* terms, double* column_sums) {
+        if (column_sums) column_sums += channel * padded;
         Wide sums[4] = {};
-        for (Index at = 0; at < b.count;)
+        for (Index at = 0, count = b.count; at < count;)
             for (Index k = 0; k < 4; ++k, at += LANES<double>) {
                 const Wide term = load<double>(terms + at);
                 sums[k] += term;
-                if (double* place = column_sums)
-                    place += channel * padded + at, store<double>(place, load<double>(place) + term);
+                if (column_sums) store<double>(column_sums + at, load<double>(column_sums + at) + term);
             }
         task.row_sums[(problem * a.count + i) * channels + channel] =
             sum_lanes<double>((sums[0] + sums[1]) + (sums[2] + sums[3]));

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <new>
 #include <type_traits>
 #include <vector>
 
@@ -43,8 +44,9 @@ inline Vector<T> load(const Stored* source, Index available = LANES<T>) {
 template <class T, class Stored>
 inline void store(Stored* target, Vector<T> values, Index available = LANES<T>) {
     auto stored = __builtin_convertvector(values, Vector<Stored, LANES<T> * sizeof(Stored)>);
-    if (available >= LANES<T>)
-        std::memcpy(target, &stored, sizeof stored);
+    typedef Stored Unaligned __attribute__((vector_size(sizeof stored), aligned(sizeof(Stored))));
+    if (available >= LANES<T>)  // After a memcpy, the compiler would read every field and pointer again.
+        *reinterpret_cast<Unaligned*>(target) = stored;
     else if (available > 0)
         std::memcpy(target, &stored, available * sizeof(Stored));
 }
@@ -76,6 +78,11 @@ template <>
 inline Vector<double> load<double, float>(const float* source, Index available) {
     return _mm512_cvtps_pd(_mm256_maskz_loadu_ps((1 << std::clamp<Index>(available, 0, 8)) - 1, source));
 }
+template <>
+inline Vector<float> load<float, float>(const float* source, Index available) {
+    if (available >= 16) return _mm512_loadu_ps(source);
+    return _mm512_maskz_loadu_ps((1 << std::max<Index>(available, 0)) - 1, source);
+}
 #else
 inline Vector<float> root(Vector<float> x) { return _mm256_sqrt_ps(x); }
 inline Vector<double> root(Vector<double> x) { return _mm256_sqrt_pd(x); }
@@ -89,9 +96,31 @@ inline Vector<double> load<double, float>(const float* source, Index available) 
     const __m128i mask = _mm_cmpgt_epi32(_mm_set1_epi32(std::max<Index>(available, 0)), _mm_setr_epi32(0, 1, 2, 3));
     return _mm256_cvtps_pd(_mm_maskload_ps(source, mask));
 }
+template <>
+inline Vector<float> load<float, float>(const float* source, Index available) {
+    if (available >= 8) return _mm256_loadu_ps(source);
+    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_maskload_ps(source, _mm256_cmpgt_epi32(_mm256_set1_epi32(std::max<Index>(available, 0)), lanes));
+}
 #endif
 
 constexpr Index PADDING = 64;  // A row of this many more numbers can be worked on in whole vectors.
+
+// Starts on a cache line, as a vector that straddles two costs double. Numbers are left unset unless a value is given.
+template <class T>
+struct LineAllocator {
+    using value_type = T;
+    static constexpr std::align_val_t LINE{64};
+
+    T* allocate(size_t count) { return static_cast<T*>(::operator new(count * sizeof(T), LINE)); }
+    void deallocate(T* data, size_t) { ::operator delete(data, LINE); }
+    void construct(T*) {}
+    bool operator==(LineAllocator) const { return true; }
+};
+template <class T>
+using Buffer = std::vector<T, LineAllocator<T>>;
+
+constexpr Index round_up(Index count, Index multiple) { return (count + multiple - 1) / multiple * multiple; }
 
 // Subnormal numbers are slow on many processors, and too small to matter. This thread treats them as 0.
 struct FlushSubnormals {
