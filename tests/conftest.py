@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import socket
@@ -30,6 +31,9 @@ def quick_interpreter():
         return
     from triton.runtime import interpreter
 
+    # It also tests each integer operation for overflow, and outside its debug mode drops the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     patch, patched_modules = interpreter._patch_lang, set()
 
     def patch_once(function):

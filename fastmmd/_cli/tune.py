@@ -42,8 +42,8 @@ def knobs(card: bool) -> Iterator[Knob]:
     yield Knob("side", [2048, 3072, 4096] if card else [512, 768, 1024, 1536], [(many, 64), (many, 768)])
     yield Knob(
         "few_rows",
-        [256, 512, 1024] if card else [200, 320, 480],
-        [(rows, 768) for rows in ((192, 384) if card else (128, 200))],
+        [256, 512, 1024] if card else [256, 384, 512],
+        [(rows, 768) for rows in ((192, 384) if card else (160, 224))],
     )
     yield Knob("direct_features", [2, 4, 8, 16], [(many, features) for features in (3, 6, 12)])
     shapes = {"step": [(many, 64)], "direct": [(many, 3)], "substitute": []}

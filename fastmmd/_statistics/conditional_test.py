@@ -87,7 +87,7 @@ def cmmd_test(
         y_kernels, y_size = [y_bound] if y_given else list(y_bound.single()), kernel_size(y_bound, conditions)
 
     def statistics(count: int, first: bool) -> Tensor:
-        signs = torch.randint(2, (n, count), generator=source, device="cpu").to(real).mul_(2).sub_(1)
+        signs = _random_signs(n, count, source).to(real)
         signs[:, : int(first)] = 1
         totals = real.new_zeros(max(1, len(y_kernels)), count, dtype=torch.float64)
         for rows, columns in tracked(list(tile_pairs(pieces := spans(n, TILE_SIDE), pieces, True))):
@@ -104,6 +104,13 @@ def cmmd_test(
         found = in_chunks(statistics, permutations, n)
     scores = largest_standardised(found, 1e-6 * kernel_size(bound, torch.cat(sets, 1)) * y_size / n)
     return MMDTestResult(found[:, 0].sum().item(), pvalues(scores)[0].item(), widths_of(chosen, bound))
+
+
+def _random_signs(rows: int, columns: int, source: torch.Generator | None) -> Tensor:
+    """Eight from each random number, as drawing is slow."""
+    table = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0], device="cpu")] * 8)
+    picks = torch.randint(256, (-(-rows * columns // 8),), generator=source, device="cpu")
+    return table.index_select(0, picks).view(-1)[: rows * columns].view(rows, columns)
 
 
 def _three_widths(sets: list[Tensor], options: Options) -> Kernel:

@@ -95,6 +95,9 @@ class Anchors:
     def _fill(self, operand: Tensor, rows: Tensor, anchors: Tensor) -> Tensor:
         residuals, hot = operand.tensor_split([rows.shape[2]], 2)
         hot.zero_().scatter_(2, anchors.unsqueeze(2), 1.0)
+        if rows.is_cpu and len(rows) == 1:  # spares a copy as large as the rows
+            torch.index_select(self.points[0], 0, anchors[0], out=residuals[0])
+            return torch.sub(rows, residuals, out=residuals)
         return torch.sub(rows, take_rows(self.points, anchors), out=residuals)
 
     def panel(self, rows: Tensor) -> Panel:

@@ -57,7 +57,7 @@ def tuning(device: Device, triton: bool) -> Tuning:
         return device.tuned
     if triton:  # Only data-centre cards and Turing do three float16 products faster than one in float32.
         return Tuning(512, 8, 4096, halves=device.capability in (75, 80, 90, 100, 103))
-    return Tuning(320, 4, 1024 if device.kind == "cpu" else 1536)
+    return Tuning(384, 4, 1024 if device.kind == "cpu" else 1536)
 
 
 @functools.lru_cache(4096)

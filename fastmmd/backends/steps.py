@@ -56,7 +56,7 @@ class Steps:
         """Whether `products` writes into the result that it is given."""
         return not (self.direct or self.halves)
 
-    def panel_rows(self, features: int) -> int:
+    def panel_rows(self, features: int, dtype: torch.dtype) -> int:
         return self.side
 
     def prepare(self, panel: Panel) -> Panel:

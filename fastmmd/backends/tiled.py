@@ -49,7 +49,8 @@ class Tiled:
                     self.steps.values(tile, wide := torch.empty_like(target, dtype=torch.float64))
                     target.copy_(wide)
                 if tile.diagonal:
-                    target.copy_(target.triu().add_(target.triu(1).mT))
+                    upper = target.new_ones(target.shape[1:], dtype=torch.bool).triu_()
+                    target.copy_(torch.where(upper, target, target.mT))
                 elif same:
                     result[span, columns, rows] = target.mT
         return result
@@ -98,7 +99,7 @@ class Tiled:
 
     def _problems(self, a: Tensor, b: Tensor) -> list[slice]:
         """Runs of problems whose tiles and panels together are about the size of one problem's."""
-        side, features = self.steps.panel_rows(a.shape[2]), a.shape[2]
+        side, features = self.steps.panel_rows(a.shape[2], a.dtype), a.shape[2]
         rows = min(side, max(a.shape[1], b.shape[1]))
         return spans(len(a), max(1, side * (side + features) // (rows * (rows + features))))
 
@@ -146,7 +147,7 @@ class _Sweep:
     def __init__(self, steps: Steps, task: Task, a: Tensor, b: Tensor, rates: Tensor) -> None:
         self.steps, self.task, self.rates = steps, task, rates
         self.sets = (a,) if task.blocks == "own" else (a, b)
-        self.spans = [spans(rows.shape[1], steps.panel_rows(a.shape[2]), 16) for rows in self.sets]
+        self.spans = [spans(rows.shape[1], steps.panel_rows(a.shape[2], a.dtype), 16) for rows in self.sets]
         self.anchors = None if steps.direct else Anchors(self.sets, task.profile.radial, steps.may_read)
         self.keeps = steps.may_read or sum(rows.numel() for rows in self.sets) <= KEPT_ELEMENTS
         self.room = a.new_empty(len(a) * max(each[0].stop for each in self.spans) ** 2 * steps.uses_room)
@@ -318,10 +319,10 @@ class _PairSum:
         first, second = self.gradients.get(left), self.gradients.get(right)
         factor = scale * (2 if self.task.profile.radial else 1) * (2 if symmetric else 1)
         for rows, columns, tile in self.sweep.tiles(left, right, half=symmetric):
-            weights, other = (
-                self.weights.block(block).tile(rows, columns, symmetric),
-                None if tile.diagonal else second,
-            )
+            # The value of a diagonal tile meets both orders of each pair anyway.
+            averaged = symmetric and (first is not None or not tile.diagonal)
+            weights = self.weights.block(block).tile(rows, columns, averaged)
+            other = None if tile.diagonal else second
             for index, one in enumerate(_each_output(self.task, tile)):
                 sums: TileSums = self.sweep.steps.sums(one, weights, first is not None, other is not None)
                 self.terms[block, index].add_(

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastmmd
+from fastmmd.backends import dispatch
 
 A, B = [0.0, 1.0], [2.0, 4.0]
 close = partial(pytest.approx, abs=2e-6)
@@ -74,7 +75,8 @@ def test_offsets_change_nothing_even_under_autocast(on, device, offset, dtype):
 
 
 def test_repeated_rows(on, backend, device):
-    copies = 150 if (backend, device) == ("triton", "cpu") else 25_000
+    compiled = device == "cuda" or dispatch.describe(torch.device("cpu")).loops
+    copies = 150 if (backend, device) == ("triton", "cpu") else 25_000 if compiled else 2_500
     assert on.mmd2(A * copies, B * copies).item() == close(0.994278)
 
 

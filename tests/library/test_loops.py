@@ -93,7 +93,7 @@ def test_arithmetic_widens_only_when_it_must(regime, rows, bits, calls):
     assert calls == [("pair_sum", bits)]
 
 
-@pytest.mark.parametrize(("rows", "names"), [(20, {"matrix"}), (600, {"step"})])
+@pytest.mark.parametrize(("rows", "names"), [(20, {"matrix"}), (700, {"step"})])
 def test_exponentials_over_their_whole_range(rows, names, calls):
     b = torch.linspace(0, 15, rows)
     gram = fastmmd.rbf_gram(b / 1e3, b, sigmas=1)

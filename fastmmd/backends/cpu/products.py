@@ -10,8 +10,6 @@ from ..anchors import Panel
 from ..steps import Steps
 from ..tasks import spans
 
-STRIP_ROWS, STRIP_FEATURES = 128, 512
-
 
 def _made_by_intel() -> bool:
     if not (info := Path("/proc/cpuinfo")).exists():
@@ -20,11 +18,11 @@ def _made_by_intel() -> bool:
         return b"GenuineIntel" in lines.read(200)
 
 
+INTEL = _made_by_intel()
+STRIP_ROWS, STRIP_FEATURES = 256 if INTEL else 128, 512
 # MKL is the faster on Intel processors. On AMD's it leaves AVX-512 unused, which oneDNN does not.
 USE_ONEDNN = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and not _made_by_intel()
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not INTEL
 )
 
 
@@ -33,8 +31,10 @@ def _suits_onednn(left: Tensor) -> bool:
 
 
 class CpuProducts(Steps):
-    def panel_rows(self, features: int) -> int:
-        return self.side * 3 // 4 if USE_ONEDNN or features < STRIP_FEATURES else self.side
+    def panel_rows(self, features: int, dtype: torch.dtype) -> int:
+        # Short rows do better in smaller tiles on AMD processors, and in float64 those bound the memory.
+        smaller = USE_ONEDNN or (features < STRIP_FEATURES and not (INTEL and dtype == torch.float32))
+        return self.side * 3 // 4 if smaller else self.side
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         if not _suits_onednn(left):

@@ -43,7 +43,7 @@ class TritonSteps(CompiledSteps):
         super().__init__(side)
         self.launcher, self.direct, self.halves = launcher, name == "triton-direct", name == "triton-halves"
 
-    def panel_rows(self, features: int) -> int:
+    def panel_rows(self, features: int, dtype: torch.dtype) -> int:
         """The most for which two panels, the next one's parts and the tiles fit the workspace."""
         per_feature, per_pair = (46, 8) if self.halves else (20, 4)  # bytes
         fitting = (
