@@ -184,9 +184,8 @@ def plot(results: dict[str, Any], folder: Path) -> None:
 
     if cases := [case for case in results["ops"] if case["ratio"]][::-1]:
         figure = Figure(figsize=(9, 1 + 0.25 * len(cases)), layout="constrained")
-        axes = figure.add_subplot(
-            xscale="log", xlabel="rival's time / fastmmd's time", title=results["environment"]["device"]
-        )
+        figure.suptitle(results["environment"]["device"])
+        axes = figure.add_subplot(xscale="log", xlabel="rival's time / fastmmd's time")
         ratios = [case["ratio"] for case in cases]
         colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
         bars = axes.barh(

@@ -22,7 +22,7 @@ HEADLINES = (
 
 def _span(numbers: list[float], unit: str) -> str:
     low, high = (
-        f"{number:.3g}" if unit != "×" else f"{number:.1f}" for number in (min(numbers), max(numbers))
+        f"{number:.3g}" if unit != "×" else f"{number:.2f}" for number in (min(numbers), max(numbers))
     )
     return f"{low}{unit}" if low == high else f"{low}–{high}{unit}"
 
