@@ -12,7 +12,7 @@ from ..backends.repeats import rounds_alike
 from ..backends.tasks import BlockWeights, spans
 from ..kernels import Kernel
 
-CPU_PANEL_ROWS, DEVICE_PANEL_ROWS = 384, 4096
+CPU_PANEL_ROWS, DEVICE_PANEL_ROWS = 640, 4096
 CHUNK_ENTRIES = 1 << 24  # of the vectors that share one pass over the kernel
 FLOAT64_ROWS = 256  # So few rows cost nothing in float64, and have few enough splits to tie.
 LEAST_PAIRS, LEAST_BLOCK_ROWS = 1000, 16

@@ -130,8 +130,9 @@ def widths_of(kernel: Kernel, bound: BoundKernel) -> tuple[float, ...]:
 def _memberships(n: int, total: int, count: int, first: bool, source: torch.Generator | None) -> Tensor:
     """(total, count) booleans: which rows count as `a`. If `first`, the real split leads them."""
     members = torch.zeros(count, total, dtype=torch.bool, device="cpu")
-    for index, row in enumerate(members):
-        row[slice(n) if first and index == 0 else shuffled(total, source)[:n]] = True
+    members[: int(first), :n] = True
+    for row in members[int(first) :]:
+        row.index_fill_(0, shuffled(total, source)[:n], True)
     return members.T.contiguous()
 
 
