@@ -32,9 +32,10 @@ def _suits_onednn(left: Tensor) -> bool:
 
 class CpuProducts(Steps):
     def panel_rows(self, features: int, dtype: torch.dtype) -> int:
-        # Short rows do better in smaller tiles on AMD processors, and in float64 those bound the memory.
-        smaller = USE_ONEDNN or (features < STRIP_FEATURES and not (INTEL and dtype == torch.float32))
-        return self.side * 3 // 4 if smaller else self.side
+        short = features < STRIP_FEATURES
+        if short and dtype == torch.float64:  # Higher derivatives make several copies of each tile.
+            return self.side // 2
+        return self.side * 3 // 4 if USE_ONEDNN or (short and not INTEL) else self.side
 
     def multiply(self, left: Tensor, right: Tensor) -> Tensor:
         if not _suits_onednn(left):
