@@ -19,7 +19,7 @@ gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu_check $(STAGES) $(if $(DATA),--data $(DATA)) $(if $(LIMIT),--seconds $(LIMIT))
 
 # One stamp for each installed extra.
-.venv/.%: setup.py $(wildcard fastmmd/backends/cpu/loops/*.h fastmmd/backends/cpu/loops/*.cpp)
+.venv/.%: setup.py $(wildcard fastmmd/_engine/cpu/native/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[$*]'
 	touch $@

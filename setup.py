@@ -8,31 +8,29 @@ EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "safete
 TABLES = ["pandas>=2.2", "pyarrow", "matplotlib", "safetensors"]
 METRICS = ["torchmetrics"]
 
-NATIVE = "fastmmd/backends/cpu/loops"
+NATIVE = "fastmmd/_engine/cpu/native"
 INSTRUCTION_SETS = {
-    "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+    "x86_64": {
+        "avx2": ["-mavx2", "-mfma"],
+        "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+    },
+    "aarch64": {"neon": []},
+    "arm64": {"neon": []},
 }
+FLAGS = ["-std=gnu++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-Wno-psabi"]
+FLAGS += ["-fno-math-errno", "-fno-wrapv", "-ffp-contract=fast"]
 # Optional: where they do not build, torch ops do their work.
 NATIVE_LOOPS = [
     Extension(
-        f"fastmmd.backends.cpu._{name}",
+        f"fastmmd._engine.cpu._{name}",
         [f"{NATIVE}/exports.cpp"],
         depends=sorted(map(str, Path(NATIVE).glob("*.h"))),
-        extra_compile_args=[
-            "-std=gnu++17",
-            "-O3",
-            "-g0",
-            "-fopenmp",
-            "-fno-math-errno",
-            "-fno-wrapv",
-            *flags,
-        ],
-        extra_link_args=["-fopenmp"],
+        extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=["-pthread"],
         optional=True,
     )
-    for name, flags in INSTRUCTION_SETS.items()
-    if (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    for name, flags in INSTRUCTION_SETS.get(platform.machine(), {}).items()
+    if platform.system() != "Windows"
 ]
 
 setup(
@@ -45,7 +43,7 @@ setup(
     packages=find_packages(include=["fastmmd*"]),
     package_data={"fastmmd": ["py.typed"], "fastmmd_train": ["py.typed"]},
     ext_modules=NATIVE_LOOPS,
-    install_requires=["torch>=2.11", "numpy", "tqdm", "triton>=3.6; platform_system == 'Linux'"],
+    install_requires=["torch>=2.11", "numpy", "tqdm", "triton>=3.6; platform_system == 'Linux'", "triton-windows>=3.6; platform_system == 'Windows' and platform_machine == 'AMD64'"],
     extras_require={
         "train": TRAIN,
         "eval": EVAL,

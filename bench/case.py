@@ -31,6 +31,7 @@ class Case:
     shortcut: Function | None = None  # a formula that is right for this case alone
     left_out: dict[str, str] = field(default_factory=dict)  # rivals that cannot run it, with the reason
     note: str = ""
+    eager_fits: bool = True  # in memory, with every intermediate matrix kept for the backward pass
 
     @property
     def name(self) -> str:
@@ -42,11 +43,14 @@ class Case:
     def contenders(self, compiled: bool = True) -> tuple[dict[str, Function], dict[str, str]]:
         """Who runs, and why the other rivals do not."""
         running, absent = {"fastmmd": self.ours}, dict(self.left_out)
+        if not self.eager_fits:
+            absent["eager"] = "its matrices would not fit in memory"
         if compiled:
             torch.compiler.reset()
         for prefix, formula in (("", self.textbook), ("paired, ", self.shortcut)):
             if formula is not None:
-                running[f"{prefix}eager"] = formula
+                if self.eager_fits:
+                    running[f"{prefix}eager"] = formula
                 if compiled:
                     running[f"{prefix}torch.compile"] = torch.compile(formula, dynamic=False)
         for name, (module, function) in self.packages.items():

@@ -1,4 +1,4 @@
-"""The benchmark's data: random, real, and the states that training passes through."""
+"""The benchmark's data: random, clustered, padded, embeddings and real images."""
 
 import functools
 import math
@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
+from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 from fastmmd.data import as_images, load_array
+
+KINDS = ("random", "clustered", "padded", "embedded", "images")
 
 
 @functools.cache
@@ -31,16 +33,21 @@ def two_sets(
     a, b = (torch.randn(rows, features, generator=source) for _ in range(2))
     if data == "random":
         return a, b + 0.1
-    if data == "equal means":
-        return a - a.mean(0), b - b.mean(0)
-    if data == "clusters":
+    if data == "clustered":
         centres = 3 * torch.randn(12, features, generator=source)
         first, second = centres[torch.randint(12, (2, rows), generator=source)]
         return first + 0.05 * a, second + 0.05 * b
+    if data == "padded":
+        present = torch.rand(2, rows, 1, generator=source) > 0.2
+        return a * present[0], (b + 0.1) * present[1]
+    if data == "embedded":  # Unit vectors that share a direction, and vary mostly along a few others.
+        mixing = torch.randn(8, features, generator=source)
+        factors = torch.randn(2, rows, 8, generator=source) + torch.tensor([0.0, 0.1])[:, None, None]
+        vectors = 4 * mixing[0] + factors @ mixing / 2 + torch.stack([a, b]) / 2
+        first, second = vectors / vectors.norm(dim=2, keepdim=True) if features > 1 else vectors
+        return first, second
     photos = _photographs(images)
     chosen = photos[torch.randperm(len(photos), generator=source)[torch.arange(2 * rows) % len(photos)]]
-    chosen = chosen if features % 3 == 0 else chosen.mean(1, keepdim=True)
-    flat = adaptive_avg_pool2d(chosen, math.isqrt(features // chosen.shape[1])).flatten(1)
-    if data == "untrained":  # A new generator draws nearly the same picture every time.
-        return flat[:rows], 0.2 * a[:1] + 0.01 * b
-    return flat[:rows], flat[rows:]
+    side = math.ceil(math.sqrt(features / 3))
+    flat = interpolate(chosen, side, mode="bilinear", antialias=True).flatten(1)[:, :features]
+    return flat[:rows].contiguous(), flat[rows:].contiguous()

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from fastmmd.backends.saved_tuning import device_name
+from fastmmd._engine.ops import multiply
+from fastmmd._inputs import Options
+from fastmmd._machine import device_name
 
 PACKAGES = (
     "fastmmd",
@@ -72,11 +74,11 @@ def peak_megabytes(work: Callable[[], Any], device: torch.device) -> float | Non
 
 
 def ceilings(device: torch.device) -> dict[str, float]:
-    """The best of several large float32 products and copies."""
+    """The best of several large float32 products and copies, by torch, oneDNN or our own loops."""
     side = 8192 if device.type == "cuda" else 1536
     matrix, source = torch.randn(side, side, device=device), torch.randn(1 << 25, device=device)
     target = torch.empty_like(source)
-    products: list[Callable[[], Any]] = [lambda: matrix @ matrix]
+    products: list[Callable[[], Any]] = [lambda: matrix @ matrix, lambda: multiply(matrix[None], matrix[None], Options("auto", "float32"))]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
     product = min(seconds(work, device) for work in products * 5)

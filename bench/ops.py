@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 import fastmmd
-from fastmmd._cli.forcing import forced
-from fastmmd.backends import dispatch
-from fastmmd.backends.cpu import library
+from fastmmd._engine.recorder import recording
 from fastmmd_train._step import capture, on_side_stream
 
 from .case import Case, Function
@@ -19,15 +17,9 @@ from .cases import Catalogue
 from .measure import peak_megabytes, seconds, summary
 from .regimes import relative_error
 
-OPS_ONLY = "fastmmd without C++"  # what an install without a compiler gives; shown, but no rival
 ROUNDS = 45
 WRONG = 1e-2  # a relative error past this is no matter of rounding
 SAMPLE_SECONDS = 0.02  # short calls are repeated for this long, as in a training loop
-
-
-def _call_without_loops(case: Case, function: Function, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    with forced(inputs[0].device, loops=False):
-        return case.call(function, inputs)
 
 
 def _runner(case: Case, call: Function, inputs: list[tuple[Tensor, ...]]) -> Callable[[], Any]:
@@ -44,26 +36,22 @@ def run_case(
     case: Case, device: torch.device, ceilings: dict[str, float], budget: float, compiled: bool = True
 ) -> dict[str, Any]:
     """`budget` is about how many seconds each contender may spend on timed calls."""
-    inputs = [case.inputs(seed) for seed in range(4 if case.rows <= 512 else 2)]
-    truth = case.call(
-        functools.partial(case.ours, backend="torch"), tuple(tensor.double() for tensor in inputs[0])
-    )
+    inputs = [case.inputs(seed) for seed in range(4 if case.rows <= 512 else 2 if case.rows <= 2048 else 1)]
+    truth = case.call(case.ours, tuple(tensor.double() for tensor in inputs[0]))
     moved = sum(tensor.nbytes for tensor in inputs[0]) + sum(4 * tensor.numel() for tensor in truth)
     least = max(case.flops / ceilings["gflops"], moved / ceilings["gigabytes_per_second"]) / 1e9
     functions, left_out = case.contenders(compiled)
     if device.type == "cuda":  # A named backend runs or raises, so nothing else can be timed as ours.
         functions["fastmmd"] = functools.partial(case.ours, backend="triton")
-    with dispatch.watching() as routes:
-        case.call(functions["fastmmd"], inputs[0])
     calls = {name: functools.partial(case.call, function) for name, function in functions.items()}
-    if device.type == "cpu" and library.loops is not None:
-        calls[OPS_ONLY] = functools.partial(_call_without_loops, case, case.ours)
     rivals = set(functions) - {"fastmmd"}
     results: dict[str, dict[str, Any]] = {}
-    runners, samples = {}, {}
+    runners, samples, routes = {}, {}, []
     for name, call in calls.items():
         try:
-            outputs = call(inputs[0])  # also compiles and warms up
+            with recording() as events:
+                outputs = call(inputs[0])  # also compiles and warms up
+            routes = routes or [event for event in events if not event.startswith("triton:")]
             runners[name] = runner = _runner(case, call, inputs)
             first: list[float] = []
             megabytes = peak_megabytes(lambda: first.append(seconds(runner, device)), device)  # noqa: B023
@@ -89,7 +77,7 @@ def run_case(
     for turn in range(ROUNDS):
         for name, runner in runners.items():
             rounds = budget / max(pace[name], SAMPLE_SECONDS)
-            rounds = max(rounds, 5 if name in ("fastmmd", "torch.compile", "paired, torch.compile") else 0)
+            rounds = max(rounds, 5 if pace[name] < 1 else 1 if pace[name] < 10 else 0)
             if turn < int(rounds) and (name not in rivals or pace[name] < max(slowest_of_note, 0.1)):
                 samples[name].append(seconds(runner, device, max(1, int(SAMPLE_SECONDS / pace[name]))))
     for name, result in results.items():
@@ -104,6 +92,9 @@ def run_case(
         "target": case.target,
         "most_ms": case.most_ms,
         "note": case.note,
+        "op": case.op.partition(",")[0],
+        "flops": case.flops,
+        "size": case.rows**2 * case.features,
     }
     facts |= {"most_megabytes": case.most_megabytes, "gradient": case.gradient, "routes": sorted(set(routes))}
     if (megabytes := results["fastmmd"]["megabytes"]) is not None:

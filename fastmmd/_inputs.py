@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._engine.torch_compat import is_transformed
+
 Array = Tensor | np.ndarray | Sequence[Any]
 
 DENSE_ENTRIES = 1 << 30
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
-_MOST_CONSTANTS = 1024
-_constants: dict[tuple[tuple[float, ...], torch.device], Tensor] = {}
 
 
 class Options(NamedTuple):
@@ -46,12 +46,7 @@ class Layout(NamedTuple):
         )
 
 
-def is_transformed() -> bool:
-    """Whether this runs under `torch.func`, where a tensor may stand for many."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def may_read(tensor: Tensor) -> bool:
+def can_sync(tensor: Tensor) -> bool:
     """Whether its values can be looked at without synchronising or breaking a graph."""
     return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or is_transformed())
 
@@ -167,7 +162,7 @@ def weights_for(name: str, value: Array, owner: str, layout: Layout, *shape: int
 
 def checked(tensor: Tensor, valid: Tensor, message: str) -> Tensor:
     """Raise unless `valid`; where a look would synchronise or break a graph, give NaN instead."""
-    if not may_read(tensor):
+    if not can_sync(tensor):
         return torch.where(valid, tensor, math.nan)
     if not valid.all():
         raise ValueError(f"{message}, got {tensor.detach()[~valid.expand_as(tensor)][0].item():g}")
@@ -215,21 +210,3 @@ def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES
         )
 
 
-def constant_rows(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """A float64 (P, len(values)) tensor beside `like`, made with no synchronising copy from the host."""
-    device = like.device
-    plain = not torch.compiler.is_compiling() and type(like) is Tensor and not is_transformed()
-    row = _constants.get((values, device)) if plain else None
-    if row is None:
-        # Entries are never evicted: a captured CUDA graph may hold their addresses.
-        keep = plain and len(_constants) < _MOST_CONSTANTS
-        if keep and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-            with torch.inference_mode(False):
-                row = _constants[values, device] = _filled(values, device)
-        else:
-            row = _filled(values, device)
-    return row if like.shape[0] == 1 else row.expand(like.shape[0], -1)
-
-
-def _filled(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.cat([torch.full((1, 1), value, dtype=torch.float64, device=device) for value in values], 1)

@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._autograd import UNIFORM, BoundKernel, pair_sum
+from ._engine.ops import AnyKernel, pair_sum, resolved
+from ._engine.task import AB, Block, Task
+from ._engine.weights import UNIFORM, PairWeights
 from ._inputs import Array, Options, as_tensor, check_count, check_options, sample_sets
 from ._statistics.bandwidths import PAPER_KERNEL, chosen_kernel
 from ._statistics.cmmd import PAPER_RIDGE, Conditioning, cmmd_by
-from ._statistics.diversity import mode_count_by
-from ._statistics.mmd import mmd2_by
-from .backends.tasks import AA, AB, BB, BLOCK_SIDES, PairWeights, Task
+from ._statistics.diversity import mean_square_by
+from ._statistics.mmd import mmd2_by, without_negative_rounding
 from .kernels import Kernel, Sigmas
 
 __all__ = ["cmmd", "mmd2", "rke"]
@@ -110,8 +111,7 @@ def rke(
     """`fastmmd.rke` of the shards joined."""
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)[0]["a_shard"])
-    count, shape = mode_count_by(functools.partial(_shared_pair_sum, group), sets, sigma, kernel, options)
-    return layout.restore(count.log(), *shape)
+    return 0 - mean_square_by(functools.partial(_shared_pair_sum, group), sets, layout, sigma, kernel, options).log()
 
 
 def _first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -213,64 +213,55 @@ def _gather(group: Group, axis: int, **named: Array | None) -> tuple[dict[str, T
     return dict(zip(shards, joined, strict=True)), dict(zip(shards, counts, strict=True))
 
 
-def _share_of_tiles(sizes: list[int], rank: int, ranks: int) -> list[tuple[int, slice, slice]]:
-    """This rank's (block, rows, columns). Symmetric blocks hold each pair of stretches once."""
+def _share_of_tiles(block: Block, sizes: list[int], rank: int, ranks: int) -> list[tuple[slice, slice]]:
+    """This rank's rows and columns of a block. A set against itself holds each pair of stretches once."""
 
-    def stretch(side: int, index: int) -> slice:
-        return slice(sizes[side] * index // ranks, sizes[side] * (index + 1) // ranks)
+    def stretch(index: int) -> slice:
+        return slice(sizes[block.left] * index // ranks, sizes[block.left] * (index + 1) // ranks)
 
-    tiles = []
-    for block in (AA, BB)[: len(sizes)]:
-        own = stretch(block, rank)
-        tiles.append((block, own, own))
-        for step in range(1, ranks // 2 + 1):
-            rows, columns = own, stretch(block, (rank + step) % ranks)
-            if 2 * step == ranks:  # Two ranks face each other across the ring: each takes half the tile.
-                lower = stretch(block, rank % step)
-                middle = (lower.start + lower.stop) // 2
-                rows = slice(lower.start, middle) if rank < step else slice(middle, lower.stop)
-                columns = stretch(block, rank % step + step)
-            tiles.append((block, rows, columns))
-    if len(sizes) == 2:
-        tiles.append((AB, stretch(0, rank), slice(0, sizes[1])))
-    return [tile for tile in tiles if math.prod(span.stop - span.start for span in tile[1:])]
+    own = stretch(rank)
+    tiles = [(own, own if block.left == block.right else slice(0, sizes[block.right]))]
+    for step in range(1, ranks // 2 + 1) if block.left == block.right else ():
+        rows, columns = own, stretch((rank + step) % ranks)
+        if 2 * step == ranks:  # Two ranks face each other across the ring: each takes half the tile.
+            lower = stretch(rank % step)
+            middle = (lower.start + lower.stop) // 2
+            rows = slice(lower.start, middle) if rank < step else slice(middle, lower.stop)
+            columns = stretch(rank % step + step)
+        tiles.append((rows, columns))
+    return [tile for tile in tiles if math.prod(span.stop - span.start for span in tile)]
 
 
 def _shared_pair_sum(
     group: Group,
-    kernel: BoundKernel,
+    kernel: AnyKernel,
     a: Tensor,
     b: Tensor,
     options: Options,
     blocks: str = "all",
     weights: PairWeights = UNIFORM,
-    average: bool = False,
-    self_pairs: bool = True,
-    per_width: bool = False,
+    **settings: Any,
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""
-    sets, rates = (a,) if blocks == "own" else (a, b), kernel.rates
-    scales = Task(kernel.profile, *options, blocks, average=average, self_pairs=self_pairs).scales(
-        a.shape[1], b.shape[1]
-    )
+    task = Task(kernel.profile, *options, blocks, **settings)
+    kernel, parts = resolved(kernel, [a] if blocks == "own" else [a, b], options), task.parts(a, b)
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
-    part = rates.new_zeros(len(rates), rates.shape[1] if per_width else 1)
-    part = part + sum(tensor[:0].sum() for tensor in (*sets, rates, *weights))
-    sizes = [rows.shape[1] for rows in sets]
-    for block, rows, columns in _share_of_tiles(sizes, dist.get_rank(group), dist.get_world_size(group)):
-        left, right = BLOCK_SIDES[block]
-        on_diagonal = block != AB and rows == columns
-        tile = pair_sum(
-            *(
+    share = kernel.rates.new_zeros(len(a), kernel.bandwidths if task.per_bandwidth else 1)
+    share = share + sum(tensor[:0].sum() for tensor in (*parts, kernel.rates, *weights))
+    sizes, rank, ranks = [rows.shape[1] for rows in parts], dist.get_rank(group), dist.get_world_size(group)
+    for block in task.each_block(a.shape[1], b.shape[1]):
+        for rows, columns in _share_of_tiles(block, sizes, rank, ranks):
+            own = block.left == block.right
+            tile = pair_sum(
                 kernel,
-                sets[left][:, rows],
-                sets[right][:, columns],
+                parts[block.left][:, rows],
+                parts[block.right][:, columns],
                 options,
-                "own" if on_diagonal else "cross",
-            ),
-            weights.block(block).tile(rows, columns, symmetric=block != AB).for_every_block(),
-            self_pairs=self_pairs,
-            per_width=per_width,
-        )
-        part = part + tile * scales[block] * (1 if block == AB or on_diagonal else 2)
-    return _SumOverRanks.apply(part, group)
+                "own" if own and rows == columns else "cross",
+                weights.block(block.kind).tile(rows, columns, symmetric=block.kind != AB).for_every_block(),
+                self_pairs=task.self_pairs,
+                per_bandwidth=task.per_bandwidth,
+            )
+            share = share + tile * block.scale * (2 if own and rows != columns else 1)
+    total = _SumOverRanks.apply(share, group)
+    return without_negative_rounding(total) if task.nonnegative else total

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from tqdm import tqdm
 
-from .backends.saved_tuning import cache_folder
+from ._machine import cache_folder
 
 __all__ = ["Extractor", "ModelUnavailable"]
 

@@ -176,6 +176,10 @@ class _Profile(NamedTuple):
     def traits(self) -> "_Formula":
         return _FORMULAS[self.formula]
 
+    @property
+    def flat_below(self) -> float:
+        return self.traits.flat_below / max(1.0, abs(self.exponent))
+
     def identity(self) -> "_Profile":
         """The profile whose value is t itself."""
         return _Profile("squared_distance") if self.radial else _Profile("polynomial", 1.0)
@@ -186,23 +190,28 @@ class _Profile(NamedTuple):
     def terms(self, u: Tensor, order: int) -> "_Terms":
         return _FORMULAS[self.formula].derivative(self, u, order)
 
-    def evaluate(self, t: Tensor, rates: Tensor) -> Tensor:
-        """The kernel, or its derivative in t, for (P, n, m) values of t and (P, S) rates."""
+    def evaluate(self, t: Tensor, rates: Tensor, mix: Tensor | None = None) -> Tensor:
+        """The kernel, or its derivative in t, for (batch, n, m) values of t. `mix` scales each bandwidth's term."""
         if not self.squared:
-            return self._mixture(t, rates, self.order)
-        each = [self._mixture(t, rates, order) for order in range(self.order + 1)]
+            return self._mixture(t, rates, self.order, mix)
+        if mix is not None:  # The squares are mixed, and not the terms that are squared.
+            return sum(self.evaluate(t, rate) * factor[:, :, None] for rate, factor in zip(rates.split(1, 1), mix.split(1, 1), strict=True))  # type: ignore[return-value]
+        each = [self._mixture(t, rates, order, None) for order in range(self.order + 1)]
         leibniz = (math.comb(self.order, k) * each[k] * each[-1 - k] for k in range(len(each)))
         return functools.reduce(Tensor.add_, leibniz)
 
-    def _mixture(self, t: Tensor, rates: Tensor, order: int) -> Tensor:
-        def width(rate: Tensor) -> Tensor:
-            factor, decay = self.terms(t * rate, order)
-            if decay is None:
-                return factor.mul_(rate**order) if order else factor
-            values = torch.threshold_(decay.neg_(), -_flush_exponent(t.dtype), -math.inf).exp_()
-            return values.mul_(factor * rate**order) if order or isinstance(factor, Tensor) else values
+    def _mixture(self, t: Tensor, rates: Tensor, order: int, mix: Tensor | None) -> Tensor:
+        def term(index: int) -> Tensor:
+            rate = rates[:, index, None, None].to(t.dtype)
+            values, decay = self.terms(t * rate, order)
+            if decay is not None:
+                decayed = torch.threshold_(decay.neg_(), -_flush_exponent(t.dtype), -math.inf).exp_()
+                values = decayed.mul_(values) if isinstance(values, Tensor) or values != 1 else decayed
+            if order:
+                values *= rate**order
+            return values if mix is None else values.mul_(mix[:, index, None, None])
 
-        total = functools.reduce(Tensor.add_, map(width, rates.to(t.dtype).T[:, :, None, None]))
+        total = functools.reduce(Tensor.add_, map(term, range(rates.shape[1])))
         if order and self.radial:  # A cusp adds nothing to a derivative.
             total.masked_fill_((t == 0) & ~total.isfinite(), 0)
         return total
@@ -245,26 +254,24 @@ class _Formula(NamedTuple):
     radial: bool = True  # t is the squared distance, not the dot product
     bounded: bool = True  # φ falls from 1 at u = 0
     smooth: bool = True  # φ has a finite slope at u = 0
-    compiled: bool = False  # formulas.h and triton/formulas.py have a line for it
+    flat_below: float = 0.0  # the u under which the trapezoid rule gives φ(u) − φ(0) to within 3e-9
 
 
 _FORMULAS = {
-    "squared_distance": _Formula(lambda profile, u, order: _power(u, 1, order), bounded=False, compiled=True),
-    "gaussian": _Formula(lambda profile, u, order: ((-1) ** order, u), compiled=True),
-    "laplace": _Formula(_decaying(1), smooth=False, compiled=True),
-    "matern32": _Formula(_decaying(1, 1), compiled=True),
-    "matern52": _Formula(_decaying(1, 1, 1 / 3), compiled=True),
-    "rational": _Formula(_rational, compiled=True),
+    "squared_distance": _Formula(lambda profile, u, order: _power(u, 1, order), bounded=False),
+    "gaussian": _Formula(lambda profile, u, order: ((-1) ** order, u), flat_below=2e-3),
+    "laplace": _Formula(_decaying(1), smooth=False),
+    "matern32": _Formula(_decaying(1, 1), flat_below=1e-5),
+    "matern52": _Formula(_decaying(1, 1, 1 / 3), flat_below=2e-3),
+    "rational": _Formula(_rational, flat_below=1e-3),
     "energy": _Formula(
         lambda profile, u, order: _power(u, profile.exponent, order, sign=-1),
         bounded=False,
         smooth=False,
-        compiled=True,
     ),
     "polynomial": _Formula(
         lambda profile, u, order: _power(u + profile.offset, profile.exponent, order),
         radial=False,
         bounded=False,
-        compiled=True,
     ),
 }

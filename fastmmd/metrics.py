@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._autograd import BoundKernel, pair_sum
+from ._engine.ops import BoundKernel, pair_sum
 from ._inputs import Array, as_tensor, check_options, sample_sets
 from ._statistics.bandwidths import PAPER_KERNEL, bind, chosen_kernel
 from ._statistics.diversity import mode_count
 from ._statistics.estimates import Estimate, kid
-from ._statistics.mmd import check_two_rows, mmd2, mmd_result
+from ._statistics.mmd import check_two_rows, mmd2, without_negative_rounding
 from .kernels import Kernel, Sigmas
 
 try:
@@ -186,9 +186,8 @@ class MMD(_RowMetric):
             self._reference_term = bound, mean(bound, reference, reference)
         bound, fixed = self._reference_term
         bound = bound._replace(rates=bound.rates.to(a.device))
-        return mmd_result(
-            mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference), layout, unbiased
-        )
+        total = mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference)
+        return layout.restore(total if unbiased else without_negative_rounding(total))
 
 
 class KID(_RowMetric):

@@ -2,33 +2,35 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd import BoundKernel, matrix
+from .._engine.fallback import constant_rates
+from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, resolved
+from .._engine.task import EXACT_MEDIAN_ROWS, Profile, no_spread
+from .._engine.torch_compat import is_differentiated
 from .._inputs import (
     Array,
     Options,
     as_tensor,
+    can_sync,
     check_count,
     check_finite,
     check_options,
     check_positive,
     checked,
-    constant_rows,
     for_backend,
-    may_read,
     one_or_two_sets,
 )
-from .._primitive import is_differentiated
-from ..backends.tasks import Profile, spans
 from ..kernels import Gaussian, Kernel, Sigmas, _plain_widths, _WithWidths
 
 PAPER_SIGMAS = (1, 4, 8, 16, 24, 32, 64)
 PAPER_KERNEL, MEDIAN_KERNEL = Gaussian(PAPER_SIGMAS), Gaussian("median")
-EXACT_MEDIAN_ROWS = 4096
+# For "median" and "ladder": the engine's rule, and each bandwidth's square over that rule's squared spread.
+RULES = {"median": ("median", (1.0,)), "ladder": ("mean", (0.25, 0.5, 1.0, 2.0, 4.0))}
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -47,7 +49,7 @@ def median_sigma(
     """
     sets, layout = one_or_two_sets(batch_dims, a, b)
     check_finite(**dict(zip("ab", sets, strict=False)))
-    median = _median_distance(sets, check_options(backend, precision))
+    median = _spread([rows.double() for rows in sets], "median", check_options(backend, precision))
     return layout.restore(_nonzero(median.cpu(), "median"))
 
 
@@ -76,12 +78,8 @@ def sigma_ladder(
 
 
 def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, around: str) -> Tensor:
-    if around == "median":
-        middle = _median_distance(sets, options)
-    else:  # The mean of d² over distinct rows is twice the summed variance.
-        middle = _pooled(sets).double().var(1).sum(1, keepdim=True).sqrt()
     steps = tuple(ratio ** ((index - count // 2) / 2) for index in range(count))
-    return _nonzero(middle, around) * constant_rows(steps, sets[0])
+    return _nonzero(_spread(sets, around, options), around) * constant_rates(steps, sets[0])
 
 
 def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, default: Kernel | None) -> Kernel:
@@ -102,25 +100,40 @@ def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, defau
 
 
 def bind(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas") -> BoundKernel:
-    """The kernel's rates for these sets."""
-    like = sets[0]
-    profile, rate = kernel._profile(), kernel._rate(like.shape[2])
+    """The kernel with its bandwidths resolved for these sets."""
+    return resolved(bind_lazily(kernel, sets, options, name), sets, options)
+
+
+def bind_lazily(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas") -> AnyKernel:
+    """For a kernel that is used once, on just these sets, so that the same call can find its bandwidths."""
+    rate = kernel._rate(sets[0].shape[2])
     if not isinstance(kernel, _WithWidths):
-        return BoundKernel(profile, constant_rows((rate,), like))
-    given = kernel.sigmas if isinstance(kernel.sigmas, tuple) else (kernel.sigmas,)
+        return LazyKernel(kernel._profile(), (rate,))
+    sigmas: Any = kernel.sigmas
     if kernel._is_constant():
-        return BoundKernel(profile, constant_rows(tuple([rate / sigma / sigma for sigma in given]), like))  # type: ignore[operator]
-    rates = rate / torch.cat([_widths(name, sigma, sets, options) for sigma in given], 1).square()
+        each = sigmas if type(sigmas) is tuple else (sigmas,)
+        return LazyKernel(kernel._profile(), tuple([rate / sigma / sigma for sigma in each]))
+    if isinstance(sigmas, str) and (_pooled_rows(sets) <= EXACT_MEDIAN_ROWS or sigmas == "ladder"):
+        rule, squares = RULES[sigmas]
+        return LazyKernel(kernel._profile(), tuple([rate / square for square in squares]), rule)
+    return _bind_tensors(kernel, sets, options, name)
+
+
+def _bind_tensors(kernel: Any, sets: list[Tensor], options: Options, name: str) -> BoundKernel:
+    given = kernel.sigmas if isinstance(kernel.sigmas, tuple) else (kernel.sigmas,)
+    sigmas = torch.cat([_as_tensor(name, sigma, sets, options) for sigma in given], 1)
+    rates = kernel._rate(sets[0].shape[2]) / sigmas.square()
     hidden = not torch.compiler.is_compiling() and is_differentiated() and not isinstance(kernel.sigmas, str)
-    return BoundKernel(profile, rates, rates.requires_grad or hidden)
+    return BoundKernel(kernel._profile(), rates, rates.requires_grad or hidden)
 
 
-def _widths(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -> Tensor:
+def _as_tensor(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -> Tensor:
     like = sets[0]
     if isinstance(sigmas, str):
-        return ladder(sets, options, *((1, 2.0, "median") if sigmas == "median" else (5, 2.0, "mean")))
+        rule, squares = RULES[sigmas]
+        return ladder(sets, options, len(squares), 2.0, rule)
     if isinstance(sigmas, float):
-        return constant_rows((sigmas,), like)
+        return constant_rates((sigmas,), like)
     widths = for_backend(as_tensor(name, sigmas)).double()  # type: ignore[arg-type]
     if widths.numel() == 0 or (widths.ndim > 1 and math.prod(widths.shape[:-1]) != like.shape[0]):
         raise ValueError(
@@ -134,7 +147,7 @@ def _widths(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -> 
     return widths.expand(like.shape[0], -1)
 
 
-def score_shape(sigma: Sigmas | None, kernel: BoundKernel) -> tuple[int, ...]:
+def score_shape(sigma: Sigmas | None, bandwidths: int) -> tuple[int, ...]:
     """The trailing shape of a result that has one score for each of `sigma`, or one for a whole kernel."""
     if isinstance(sigma, str):
         single = sigma == "median"
@@ -142,19 +155,17 @@ def score_shape(sigma: Sigmas | None, kernel: BoundKernel) -> tuple[int, ...]:
         single = (
             sigma.ndim == 0 if isinstance(sigma, Tensor | np.ndarray) else not isinstance(sigma, Sequence)
         )
-    return () if single else (kernel.rates.shape[1],)
+    return () if single else (bandwidths,)
 
 
-def _pooled(sets: list[Tensor], most: int | None = None) -> Tensor:
-    total = sum(rows.shape[1] for rows in sets)
+def _pooled_rows(sets: list[Tensor]) -> int:
+    total = sum([rows.shape[1] for rows in sets])
     if total < 2:
         raise ValueError("a bandwidth from the data needs at least two rows, got 1")
-    if most is not None and total > most:
-        sets = [_spread_rows(rows, max(1, rows.shape[1] * most // total)) for rows in sets]
-    return torch.cat([rows.detach() for rows in sets], 1)
+    return total
 
 
-def _spread_rows(rows: Tensor, count: int) -> Tensor:
+def _evenly_spaced_rows(rows: Tensor, count: int) -> Tensor:
     """One row from each of `count` equal stretches, at offsets that no period in the data can match."""
     stretch = torch.arange(count + 1, device=rows.device)
     edges = stretch * rows.shape[1] // count
@@ -162,41 +173,18 @@ def _spread_rows(rows: Tensor, count: int) -> Tensor:
     return rows[:, edges[:-1] + offsets.long()]
 
 
-def _median_distance(sets: list[Tensor], options: Options) -> Tensor:
-    pooled = _pooled(sets, EXACT_MEDIAN_ROWS)
-    problems, rows = pooled.shape[:2]
-    # A power of two, which rounds nothing, keeps the squares in range.
-    unit = pooled.abs().amax((1, 2), keepdim=True).double().clamp(min=1e-300).log2().floor().exp2()
-    pooled = (pooled / unit).to(torch.float64 if pooled.is_cpu else pooled.dtype)
-    first, second = torch.triu_indices(rows, rows, 1, device=pooled.device)
-    medians = []
-    for part in spans(problems, max(1, EXACT_MEDIAN_ROWS**2 // rows**2)):
-        kernel = BoundKernel(Profile("squared_distance"), constant_rows((1.0,), pooled[part]))
-        medians.append(_middle(matrix(kernel, pooled[part], None, options)[:, first, second]))
-    median = torch.cat(medians).unsqueeze(1) * unit[:, 0]
-    if rows == sum(part.shape[1] for part in sets) or (may_read(median) and median.all()):
-        return median
+def _spread(sets: list[Tensor], rule: str, options: Options) -> Tensor:
+    """(batch, 1): the median distance between rows, or the root of half their mean squared distance."""
+    total, sample = _pooled_rows(sets), sets
+    if rule == "median" and total > EXACT_MEDIAN_ROWS:
+        sample = [_evenly_spaced_rows(rows.detach(), max(1, rows.shape[1] * EXACT_MEDIAN_ROWS // total)) for rows in sets]
+    spread = LazyKernel(Profile("squared_distance"), (1.0,), rule).resolve(sample, options).rates.rsqrt()
+    if sample is sets or (can_sync(spread) and spread.all()):
+        return spread
     # The few rows that differ may all have been passed over.
-    every = _pooled(sets)
-    return torch.where(median == 0, (every - every[:, :1]).double().norm(dim=2).amax(1, keepdim=True), median)
+    every = torch.cat(sets, 1).detach()
+    return torch.where(spread == 0, (every - every[:, :1]).double().norm(dim=2).amax(1, keepdim=True), spread)
 
 
-def _middle(squares: Tensor) -> Tensor:
-    """The median root of each row; that of its positive entries where the plain median is zero."""
-    if may_read(
-        squares
-    ):  # Selecting is far quicker than sorting. `median` gives the lower of two middle values.
-        median = (squares.median(1).values.sqrt() + (-squares).median(1).values.neg().sqrt()) / 2
-        if median.all():
-            return median
-    ordered, count = squares.sort(1).values, squares.shape[1]
-    zeros = (squares == 0).sum(1, keepdim=True)
-    skipped = torch.where(zeros > count // 2, zeros, 0)
-    places = torch.cat([(skipped + count - 1) // 2, (skipped + count) // 2], 1).clamp(max=count - 1)
-    return ordered.gather(1, places).double().sqrt().mean(1) + 0 * ordered[:, -1]  # which keeps a NaN
-
-
-def _nonzero(width: Tensor, kind: str) -> Tensor:
-    return checked(
-        width, width != 0, f"all rows are equal: give a bandwidth, or data whose {kind} distance is not zero"
-    )
+def _nonzero(spread: Tensor, rule: str) -> Tensor:
+    return checked(spread, spread != 0, no_spread(rule))

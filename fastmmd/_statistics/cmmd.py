@@ -1,16 +1,14 @@
 """The conditional MMD."""
 
-import itertools
 import warnings
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
-from .. import _express
-from .._autograd import matrix, pair_sum, solve
+from .._engine.ops import matrix, pair_sum, solve
+from .._engine.torch_compat import is_transformed, run_while_tracing
+from .._engine.weights import Dense, Groups, PairWeights
 from .._inputs import (
     Array,
     Layout,
@@ -22,13 +20,12 @@ from .._inputs import (
     check_options,
     check_positive,
     for_backend,
-    may_read,
+    can_sync,
     sample_sets,
     weights_for,
 )
-from ..backends.tasks import Dense, Groups, PairWeights
 from ..kernels import Energy, Gaussian, Kernel, Sigmas
-from .bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from .bandwidths import PAPER_KERNEL, bind, bind_lazily, chosen_kernel
 from .mmd import PairSum
 
 SOLVE_ROWS = 8192
@@ -90,28 +87,9 @@ def cmmd(
     From two draws on, the loss is least at the true conditional distribution.
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-    conditioning, key = Conditioning.of(y_sigmas, y_kernel, ridge), None
-    usual = (
-        weights is not None
-        and y_gen is None
-        and (type(draws), draws, type(batch_dims), batch_dims) == (int, 1, int, 0)
-    )
-    if usual and (y is None or type(y) is Tensor):
-        key = _express.key_of(x, x_gen, weights, kernel, options, None if y is None else (y.shape, y.device))
-    if key is not None and (quick := _express.loss(key, x, x_gen, weights)) is not None:
-        return quick
+    conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
     sets, layout = sample_sets(batch_dims, x=x, x_gen=x_gen)
-    found = cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
-    if key is not None:
-        _express.remember(
-            key, bind(kernel, sets, options), sets, options, False, partial(_cached, kernel, options)
-        )
-    return found
-
-
-def _cached(kernel: Kernel, options: Options, x: Tensor, x_gen: Tensor, weights: Tensor) -> Tensor:
-    sets, layout = sample_sets(0, x=x, x_gen=x_gen)
-    return cmmd_by(pair_sum, sets, layout, (None, None), kernel, Conditioning(kernel, 1), weights, 1, options)
+    return cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
 
 
 def cmmd_by(
@@ -146,17 +124,19 @@ def cmmd_by(
     else:
         check_dense("weights", x.shape[0] * n * n, "use mini-batches")
         weights = Dense(*[weights_for("weights", cached, "x", layout, n, n)] * 3)
-    bound = bind(kernel, sets, options)
-    if draws == 1:
-        return layout.restore(summed(bound, x, x_gen, options, "all", weights))
-
-    # Taking half the discrepancy between two draws from that between a draw and x cancels each L_gg.
-    drawn, between = x_gen.split(n, 1), weights
-    if isinstance(weights, Dense):
-        between = Dense(*[(weights.ab + weights.ab.mT) / 2] * 3)
-    to_real = sum(summed(bound, x, one, options, "all", weights) for one in drawn)
-    apart = sum(summed(bound, *two, options, "all", between) for two in itertools.combinations(drawn, 2))
-    return layout.restore((to_real - apart / (draws - 1)) / draws)  # type: ignore[arg-type]
+    total = summed(
+        bind_lazily(kernel, sets, options),
+        x,
+        x_gen,
+        options,
+        "all",
+        weights,
+        draws=int(draws),
+        balanced=y_gen is None,
+        symmetric_weights=cached is None,
+        float32_total=layout.dtype is torch.float32,
+    )
+    return layout.restore(total)
 
 
 def cmmd_weights(
@@ -187,7 +167,7 @@ def cmmd_weights(
         return solve(gram, None, conditioning.ridge, options).to(dtype)
 
     # On CPU, a few systems at a time stay in cache from their conditions to their weights.
-    if not may_read(rows) or problems <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
+    if not can_sync(rows) or problems <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
         return layout.restore(weights(rows, bound.rates), n, n)
     return layout.restore(torch.cat(list(map(weights, rows.split(step), bound.rates.split(step)))), n, n)
 
@@ -213,7 +193,7 @@ def pair_weights(
     for name, rows in zip(("y", "y_gen"), conditions, strict=False):
         _check_solve(name, rows)
     conditions = [rows.double() for rows in conditions]
-    bound = bind(kernel, conditions, options, "y_sigmas")
+    bound = (bind_lazily if y_gen is None else bind)(kernel, conditions, options, "y_sigmas")
     grams = [matrix(bound, rows, None, options) for rows in conditions]
     own = [solve(gram, None, ridge, options) for gram in grams]
     if y_gen is None:
@@ -229,24 +209,21 @@ def holds_labels(y: Tensor, batch_dims: int) -> bool:
 def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
     """From shapes alone, so that it never synchronises."""
     problems, rows = x_gen.shape[:2]
-    while not torch.compiler.is_compiling() and _functorch.is_batchedtensor(x_gen):
-        x_gen = _functorch.get_unwrapped(x_gen)  # `vmap` hides that it needs a gradient.
     few = ROWS_PER_COLUMN * y.numel() <= problems * rows * rows
-    return x_gen.requires_grad and torch.is_grad_enabled() and y.is_floating_point() and few
+    learns = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
+    return learns and torch.is_grad_enabled() and y.is_floating_point() and few
 
 
+@run_while_tracing
 def warn_of_labels() -> None:
     warnings.warn(LABELS, stacklevel=4)
 
 
+@run_while_tracing
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=4)
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler: they run while it traces.
-warn_of_labels._dynamo_marked_constant = _warn_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def conditions_for(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:

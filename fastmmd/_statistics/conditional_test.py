@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import BoundKernel, matrix
+from .._engine.resampling import signed_contrasts
 from .._frames import as_rows
 from .._inputs import Options, as_tensor, check_count, check_finite, check_options, random_source, sample_sets
-from .._progress import tracked
-from ..backends.tasks import spans, tile_pairs
 from ..kernels import Gaussian, Kernel, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel, ladder
 from .cmmd import conditions_for, holds_labels, label_rows, warn_of_labels
@@ -24,7 +22,6 @@ from .permutations import (
 )
 from .two_sample import MMDTestResult, widths_of
 
-TILE_SIDE = 768
 
 
 @torch.no_grad()
@@ -84,24 +81,14 @@ def cmmd_test(
             else _three_widths([conditions], options)
         )
         y_bound = bind(y_chosen, [conditions], options, "y_sigmas")
-        y_kernels, y_size = [y_bound] if y_given else list(y_bound.single()), kernel_size(y_bound, conditions)
+        y_kernels, y_size = [y_bound] if y_given else list(y_bound.each_bandwidth()), kernel_size(y_bound, conditions)
 
     def statistics(count: int, first: bool) -> Tensor:
         signs = _random_signs(n, count, source).to(real)
         signs[:, : int(first)] = 1
-        totals = real.new_zeros(max(1, len(y_kernels)), count, dtype=torch.float64)
-        for rows, columns in tracked(list(tile_pairs(pieces := spans(n, TILE_SIDE), pieces, True))):
-            contrast = _contrast(bound, real, generated, rows, columns, options)
-            near = [
-                matrix(each, conditions[:, rows], conditions[:, columns], options)[0] for each in y_kernels
-            ]
-            for index, weights in enumerate(near or [conditions[0, rows, None] == conditions[0, columns]]):
-                forms = ((contrast * weights).to(real) @ signs[columns]).mul_(signs[rows]).sum(0)
-                totals[index].add_(forms, alpha=1 if rows == columns else 2)
-        return totals / (n * (n - 1))
+        return signed_contrasts(bound, real, generated, conditions, y_kernels, signs, options) / (n * (n - 1))
 
-    with torch.autocast("cuda" if real.is_cuda else "cpu", enabled=False):
-        found = in_chunks(statistics, permutations, n)
+    found = in_chunks(statistics, permutations, n)
     scores = largest_standardised(found, 1e-6 * kernel_size(bound, torch.cat(sets, 1)) * y_size / n)
     return MMDTestResult(found[:, 0].sum().item(), pvalues(scores)[0].item(), widths_of(chosen, bound))
 
@@ -117,10 +104,3 @@ def _three_widths(sets: list[Tensor], options: Options) -> Kernel:
     return Gaussian(ladder(sets, options, 3, 9.0, "median")[0] / 3)
 
 
-def _contrast(
-    kernel: BoundKernel, real: Tensor, generated: Tensor, rows: slice, columns: slice, options: Options
-) -> Tensor:
-    left, right = (torch.cat([real[:, span], generated[:, span]], 1) for span in (rows, columns))
-    both = matrix(kernel, left, None if rows == columns else right, options)[0]
-    contrast = torch.sub(*torch.sub(*both.chunk(2)).chunk(2, 1))
-    return contrast.fill_diagonal_(0) if rows == columns else contrast

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._autograd import BoundKernel, matrix, pair_sum
+from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, pair_sum, resolved
+from .._engine.torch_compat import is_transformed
 from .._inputs import (
     Array,
     Layout,
@@ -15,14 +16,12 @@ from .._inputs import (
     check_options,
     check_positive,
     checked,
-    constant_rows,
-    is_transformed,
     random_source,
     sample_sets,
     shuffled,
 )
 from ..kernels import Kernel, Sigmas
-from .bandwidths import bind, chosen_kernel, score_shape
+from .bandwidths import bind_lazily, chosen_kernel, score_shape
 from .mmd import PairSum
 from .spectra import nuclear_norm
 
@@ -44,8 +43,7 @@ def rke(
     A sequence of bandwidths gives one score for each. A `kernel` gives one score, scaled to a unit diagonal.
     """
     sets, layout = sample_sets(batch_dims, a=a)
-    count, shape = mode_count_by(pair_sum, sets, sigma, kernel, check_options(backend, precision))
-    return layout.restore(count.log(), *shape)
+    return 0 - mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)).log()
 
 
 def mode_count(
@@ -59,18 +57,20 @@ def mode_count(
 ) -> Tensor:
     """exp(`rke`): the number of equally likely, well-separated modes that would have this entropy."""
     sets, layout = sample_sets(batch_dims, a=a)
-    count, shape = mode_count_by(pair_sum, sets, sigma, kernel, check_options(backend, precision))
-    return layout.restore(count, *shape)
+    return mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)).reciprocal()
 
 
-def mode_count_by(
-    summed: PairSum, sets: list[Tensor], sigma: Sigmas | None, kernel: Kernel | None, options: Options
-) -> tuple[Tensor, tuple[int, ...]]:
-    """The float64 counts, and the shape that they have for each problem."""
+def mean_square_by(
+    summed: PairSum, sets: list[Tensor], layout: Layout, sigma: Sigmas | None, kernel: Kernel | None, options: Options
+) -> Tensor:
+    """mean(k²) for a kernel scaled to a unit diagonal, in the shape of the result."""
     bound, (rows,) = _with_unit_diagonal(sets, sigma, kernel, options)
     squared = bound._replace(profile=bound.profile._replace(squared=True))
-    mean = summed(squared, rows, rows, options, "own", average=True, per_width=kernel is None)
-    return (1 if kernel is None else bound.rates.shape[1] ** 2) / mean, score_shape(sigma, bound)
+    settings = {"average": True, "per_bandwidth": kernel is None, "float32_total": layout.dtype is torch.float32}
+    mean = summed(squared, rows, rows, options, "own", **settings)
+    if kernel is not None and bound.bandwidths > 1:
+        mean = mean / bound.bandwidths**2
+    return layout.restore(mean, *score_shape(sigma, mean.shape[1]))
 
 
 def rrke(
@@ -121,8 +121,7 @@ def vendi(
     sets, layout = sample_sets(batch_dims, a=a)
     sets = _subsampled(sets, subsample, seed)
     if order == 2:
-        count, shape = mode_count_by(pair_sum, sets, sigma, kernel, options)
-        return layout.restore(count, *shape)
+        return mean_square_by(pair_sum, sets, layout, sigma, kernel, options).reciprocal()
 
     def score(gram: Tensor, log_scale: Tensor) -> Tensor:
         shares = torch.linalg.eigvalsh(gram) * (log_scale.exp() / len(gram))
@@ -140,9 +139,9 @@ def vendi(
 
 def _with_unit_diagonal(
     sets: list[Tensor], sigma: Sigmas | None, kernel: Kernel | None, options: Options
-) -> tuple[BoundKernel, list[Tensor]]:
+) -> tuple[AnyKernel, list[Tensor]]:
     """A kernel and sets for which each width has k(z, z) = 1."""
-    bound = bind(chosen_kernel("sigma", sigma, kernel, None), sets, options, "sigma")
+    bound = bind_lazily(chosen_kernel("sigma", sigma, kernel, None), sets, options, "sigma")
     profile = bound.profile
     if profile.traits.bounded:
         return bound, sets
@@ -150,7 +149,7 @@ def _with_unit_diagonal(
         raise ValueError(f"{kernel} is 0 on the diagonal, so it gives no diversity score; try Laplace")
 
     def direction(rows: Tensor) -> Tensor:
-        lifted = rows * bound.rates.sqrt().unsqueeze(2)
+        lifted = rows.double() * math.sqrt(kernel._rate(rows.shape[2]))  # type: ignore[union-attr]
         lifted = torch.nn.functional.pad(
             lifted, (0, int(profile.offset > 0)), value=math.sqrt(profile.offset)
         )
@@ -159,7 +158,7 @@ def _with_unit_diagonal(
             rows.dtype
         )
 
-    return BoundKernel(profile._replace(offset=0.0), constant_rows((1.0,), sets[0])), list(
+    return LazyKernel(profile._replace(offset=0.0), (1.0,)), list(
         map(direction, sets)
     )
 
@@ -176,7 +175,7 @@ def _scaled_gram(kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Opti
     """One problem's mean kernel matrix over a scale, and the logarithm of that scale."""
     gram, shift = matrix(kernel, a, b, options)[0], a.new_zeros(())
     if kernel.profile.traits.bounded and not is_transformed() and gram.max() < FAINT:
-        t = matrix(BoundKernel(kernel.profile.identity(), constant_rows((1.0,), a)), a, b, options)[0]
+        t = matrix(LazyKernel(kernel.profile.identity(), (1.0,)), a, b, options)[0]
         terms = [kernel.profile.terms(t * rate, 0) for rate in kernel.rates[0]]
         shift = torch.stack([decay.detach().min() for _, decay in terms]).min()  # type: ignore[union-attr]
         gram = sum(factor * (shift - decay).exp() for factor, decay in terms)  # type: ignore[operator, assignment]
@@ -205,11 +204,12 @@ def _spectral_scores(
             "pass subsample=16384 or fewer, and a seed, to score a random subset"
         )
     # Float32 rounding in K would add about 1e-7·√n to the spectrum's sum.
-    bound, sets = _with_unit_diagonal([rows.double() for rows in sets], sigma, kernel, options)
+    unit_kernel, sets = _with_unit_diagonal([rows.double() for rows in sets], sigma, kernel, options)
+    bound = resolved(unit_kernel, sets, options)
     scores = []
     for problem in range(len(bound.rates)):
         a, *b, rates = (part[problem : problem + 1] for part in (*sets, bound.rates))
         own, spoilt = bound._replace(rates=rates), sum(0 * part.detach().sum() for part in (a, *b, rates))
-        for each in own.single() if kernel is None else [own]:
+        for each in own.each_bandwidth() if kernel is None else [own]:
             scores.append(score(*_scaled_gram(each, a, b[0] if b else None, options)) + spoilt)
-    return layout.restore(torch.stack(scores), *score_shape(sigma, bound))
+    return layout.restore(torch.stack(scores), *score_shape(sigma, bound.bandwidths))

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import BoundKernel, margins, matrix, pair_sum, product
+from .._engine.ops import BoundKernel, margins, matrix, pair_sum, product, scattered_rows
+from .._engine.primitive import is_eager
+from .._engine.task import spans
 from .._frames import as_rows
 from .._inputs import Array, Options, check_finite, check_options, random_source, sample_sets
-from .._primitive import is_differentiated, is_traced
 from .._progress import tracked
-from ..backends.anchors import scattered_rows
-from ..backends.tasks import spans
 from ..kernels import Kernel, Polynomial, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel
 from .mmd import check_two_rows
@@ -161,8 +160,8 @@ def witness(
 
 def _mean_kernel(kernel: BoundKernel, points: Tensor, rows: Tensor, same: bool, options: Options) -> Tensor:
     recorded = torch.is_grad_enabled() and (points.requires_grad or rows.requires_grad)
-    if recorded or kernel.learned or is_differentiated() or is_traced((points, rows)):
-        sums = product(kernel, points, rows, rows.new_ones(*rows.shape[:2], 1), options)[:, 0, :, 0]
+    if recorded or kernel.learned or not is_eager((points, rows)):
+        sums = product(kernel, points, rows, rows.new_ones(*rows.shape[:2], 1), options)[:, :, 0]
     else:  # Only a triangle is needed, if the points are the rows.
         sums = margins(kernel, points, None if same else rows, options, self_pairs=True)[0]
     return sums / rows.shape[1]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._autograd import matrix, product
+from .._engine.ops import matrix, product
 from .._inputs import (
     Array,
     as_tensor,
@@ -17,7 +17,7 @@ from .._inputs import (
     sample_sets,
 )
 from ..kernels import Kernel, Sigmas
-from .bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from .bandwidths import PAPER_KERNEL, bind, bind_lazily, chosen_kernel
 
 
 def gram(
@@ -34,7 +34,7 @@ def gram(
     sets, layout = one_or_two_sets(batch_dims, a, b)
     n, m = sets[0].shape[1], sets[-1].shape[1]
     check_dense("gram", sets[0].shape[0] * n * m, "pass fewer rows at a time, or use kernel_matmul")
-    bound = bind(chosen_kernel("sigmas", None, kernel, None), sets, options)
+    bound = bind_lazily(chosen_kernel("sigmas", None, kernel, None), sets, options)
     return layout.restore(matrix(bound, sets[0], None if b is None else sets[1], options), n, m)
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _express
-from .._autograd import UNIFORM, pair_sum
+from .._engine.ops import pair_sum
+from .._engine.weights import UNIFORM, PairWeights, RankOne
 from .._inputs import Array, Layout, Options, check_options, checked, sample_sets, weights_for
-from ..backends.tasks import PairWeights, RankOne
 from ..kernels import Kernel, Sigmas
-from .bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from .bandwidths import PAPER_KERNEL, bind_lazily, chosen_kernel
 
 PairSum = Callable[..., Tensor]  # `pair_sum`, or the form of it that several ranks share
 
@@ -37,25 +36,8 @@ def mmd2(
     are normalised to sum to one. `per_sigma` adds a last axis with each bandwidth's share.
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-    usual = (
-        a_weights is None
-        and b_weights is None
-        and not per_sigma
-        and type(batch_dims) is int
-        and not batch_dims
-    )
-    key = _express.key_of(a, b, None, kernel, options, bool(unbiased)) if usual else None
-    if key is not None and (quick := _express.loss(key, a, b, None)) is not None:
-        return quick
-
-    def general(a: Array, b: Array, _: None = None) -> Tensor:
-        sets, layout = sample_sets(batch_dims, a=a, b=b)
-        found = mmd2_by(pair_sum, sets, layout, kernel, options, unbiased, (a_weights, b_weights), per_sigma)
-        if key is not None:
-            _express.remember(key, bind(kernel, sets, options), sets, options, unbiased, general)
-        return found
-
-    return general(a, b)
+    sets, layout = sample_sets(batch_dims, a=a, b=b)
+    return mmd2_by(pair_sum, sets, layout, kernel, options, unbiased, (a_weights, b_weights), per_sigma)
 
 
 def mmd2_by(
@@ -73,15 +55,24 @@ def mmd2_by(
     uniform = given[0] is None and given[1] is None
     weights = UNIFORM if uniform else _sample_weights(sets, layout, unbiased, given)
     total = summed(
-        bind(kernel, sets, options), *sets, options, "all", weights, uniform, not unbiased, per_sigma
+        bind_lazily(kernel, sets, options),
+        *sets,
+        options,
+        "all",
+        weights,
+        average=uniform,
+        self_pairs=not unbiased,
+        per_bandwidth=bool(per_sigma),
+        balanced=True,
+        nonnegative=not unbiased,
+        float32_total=layout.dtype is torch.float32,
     )
-    return mmd_result(total, layout, unbiased, per_sigma)
-
-
-def mmd_result(total: Tensor, layout: Layout, unbiased: bool, per_sigma: bool = False) -> Tensor:
-    if not unbiased:  # A squared norm: rounding must not hand a negative number to the caller's sqrt.
-        total = total - total.detach().clamp(max=0)
     return layout.restore(total, *(total.shape[1:] if per_sigma else ()))
+
+
+def without_negative_rounding(squared_norm: Tensor) -> Tensor:
+    """Rounding must not hand a negative number to the caller's square root. The gradient is unchanged."""
+    return squared_norm - squared_norm.detach().clamp(max=0)
 
 
 def check_two_rows(what: str, **named: Tensor) -> None:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._primitive import is_differentiated
+from .._engine.torch_compat import is_differentiated
 
 TOLERANCE = 2e-6  # relative; RRKE doubles it
 PROBE_RANK = 192

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._autograd import BoundKernel, pair_sum
+from .._engine.ops import BoundKernel, pair_sum
+from .._engine.resampling import quadratic_forms
 from .._frames import as_rows
 from .._inputs import Options, check_count, check_finite, check_options, random_source, sample_sets, shuffled
 from ..kernels import Gaussian, Kernel, Sigmas
@@ -22,7 +23,6 @@ from .permutations import (
     kernel_size,
     largest_standardised,
     pvalues,
-    quadratic_forms,
 )
 
 JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
@@ -137,7 +137,7 @@ def _memberships(n: int, total: int, count: int, first: bool, source: torch.Gene
 
 
 def permuted_statistics(
-    kernel: BoundKernel, pooled: Tensor, n: int, members: Tensor, per_width: bool, options: Options
+    kernel: BoundKernel, pooled: Tensor, n: int, members: Tensor, per_bandwidth: bool, options: Options
 ) -> Tensor:
     """(widths, splits) unbiased MMD², up to a constant for each width.
 
@@ -146,7 +146,7 @@ def permuted_statistics(
     """
     total = pooled.shape[1]
     m = total - n
-    quadratic, linear = quadratic_forms(kernel, pooled, members, n / total, per_width, options)
+    quadratic, linear = quadratic_forms(kernel, pooled, members.to(pooled) - n / total, per_bandwidth, options)
     within_a, within_b, across = 1 / (n * (n - 1)), 1 / (m * (m - 1)), 1 / (n * m)
     linear_factor = 2 * (n * within_a - m * within_b + (n - m) * across) / total
     return ((within_a + within_b + 2 * across) * quadratic + linear_factor * linear) / len(pooled)

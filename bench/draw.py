@@ -1,0 +1,92 @@
+"""Problems drawn at random, from which the headline comes. No one tunes for a problem that is not drawn yet."""
+
+import math
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fastmmd
+from fastmmd import kernels
+
+from . import formulas, inputs, regimes, rivals
+from .case import Case
+from .formulas import Textbook
+
+OPS = ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram")
+WITH_BANDWIDTHS = (kernels.Gaussian, kernels.Laplace, kernels.Matern, kernels.RationalQuadratic)
+KERNELS: tuple[Any, ...] = (*WITH_BANDWIDTHS, kernels.Energy, kernels.Polynomial, kernels.Linear)
+BANDWIDTHS = ("one", "several", "median", "ladder")
+ROWS, FEATURES = (16, 8192), (1, 4096)
+TARGET, MEAN_TARGET = 1.2, 2.0
+EAGER_ENTRIES = 7e8  # of gram matrices, each of which eager autograd keeps several copies of
+
+
+def _log_uniform(source: random.Random, low: int, high: int) -> int:
+    return round(math.exp(source.uniform(math.log(low), math.log(high))))
+
+
+def _kernel_for(kind: Any, bandwidths: str, rows: Tensor) -> Textbook:
+    """Given bandwidths suit the data: one at their spread, or the paper's seven around it."""
+    squares = (rows - rows.mean(0)).square().sum(1)
+    spread = float(f"{math.sqrt(squares.mean()):.2g}")
+    given = {"one": spread, "several": tuple(spread * sigma / 16 for sigma in fastmmd.PAPER_SIGMAS)}
+    kernel = kind(given.get(bandwidths, bandwidths)) if kind in WITH_BANDWIDTHS else kind()
+    return Textbook(kernel, 4 * squares.max().item())
+
+
+def draw_case(op: str, source: random.Random, device: torch.device, images: Path | None, most_rows: int = ROWS[1]) -> Case:
+    rows, features = _log_uniform(source, ROWS[0], most_rows), _log_uniform(source, *FEATURES)
+    kind, bandwidths, data = source.choice(KERNELS), source.choice(BANDWIDTHS), source.choice(inputs.KINDS)
+    x_features, first_seed = _log_uniform(source, *FEATURES), source.randrange(1 << 30)
+    kind = kernels.Energy if op == "cmmd" else kind  # as the README calls it
+
+    def make(seed: int) -> tuple[Tensor, ...]:
+        a, b = inputs.two_sets(data, rows * (2 if op == "cmmd" else 1), features, first_seed + seed, images)
+        made: tuple[Tensor, ...] = (a, b)
+        if op in ("hsic", "cka"):
+            made = inputs.two_sets(data, rows, x_features, first_seed + seed, images)[0], b
+        elif "cmmd" in op:
+            y = regimes.conditions("dense", rows, seed)
+            made = a[:rows], y if op == "cmmd" else rivals.without_subnormals(fastmmd.cmmd_weights(y)), b
+        return tuple(tensor.to(device) for tensor in made)
+
+    sample = inputs.two_sets(data, min(rows, 512), features, first_seed, images)[1]
+    textbook = _kernel_for(kind, bandwidths, sample)
+    kernel, pairs = textbook.kernel, rows * rows
+    ours: Any
+    rival: Any
+    # The products that the problem needs: symmetric blocks once, and the gradient of the last input.
+    if op == "mmd2":
+        ours, rival, flops = partial(fastmmd.mmd2, kernel=kernel), textbook.mmd2, 8 * pairs * features * (not textbook.linear)
+    elif op == "cmmd":
+        ours, rival = partial(fastmmd.cmmd, draws=2, kernel=kernel, ridge=1), textbook.cmmd_with_two_draws
+        flops = 15 * pairs * features + 22 * rows**3 // 3  # Float64 counts twice.
+    elif op == "cached cmmd":
+        ours, rival = partial(_cached_cmmd, kernel=kernel), textbook.cached_cmmd
+        flops = (2 if textbook.linear else 8) * pairs * features
+    elif op == "gram":
+        ours, rival, flops = partial(fastmmd.gram, kernel=kernel), textbook.gram, 4 * pairs * features
+    else:
+        of_x = _kernel_for(kind, bandwidths, inputs.two_sets(data, min(rows, 512), x_features, first_seed, images)[0])
+        ours = partial(getattr(fastmmd, op), kernel=of_x.kernel, y_kernel=kernel)
+        rival, flops = partial(formulas.dependence, (of_x, textbook), op == "cka"), pairs * (x_features + 3 * features)
+        flops = min(flops, 4 * rows * x_features * features) if textbook.linear else flops
+    label = f"{op}, {kind.__name__}" + f", {bandwidths}" * (kind in WITH_BANDWIDTHS)
+    label += f", against {x_features} features" * (op in ("hsic", "cka"))
+    terms = {"several": 7, "ladder": 5}.get(bandwidths, 1) if kind in WITH_BANDWIDTHS else 1
+    eager_fits = 3 * pairs * terms < EAGER_ENTRIES
+    return Case(label, rows, features, data, make, ours, rival, flops, True, target=TARGET, eager_fits=eager_fits)
+
+
+def _cached_cmmd(x: Tensor, weights: Tensor, x_gen: Tensor, **options: Any) -> Tensor:
+    return fastmmd.cmmd(x, None, x_gen, weights=weights, **options)
+
+
+def draw(seed: int, count: int, device: torch.device, images: Path | None = None, most_rows: int = ROWS[1]) -> list[Case]:
+    """The ops take turns. All else is drawn, sizes log-uniformly."""
+    source = random.Random(seed)
+    return [draw_case(OPS[index % len(OPS)], source, device, images, most_rows) for index in range(count)]

@@ -1,0 +1,119 @@
+"""The drawn problems' rivals: each statistic as a careful expert would write it in plain PyTorch.
+
+Distances come from one product and serve the bandwidth too. Work that needs no gradient is detached, linear
+kernels skip the gram matrix, and exponents are clamped only where they could give slow subnormal numbers.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastmmd import kernels
+
+from .rivals import LEAST_EXPONENT, cmmd_weights, squared_distances
+
+MEDIAN_ROWS = 4096  # fastmmd samples this many too
+
+
+class Textbook(NamedTuple):
+    """A kernel of fastmmd's, by its dense formula."""
+
+    kernel: kernels.Kernel
+    farthest: float  # about the largest squared distance in the data
+
+    @property
+    def linear(self) -> bool:
+        return isinstance(self.kernel, kernels.Linear)
+
+    def grams(self, sets: list[Tensor], pairs: list[tuple[int, int]]) -> list[Tensor]:
+        """The gram matrix of each pair of `sets`, with bandwidths from all of them."""
+        kernel = self.kernel
+        if isinstance(kernel, kernels.Linear | kernels.Polynomial):
+            products = [sets[i] @ sets[j].T for i, j in pairs]
+            return products if self.linear else [(p / sets[0].shape[1] + 1) ** 3 for p in products]
+        cusp = isinstance(kernel, kernels.Energy | kernels.Laplace | kernels.Matern)
+        distances = {(i, j): squared_distances(sets[i], sets[j], 1e-12 if cusp else 0) for i, j in pairs}
+        if isinstance(kernel, kernels.Energy):
+            return [-t.sqrt() for t in distances.values()]
+        sigmas = self._sigmas(sets, distances)
+        return [self._mixture(t.sqrt() if cusp else t, sigmas) for t in distances.values()]
+
+    def _sigmas(self, sets: list[Tensor], distances: dict[tuple[int, int], Tensor]) -> list[float] | list[Tensor]:
+        given = self.kernel.sigmas  # type: ignore[attr-defined]
+        if not isinstance(given, str):
+            return list(given) if isinstance(given, tuple) else [given]
+        pooled = torch.cat(sets).detach()
+        if given == "ladder":
+            middle = pooled.var(0).sum().sqrt()
+            return [middle * 2 ** (step / 2) for step in range(-2, 3)]
+        if len(pooled) > MEDIAN_ROWS:
+            sample = pooled[:: math.ceil(len(pooled) / MEDIAN_ROWS)]
+            return [_above_diagonal(squared_distances(sample, sample)).median().sqrt()]
+        squares = []
+        for i in range(len(sets)):
+            for j in range(i, len(sets)):
+                t = distances[i, j] if (i, j) in distances else squared_distances(sets[i].detach(), sets[j].detach())
+                squares.append(_above_diagonal(t.detach()) if i == j else t.detach().flatten())
+        return [torch.cat(squares).median().sqrt()]
+
+    def _mixture(self, x: Tensor, sigmas: list[float] | list[Tensor]) -> Tensor:
+        """`x` is the distance for a kernel with a cusp, and else its square."""
+        terms = []
+        for sigma in sigmas:
+            if isinstance(self.kernel, kernels.RationalQuadratic):
+                terms.append(1 / (1 + x * (0.5 / sigma**2)))
+                continue
+            gaussian = isinstance(self.kernel, kernels.Gaussian)
+            rate = 0.5 / sigma**2 if gaussian else (math.sqrt(3) if isinstance(self.kernel, kernels.Matern) else 1) / sigma
+            exponent = x * -rate
+            if isinstance(rate, float) and rate * self.farthest ** (1 if gaussian else 0.5) > -LEAST_EXPONENT:
+                exponent = exponent.clamp(min=LEAST_EXPONENT)
+            terms.append((1 - exponent) * exponent.exp() if isinstance(self.kernel, kernels.Matern) else exponent.exp())
+        return sum(terms[1:], terms[0])
+
+    def gram(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.grams([a, b], [(0, 1)])[0]
+
+    def mmd2(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.linear:
+            return (a.mean(0) - b.mean(0)).square().sum()
+        aa, bb, ab = self.grams([a, b], [(0, 0), (1, 1), (0, 1)])
+        return aa.mean() + bb.mean() - 2 * ab.mean()
+
+    def cached_cmmd(self, x: Tensor, weights: Tensor, x_gen: Tensor) -> Tensor:
+        if self.linear:
+            return ((weights @ (x - x_gen)) * (x - x_gen)).sum()
+        aa, bb, ab = self.grams([x, x_gen], [(0, 0), (1, 1), (0, 1)])
+        return (weights * (aa + bb - 2 * ab)).sum()
+
+    def cmmd_with_two_draws(self, x: Tensor, y: Tensor, x_gen: Tensor) -> Tensor:
+        real, between, first, second = self.grams([x, *x_gen.chunk(2)], [(0, 0), (1, 2), (0, 1), (0, 2)])
+        return (cmmd_weights(y, ridge=1.0) * (real + between - first - second)).sum()
+
+
+def dependence(sides: tuple[Textbook, Textbook], normalised: bool, x: Tensor, y: Tensor) -> Tensor:
+    """HSIC, or with `normalised` CKA."""
+    n, (dx, dy) = len(x), (x.shape[1], y.shape[1])
+    if sides[0].linear:
+        x, y = x - x.mean(0), y - y.mean(0)
+        if dx * dy + normalised * (dx * dx + dy * dy) < n * (dx + dy):
+            across = (x.T @ y).square().sum()
+            return across / ((x.T @ x).norm() * (y.T @ y).norm()) if normalised else across / n**2
+        first, second = x @ x.T, y @ y.T
+    else:
+        first, second = (side.grams([rows], [(0, 0)])[0] for side, rows in zip(sides, (x, y), strict=True))
+        first, second = _centred(first), _centred(second) if normalised else second
+    across = (first * second).sum()
+    return across / (first.norm() * second.norm()) if normalised else across / n**2
+
+
+def _centred(gram: Tensor) -> Tensor:
+    means = gram.mean(0)
+    return gram - means - (means - means.mean())[:, None]
+
+
+def _above_diagonal(square: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(square), len(square), 1, device=square.device)
+    return square[first, second]

@@ -1,0 +1,1 @@
+"""The route through the C++ loops."""

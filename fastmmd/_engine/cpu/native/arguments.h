@@ -1,0 +1,98 @@
+// What route.py packs for each call. Every field is 8 bytes wide, or a multiple of that.
+#pragma once
+
+#include "multiply.h"
+
+// The thresholds of tolerances.py.
+struct Tolerances {
+    double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error,
+        value_relative, value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass,
+        diagonal_gradient;
+};
+inline Tolerances tolerances = {};
+
+enum Rule : Index { GIVEN, MEAN, MEDIAN };
+
+struct Profile {
+    char formula[24];
+    double exponent, offset, flat_below;
+    Index order, squared, radial, bounded, smooth;
+};
+
+// One or two sets under a kernel, for `batch` independent problems.
+struct Sets {
+    Profile profile;
+    const char* data[2];  // (batch, rows, features); the second is null for a set against itself
+    double* rates;        // (batch, bandwidths); a rule divides them, in place, by the square of the data's spread
+    Index batch, rows[2], features, bandwidths, float64, draws;
+    Rule rule;
+
+    Index item_bytes() const { return float64 ? 8 : 4; }
+    Index total_rows() const { return rows[0] + (data[1] ? rows[1] : 0); }
+    const char* set(int side, Index problem) const { return data[side] + problem * rows[side] * features * item_bytes(); }
+};
+
+// The weight of a pair is the product of whichever parts are given.
+struct Weights {
+    const double *left, *right;
+    const std::int64_t *left_groups, *right_groups;
+    char* dense;
+    Index batch_stride, row_stride, column_stride, float64;
+
+    template <class Use>
+    void with_dense(Index problem, Use use) const {
+        if (float64)
+            use(Matrix<double>{(double*)dense + problem * batch_stride, row_stride, column_stride});
+        else
+            use(Matrix<float>{(float*)dense + problem * batch_stride, row_stride, column_stride});
+    }
+};
+
+enum BlockKind { AA, BB, AB };
+
+struct PairSumCall {
+    Sets sets;
+    Weights weights[3];
+    double scales[3];
+    double weight_sum;  // of all pairs; NaN if it is not known
+    Index self_pairs, per_bandwidth, nonnegative, guarded, symmetric_weights, float64_total, gradient_only;
+    const double* mix;  // (batch, bandwidths) factors of the kernel's terms, or null
+    char* distances;    // that `matrix` kept, or null
+    char *total, *gradients[2];
+
+    void set_total(Index index, double value) const {
+        if (nonnegative && value < 0) value = 0;
+        float64_total ? ((double*)total)[index] = value : ((float*)total)[index] = value;
+    }
+};
+
+struct MatrixCall {
+    Sets sets;
+    char *values, *distances, *known;  // (batch, n, m): the result, room to keep t, and t from an earlier call
+};
+
+struct MarginsCall {
+    Sets sets;
+    Index self_pairs;
+    double* sums[2];
+};
+
+struct DependenceCall {
+    Sets sides[2];
+    Index unbiased, normalised;
+    char *total, *gradients[2];
+};
+
+struct SolveCall {
+    double *grams, *rhs, *result;
+    Index batch, n, width;
+    double ridge;
+};
+
+struct MultiplyCall {
+    char *left, *right, *result;
+    Index left_strides[3], right_strides[3], batch, rows, columns, depth, float64;
+};
+
+// The bits of what a call returns.
+enum Status { USED_FLOAT64 = 1, USED_ANCHORS = 2, USED_SHORTCUT = 4, NO_SPREAD = 8, SINGULAR = 16, NO_MEMORY = 32 };

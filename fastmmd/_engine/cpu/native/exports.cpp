@@ -1,0 +1,131 @@
+// The functions that library.py loads. Each takes a struct of arguments.h, and returns `Status` bits.
+
+#include "dependence.h"
+#include "gram.h"
+#include "solve.h"
+
+namespace {
+
+// Waking the other threads costs as much as this many multiplications.
+constexpr double LEAST_SHARED_WORK = 1 << 19;
+// Under this much work float64 costs nothing, and so few pairs would not average their rounding errors away.
+constexpr double LEAST_FLOAT32_WORK = 1 << 14;
+
+template <class Call>
+Call unpack(const char* bytes) {
+    Call call;
+    std::memcpy(&call, bytes, sizeof call);
+    return call;
+}
+
+double work_of(const Sets& sets) { return 0.5 * sets.total_rows() * sets.total_rows() * (sets.features + 32 * sets.bandwidths); }
+
+// Calls solve(team, problem): many problems side by side, and a few each with all threads.
+template <class Solve>
+int each_problem(Index batch, double work, int threads, Solve solve) {
+    Signals signals;
+    Team team(signals, batch * work < LEAST_SHARED_WORK ? 1 : threads);
+    std::atomic<int> status{0};
+    team.lead([&] {
+        if (batch < 2 * team.threads)
+            for (Index problem = 0; problem < batch; ++problem) status |= solve(team, problem);
+        else
+            team.for_each(batch, [&](Index problem) {
+                Team alone(signals, 1);
+                status |= solve(alone, problem);
+            });
+    });
+    return status | (signals.out_of_memory ? NO_MEMORY : 0);
+}
+
+// Calls attempt(T(), clustered), from the cheapest way to the one that the data need.
+template <class Attempt>
+int cheapest_first(const Sets& sets, Attempt attempt) {
+    bool float64 = sets.float64 || work_of(sets) < LEAST_FLOAT32_WORK * sets.bandwidths, clustered = false;
+    while (true) {
+        try {
+            return float64 ? attempt(0.0, clustered) : attempt(0.0f, clustered);
+        } catch (const Crowded&) {
+            clustered = true;
+        } catch (const NeedsFloat64&) {
+            float64 = true, clustered = false;
+        }
+    }
+}
+
+}  // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default"))) int
+
+EXPORT fastmmd_configure(const char* bytes, int) {
+    host = unpack<Host>(bytes);
+    tolerances = unpack<Tolerances>(bytes + sizeof host);
+    return 0;
+}
+
+EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
+    const auto call = unpack<PairSumCall>(bytes);
+    return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) -> int {
+        if (take_shortcut(team, call, problem)) return USED_SHORTCUT;
+        return cheapest_first(call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
+    });
+}
+
+EXPORT fastmmd_matrix(const char* bytes, int threads) {
+    const auto call = unpack<MatrixCall>(bytes);
+    return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) {
+        return cheapest_first(call.sets, [&](auto zero, bool clustered) {
+            return call.sets.float64 ? write_matrix<double, double>(team, call, problem, clustered)
+                                     : write_matrix<decltype(zero), float>(team, call, problem, clustered);
+        });
+    });
+}
+
+EXPORT fastmmd_margins(const char* bytes, int threads) {
+    const auto call = unpack<MarginsCall>(bytes);
+    return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) {
+        return cheapest_first(call.sets, [&](auto zero, bool clustered) { return write_margins<decltype(zero)>(team, call, problem, clustered); });
+    });
+}
+
+EXPORT fastmmd_rates(const char* bytes, int threads) {
+    const auto sets = unpack<Sets>(bytes);
+    return each_problem(sets.batch, work_of(sets), threads, [&](Team& team, Index problem) {
+        return cheapest_first(sets, [&](auto zero, bool clustered) {
+            Scratch scratch;
+            return Prepared<decltype(zero)>(team, scratch, sets, problem, false, clustered).publish_rates();
+        });
+    });
+}
+
+EXPORT fastmmd_dependence(const char* bytes, int threads) {
+    const auto call = unpack<DependenceCall>(bytes);
+    const Sets& x = call.sides[0];
+    return each_problem(x.batch, work_of(x) + work_of(call.sides[1]), threads, [&](Team& team, Index problem) -> int {
+        if (suits_covariances(call) && (x.float64 ? by_covariances<double> : by_covariances<float>)(team, call, problem)) return USED_SHORTCUT;
+        return cheapest_first(x, [&](auto zero, bool clustered) { return sweep_dependence<decltype(zero)>(team, call, problem, clustered); });
+    });
+}
+
+EXPORT fastmmd_solve(const char* bytes, int threads) {
+    const auto call = unpack<SolveCall>(bytes);
+    const Index n = call.n, size = n * call.width;
+    return each_problem(call.batch, 4. * n * size, threads, [&](Team& team, Index problem) {
+        double* rhs = call.rhs ? call.rhs + problem * size : nullptr;
+        return ridge_solve(team, call.grams + problem * n * n, n, call.ridge, rhs, call.width, call.result + problem * size) ? 0 : SINGULAR;
+    });
+}
+
+EXPORT fastmmd_multiply(const char* bytes, int threads) {
+    const auto call = unpack<MultiplyCall>(bytes);
+    return each_problem(call.batch, 1. * call.rows * call.columns * call.depth, threads, [&](Team& team, Index problem) {
+        auto run = [&](auto zero) {
+            using T = decltype(zero);
+            auto factor = [&](char* data, const Index* strides) { return Matrix<T>{(T*)data + problem * strides[0], strides[1], strides[2]}; };
+            multiply<T>(team, factor(call.left, call.left_strides), factor(call.right, call.right_strides), call.rows, call.columns,
+                        call.depth, {(T*)call.result + problem * call.rows * call.columns, call.columns});
+        };
+        call.float64 ? run(0.0) : run(0.0f);
+        return 0;
+    });
+}

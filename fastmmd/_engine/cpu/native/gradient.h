@@ -1,0 +1,253 @@
+// Sweep, second half, and finish: from the coefficients C = w · k′ of each patch to the gradient.
+//
+// Row i's gradient is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The residuals' part
+// is a matrix product. The rest needs only sums of C, which cancel in float64 before they meet a row.
+#pragma once
+
+#include "distances.h"
+
+// Adds the sums of a patch's rows, or with `of_columns` those of its columns, in float64.
+template <class T>
+void add_margins(Team& team, const Patch& patch, Matrix<T> values, bool of_columns, double* sums) {
+    constexpr Index STEP = LANES<double>;
+    const Index n = patch.rows.count, m = patch.columns.count;
+    team.for_ranges(of_columns ? m : n, 128, [&](Index start, Index stop) {
+        if (!of_columns) {
+            for (Index i = start; i < stop; ++i) {
+                Vector<double> parts[2] = {};
+                for (Index j = patch.start<T>(i); j < m; j += LANES<T>)
+                    UNROLL for (Index half = 0; half < LANES<T> / STEP; ++half)
+                        parts[half] += load<double>(&values(i, j + half * STEP));
+                sums[i] += sum_lanes<double>(parts[0] + parts[1]);
+            }
+            return;
+        }
+        Vector<double> parts[128 / STEP] = {};
+        for (Index i = 0; i < (patch.diagonal() ? stop : n); ++i)
+            for (Index j = std::max(start, patch.start<T>(i)); j < stop; j += STEP)
+                parts[(j - start) / STEP] += load<double>(&values(i, j));
+        for (Index j = start; j < stop; ++j) sums[j] += parts[(j - start) / STEP][j % STEP];
+    });
+}
+
+template <class T>
+class Gradient {
+public:
+    // `targets` has the gradient of each set, or null where none is wanted.
+    Gradient(Team& team, Scratch& scratch, const Distances<T>& distances, char* const (&targets)[2])
+        : team(team), distances(distances), targets{targets[0], targets[1]} {
+        if (!targets[0] && !targets[1]) return;
+        masses = scratch.zeros<double>(rows.count * (rows.direct ? rows.features : rows.anchors));
+        if (!rows.direct) pulls = scratch.take<T>(rows.count * round_up(rows.features, rows.strip_width));
+        started.resize(rows.count / PANEL<T>);
+        if (rows.anchors == 1) return;
+        one_hot = {scratch.take<T>(rows.count * MOST_ANCHORS), MOST_ANCHORS};
+        copy_matrix<T>(Matrix<T>{rows.one_hot, 1, rows.count}, rows.count, rows.anchors, one_hot);
+    }
+
+    bool wants(Span span) const { return targets[span.part > 0]; }
+    bool wants(const Patch& patch) const { return wants(patch.rows) || wants(patch.columns); }
+
+    // Writes row i of C over `t`, from weights times slopes. Returns Σ C² (t + the norms), which is the
+    // squared size of the terms whose rounding the gradient will carry.
+    template <class Slopes>
+    INLINE double write_coefficients(const Patch& patch, Index i, T* t, Slopes slopes) const {
+        const Index from = patch.start<T>(i), count = patch.columns.count;
+        const T* norms = rows.norms + patch.columns.first;
+        const bool radial = rows.radial;
+        const T exact = !(rows.direct && radial), own_norm = exact * rows.norms[patch.rows.first + i];
+        Vector<T> squares = {};
+        for (Index j = from; j < count; j += LANES<T>) {
+            const Vector<T> argument = load<T>(t + j);
+            Vector<T> coefficient = slopes(j), size = own_norm + exact * load<T>(norms + j);
+            if (radial) {  // Equal rows do not pull, and near ones are taken by their exact difference.
+                coefficient = argument == 0 ? 0 : coefficient;
+                size = distances.is_near(argument, size) ? argument : size + argument;
+            }
+            store<T>(t + j, coefficient);
+            squares += coefficient * size * coefficient;
+        }
+        std::fill_n(t, from, 0);
+        return sum_lanes<T>(squares);
+    }
+
+    void add(const Patch& patch, Matrix<T> coefficients) {
+        near.clear();
+        for (const auto& pairs : distances.near)
+            for (NearPair<T> pair : pairs)
+                if ((pair.coefficient = std::exchange(coefficients(pair.row, pair.column), 0)) != 0) near.push_back(pair);
+        for (bool of_columns : {false, true})
+            if (wants(of_columns ? patch.columns : patch.rows))
+                rows.direct ? add_by_features(patch, coefficients, of_columns) : add_by_product(patch, coefficients, of_columns);
+    }
+
+    // Writes a set's gradient, times `factor`, and returns its squared norm without the factor.
+    double finish(int side, double factor) {
+        double total = 0;
+        for (const Span& part : rows.parts) {
+            if ((part.part > 0) != side) continue;
+            const Index step = std::max<Index>(8, 8192 / rows.features / 8 * 8);
+            std::vector<double> squares(ceil_div(part.count, step));
+            team.for_ranges(part.count, step, [&](Index start, Index stop) {
+                if (rows.anchors > 1) add_anchor_pulls(part.first + start, stop - start);
+                for (Index local = start; local < stop; ++local) {
+                    const Index offset = rows.source(part.part, local) - rows.sets.data[side];
+                    squares[start / step] += rows.sets.float64 ? finish_row(part.first + local, factor, (double*)(targets[side] + offset))
+                                                               : finish_row(part.first + local, factor, (float*)(targets[side] + offset));
+                }
+            });
+            for (double square : squares) total += square;
+        }
+        return total;
+    }
+
+private:
+    Team& team;
+    const Distances<T>& distances;
+    const Rows<T>& rows = distances.rows;
+    char* const targets[2];
+    double* masses;  // (anchors, rows): Σ C over each anchor's rows; by features, the gradient itself
+    T* pulls;        // Σ C r, in strips
+    Matrix<T> one_hot;
+    std::vector<bool> started;  // whether the pulls of the span that starts at a panel hold anything
+    std::vector<NearPair<T>> near;
+
+    // out = C · right for some of the rows or columns, which skips the empty triangle of a diagonal patch.
+    static void multiply_coefficients(const Patch& patch, Matrix<T> coefficients, bool of_columns, Index start, Index stop,
+                                      Matrix<T> right, Index width, Matrix<T> out, bool add) {
+        constexpr Index DEPTH = 128;  // Short runs keep the float32 sums accurate.
+        const Matrix<T> left = of_columns ? coefficients.transposed() : coefficients;
+        const Index depth = of_columns ? patch.rows.count : patch.columns.count, step = patch.diagonal() ? 6 : stop - start;
+        for (Index k = 0; k < depth; k += DEPTH)
+            for (Index i = start; i < stop; i += step) {
+                const Index count = std::min(step, stop - i);
+                const Index from = patch.diagonal() && !of_columns ? std::max(k, i) : k;
+                const Index to = std::min(k + DEPTH, patch.diagonal() && of_columns ? i + count : depth);
+                if (from < to || (!k && !add))
+                    multiply_panel(left.from(i, from), right.from(from, 0), count, width, to - from, out.from(i, 0),
+                                   k || add ? Write::ADD : Write::SET);
+            }
+    }
+
+    void add_by_product(const Patch& patch, Matrix<T> coefficients, bool of_columns) {
+        constexpr Index P = PANEL<T>;
+        const Span own = of_columns ? patch.columns : patch.rows, other = of_columns ? patch.rows : patch.columns;
+        const Index strips = ceil_div(rows.features, P), bands = ceil_div(4 * team.threads, strips);
+        const Index height = round_up(ceil_div(own.count, std::max(bands, ceil_div(own.count, 128))), 6);
+        const bool add = started[own.first / P];
+        started[own.first / P] = true;
+        team.for_each(ceil_div(own.count, height) * strips, [&](Index task) {
+            const Index start = task / strips * height, stop = std::min(own.count, start + height), k = task % strips * P;
+            const Index width = std::min(P, rows.features - k);
+            const Matrix<T> out = rows.strip(pulls, k).from(own.first, 0);
+            multiply_coefficients(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0),
+                                  width, out, add);
+            for (const NearPair<T>& pair : near) {
+                const Index i = of_columns ? pair.column : pair.row, j = of_columns ? pair.row : pair.column;
+                if (i < start || i >= stop) continue;
+                const char *from = rows.source(own.part, own.local_first + i), *to = rows.source(other.part, other.local_first + j);
+                for (Index at = 0; at < width; at += LANES<T>)
+                    store<T>(&out(i, at), load<T>(&out(i, at)) + pair.coefficient * (rows.read(to, k + at) - rows.read(from, k + at)));
+            }
+        });
+        if (!rows.radial) return;
+        if (rows.anchors == 1) return add_margins(team, patch, coefficients, of_columns, masses + own.first);
+        team.for_ranges(own.count, 48, [&](Index start, Index stop) {
+            T sums[48][MOST_ANCHORS];
+            const Matrix<T> out{sums[0] - start * MOST_ANCHORS, MOST_ANCHORS};
+            for (Index anchor = 0; anchor < rows.anchors; anchor += P)
+                multiply_coefficients(patch, coefficients, of_columns, start, stop, one_hot.from(other.first, anchor),
+                                      std::min(P, rows.anchors - anchor), out.from(0, anchor), false);
+            for (Index anchor = 0; anchor < rows.anchors; ++anchor)
+                for (Index i = start; i < stop; ++i) masses[anchor * rows.count + own.first + i] += out(i, anchor);
+        });
+    }
+
+    // For few features. The loops take a panel of columns at a time, whose ends C holds as zeros.
+    void add_by_features(const Patch& patch, Matrix<T> coefficients, bool of_columns) {
+        constexpr Index P = PANEL<T>;
+        const Index n = patch.rows.count, m = patch.columns.count;
+        const T radial = rows.radial;
+        team.for_ranges(of_columns ? m : n, 64, [&](Index start, Index stop) {
+            for (Index k = 0; k < rows.features; ++k) {
+                T others[ROW_ROOM];
+                const Span other = of_columns ? patch.rows : patch.columns;
+                for (Index j = 0; j < other.count; j += LANES<T>) store<T>(others + j, load<T>(&rows.panel(other.first + j)(k, 0)));
+                double* sums = masses + k * rows.count + (of_columns ? patch.columns : patch.rows).first;
+                if (!of_columns) {
+                    for (Index i = start; i < stop; ++i) {
+                        const T own = radial * rows.panel(patch.rows.first + i)(k, 0);
+                        Vector<T> parts[2] = {};
+                        for (Index j = patch.start<T>(i); j < m; j += LANES<T>) {
+                            parts[0] += load<T>(&coefficients(i, j)) * (own - load<T>(others + j));
+                            std::swap(parts[0], parts[1]);
+                        }
+                        sums[i] += sum_lanes<T>(parts[0] + parts[1]);
+                    }
+                    continue;
+                }
+                for (Index j = start; j < stop; j += LANES<T>) {
+                    const Vector<T> own = radial * load<T>(&rows.panel(patch.columns.first + j)(k, 0));
+                    const Index last = patch.diagonal() ? std::min(n, j + LANES<T>) : n;
+                    for (Index top = 0; top < last; top += 128) {
+                        Vector<T> parts[4] = {};
+                        for (Index i = top; i < std::min(last, top + 128); i += 4)
+                            UNROLL for (Index turn = 0; turn < 4; ++turn)
+                                if (i + turn < last) parts[turn] += load<T>(&coefficients(i + turn, j)) * (own - others[i + turn]);
+                        const Vector<T> sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+                        for (Index lane = 0; lane < LANES<T>; ++lane) sums[j + lane] += sum[lane];
+                    }
+                }
+            }
+        });
+        static_assert(64 % P == 0);
+    }
+
+    // Adds Σ_h mass_h (c_h − c_own) to the pulls of some rows, and leaves each row's whole mass in its first.
+    void add_anchor_pulls(Index first, Index count) {
+        for (Index top = first; top < first + count; top += 24) {
+            const Index height = std::min<Index>(24, first + count - top);
+            T factors[24][MOST_ANCHORS];
+            for (Index i = 0, row = top; i < height; ++i, ++row) {
+                const Index own = rows.anchor_of[row];
+                double foreign = 0;
+                for (Index anchor = 0; anchor < rows.anchors; ++anchor) {
+                    factors[i][anchor] = masses[anchor * rows.count + row];
+                    foreign += anchor == own ? 0 : masses[anchor * rows.count + row];
+                }
+                factors[i][own] = -foreign;
+                masses[row] = foreign + masses[own * rows.count + row];
+            }
+            for (Index k = 0; k < rows.features; k += PANEL<T>)
+                multiply_panel<T>({factors[0], MOST_ANCHORS}, rows.moved.from(0, k), height, std::min(PANEL<T>, rows.features - k),
+                                  rows.anchors, rows.strip(pulls, k).from(top, 0), Write::ADD);
+        }
+    }
+
+    template <class Stored>
+    double finish_row(Index row, double factor, Stored* target) const {
+        const Index features = rows.features;
+        if (!rows.radial) factor = -factor;  // The sums hold −Σ C z_j.
+        if (rows.direct) {
+            double square = 0;
+            for (Index k = 0; k < features; ++k) {
+                const double sum = masses[k * rows.count + row];
+                target[k] = factor * sum, square += sum * sum;
+            }
+            return square;
+        }
+        Vector<T> squares = {};
+        const T mass = masses[row], scale = factor;
+        for (Index k = 0; k < features; k += LANES<T>) {
+            const Vector<T> sum = mass * load<T>(&rows.strip(rows.strips, k)(row, 0)) - load<T>(&rows.strip(pulls, k)(row, 0));
+            store<T>(target + k, scale * sum, features - k);
+            squares += sum * sum;
+        }
+        return sum_lanes<T>(squares);
+    }
+};
+
+// Whether the rounding of terms with these squares could pass the bound on a gradient of this squared norm.
+inline bool gradient_cancels(double squared_norm, double squared_terms) {
+    return squared_terms * std::pow(tolerances.term_error, 2) > squared_norm * std::pow(tolerances.gradient_bound, 2);
+}

@@ -1,0 +1,82 @@
+// The gram matrix, and the sums of its rows and columns.
+#pragma once
+
+#include "bandwidths.h"
+#include "gradient.h"
+#include "mixture.h"
+
+template <class T, class Stored>
+int write_matrix(Team& team, const MatrixCall& call, Index problem, bool clustered) {
+    const Sets& sets = call.sets;
+    // Short dot products have tails so heavy that the largest entries' rounding shows beside the mean entry.
+    if (sizeof(T) == 4 && !sets.profile.radial && sets.features < 8) throw NeedsFloat64();
+    Scratch scratch;
+    Prepared<T> prepared(team, scratch, sets, problem, false, clustered);
+    const Rows<T>& rows = prepared.rows;
+    const Mixture<T> mixture(sets.profile, prepared.rates.data(), sets.bandwidths);
+    const Index last = rows.parts.size() - 1, m = rows.parts[last].count, offset = problem * sets.rows[0] * m;
+    const Matrix<T> buffer = patch_buffer(scratch, rows);
+    const Matrix<Stored> result{(Stored*)call.values + offset, m}, kept{(Stored*)call.distances + offset, m};
+    prepared.reuse(call.known);
+    const Block blocks[] = {{0, last}};
+    each_patch<T>(rows.parts, blocks, [&](const Patch& patch, Block) {
+        const Index top = patch.rows.local_first, left = patch.columns.local_first, count = patch.columns.count;
+        prepared.distances.sweep(team, patch, [&](Index start, Index stop) {
+            if (!prepared.distances.fill(patch, start, stop, buffer)) return;
+            alignas(64) T values[ROW_ROOM];
+            for (Index i = start; i < stop; ++i) {
+                const Index from = patch.start<T>(i);
+                trim_row(patch, i, &buffer(i, 0), T(1));
+                mixture(&buffer(i, from), count - from, values + from, nullptr);
+                for (Index j = from; j < count; j += LANES<T>) {
+                    store<T>(&result(top + i, left + j), load<T>(values + j), count - j);
+                    if (call.distances) store<T>(&kept(top + i, left + j), load<T>(&buffer(i, j)), count - j);
+                }
+            }
+        });
+        if (last) return;
+        constexpr Index STEP = LANES<Stored>;
+        team.for_ranges(count, 64, [&](Index start, Index stop) {  // the lower triangle
+            for (Index i = 0; i < (patch.diagonal() ? stop : patch.rows.count); i += STEP)
+                for (Index j = patch.diagonal() ? std::max(start, i) : start; j < stop; j += STEP) {
+                    const Index height = std::min(STEP, patch.rows.count - i), width = std::min(STEP, count - j);
+                    Stored square[STEP][STEP];
+                    copy_matrix(result.from(top + i, left + j).transposed(), width, height, Matrix<Stored>{square[0], STEP});
+                    for (Index lane = 0; lane < width; ++lane)
+                        store<Stored>(&result(left + j + lane, top + i), load<Stored>(square[lane]), top + i == left + j ? lane : height);
+                }
+        });
+    });
+    return prepared.publish_rates();
+}
+
+template <class T>
+int write_margins(Team& team, const MarginsCall& call, Index problem, bool clustered) {
+    const Sets& sets = call.sets;
+    Scratch scratch;
+    Prepared<T> prepared(team, scratch, sets, problem, false, clustered);
+    const Rows<T>& rows = prepared.rows;
+    const Mixture<T> mixture(sets.profile, prepared.rates.data(), sets.bandwidths);
+    const Matrix<T> buffer = patch_buffer(scratch, rows);
+    const Index last = rows.parts.size() - 1;
+    double* const sums[] = {call.sums[0] + problem * sets.rows[0], call.sums[last] + problem * sets.rows[last]};
+    for (int side : {0, 1}) std::fill_n(sums[side], sets.rows[side ? last : 0], 0);
+    const Block blocks[] = {{0, last}};
+    each_patch<T>(rows.parts, blocks, [&](const Patch& patch, Block) {
+        prepared.distances.sweep(team, patch, [&](Index start, Index stop) {
+            if (!prepared.distances.fill(patch, start, stop, buffer)) return;
+            for (Index i = start; i < stop; ++i) {
+                T* row = &buffer(i, patch.start<T>(i));
+                alignas(64) T values[ROW_ROOM];
+                const Index count = patch.columns.count - patch.start<T>(i);
+                trim_row(patch, i, &buffer(i, 0), T(1));
+                mixture(row, count, values, nullptr);
+                std::copy_n(values, count, row);
+                trim_row(patch, i, &buffer(i, 0), T(call.self_pairs ? 0.5 : 0));
+            }
+        });
+        add_margins(team, patch, buffer, false, sums[0] + patch.rows.local_first);
+        add_margins(team, patch, buffer, true, sums[1] + patch.columns.local_first);
+    });
+    return prepared.publish_rates();
+}

@@ -1,0 +1,166 @@
+// Losses that need no sweep over the pairs. Each returns false if the loss is not of its kind.
+#pragma once
+
+#include "mixture.h"
+
+inline bool shares_dense_weights(const PairSumCall& call) {
+    const Weights* weights = call.weights;
+    return weights[AA].dense && weights[AA].dense == weights[BB].dense && weights[AA].dense == weights[AB].dense &&
+           call.scales[BB] && call.self_pairs;
+}
+
+inline bool is_linear(const Profile& profile) {
+    return !profile.radial && profile.exponent == 1 && !profile.offset && !profile.order && !profile.squared;
+}
+
+// CMMD in O(nD) when W is diagonal to within rounding, as it is for well-separated conditions.
+inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
+    const Sets& sets = call.sets;
+    if (!shares_dense_weights(call) || !sets.profile.bounded || sets.float64 || sets.draws > 1 || sets.rule != GIVEN) return false;
+    const Index n = sets.rows[0], features = sets.features;
+    Scratch scratch;
+    double *diagonal = scratch.take<double>(n), kept = 0, dropped = 0;
+    call.weights[AB].with_dense(problem, [&](auto weights) {
+        for (Index i = 0; i < n; ++i) kept += std::abs(diagonal[i] = weights(i, i));
+        for (Index i = 0; i < n && dropped <= tolerances.diagonal_mass * kept; ++i)
+            for (Index j = 0; j < n; ++j) dropped += i == j ? 0 : std::abs(weights(i, j));
+    });
+    if (!(dropped <= tolerances.diagonal_mass * kept)) return false;
+
+    const float *a = (const float*)sets.set(0, problem), *b = (const float*)sets.set(1, problem);
+    const double* rates = sets.rates + problem * sets.bandwidths;
+    const Mixture<double> mixture(sets.profile, rates, sets.bandwidths);
+    double *t = scratch.zeros<double>(n + 64), *values = scratch.take<double>(n + 64), *pulls = scratch.take<double>(n + 64);
+    const Index step = ceil_div(8192, features);
+    team.for_ranges(n, step, [&](Index start, Index stop) {
+        for (Index i = start; i < stop; ++i) {
+            Vector<double> sum = {};
+            for (Index k = i * features, end = k + features; k < end; k += LANES<double>) {
+                const Vector<double> difference = load<double>(b + k, end - k) - load<double>(a + k, end - k);
+                sum += difference * difference;
+            }
+            t[i] = sum_lanes<double>(sum);
+        }
+    });
+    mixture(t, n, values, pulls);
+    double total = 0, squares = 0, strongest = 0;
+    for (Index i = 0; i < n; ++i) {
+        total += 2 * diagonal[i] * (sets.bandwidths - values[i]) + 0 * t[i];
+        pulls[i] *= -4 * diagonal[i];
+        squares += pulls[i] * pulls[i] * t[i];
+    }
+    // No pair pulls harder than its weight times this, which bounds the gradient that is dropped.
+    for (Index index = 0; index < sets.bandwidths; ++index) strongest += 4 * std::sqrt(rates[index]) * (1 + std::abs(sets.profile.exponent));
+    const bool learns = call.gradients[0] || call.gradients[1];
+    const double largest = *std::max_element(t, t + n);
+    if (!std::isfinite(total) || largest < tolerances.least_size || largest > tolerances.most_size ||
+        (learns && dropped * strongest > tolerances.diagonal_gradient * std::sqrt(squares)))
+        return false;
+    call.set_total(problem, total);
+    for (int side : {0, 1})
+        if (float* gradient = (float*)call.gradients[side])
+            team.for_ranges(n, step, [&](Index start, Index stop) {
+                for (Index i = start; i < stop; ++i) {
+                    const float pull = side ? pulls[i] : -pulls[i];
+                    for (Index k = i * features; k < (i + 1) * features; ++k) gradient[problem * n * features + k] = pull * (b[k] - a[k]);
+                }
+            });
+    return true;
+}
+
+// With the linear kernel, MMD² depends on the sums of the rows and of their squares alone.
+template <class T>
+bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
+    const Sets& sets = call.sets;
+    if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0) return false;
+    constexpr Index WIDTH = 128, STEP = LANES<double>;
+    const Index features = sets.features;
+    const double rate = sets.rates[problem], left_out = !call.self_pairs;
+    std::vector<double> shares(ceil_div(features, WIDTH));
+    team.for_ranges(features, WIDTH, [&](Index start, Index stop) {
+        // The weights sum to zero, so any origin gives the same result. One amid the rows keeps the digits.
+        Vector<double> sums[2][WIDTH / STEP] = {}, squares[2][WIDTH / STEP] = {}, total = {};
+        const T* origin = (const T*)sets.set(0, problem);
+        auto each_vector = [&](int side, auto use) INLINE {
+            const T* row = (const T*)sets.set(side, problem);
+            for (Index i = 0; i < sets.rows[side]; ++i, row += features)
+                for (Index k = start, v = 0; k < stop; k += STEP, ++v)
+                    use(v, i * features + k, stop - k, load<double>(row + k, stop - k) - load<double>(origin + k, stop - k));
+        };
+        for (int side : {0, 1})
+            each_vector(side, [&](Index v, Index, Index, Vector<double> row) { sums[side][v] += row, squares[side][v] += row * row; });
+        for (Index v = 0; v < ceil_div(stop - start, STEP); ++v) {
+            total += call.scales[AB] * sums[0][v] * sums[1][v];
+            for (int side : {0, 1}) total += call.scales[side] * (sums[side][v] * sums[side][v] - left_out * squares[side][v]);
+        }
+        shares[start / WIDTH] = rate * sum_lanes<double>(total);
+        for (int side : {0, 1})
+            if (T* gradient = (T*)call.gradients[side])
+                each_vector(side, [&](Index v, Index at, Index available, Vector<double> row) {
+                    const Vector<double> pull = 2 * call.scales[side] * (sums[side][v] - left_out * row) + call.scales[AB] * sums[1 - side][v];
+                    store<double>(gradient + problem * sets.rows[side] * features + at, rate * pull, available);
+                });
+    });
+    double total = 0;
+    for (double share : shares) total += share;
+    call.set_total(problem, total + 0 * total);
+    return true;
+}
+
+// With the linear kernel and shared weights, CMMD² is tr(Dᵀ W D) for the differences D of paired rows.
+template <class T>
+bool linear_cmmd(Team& team, const PairSumCall& call, Index problem) {
+    const Sets& sets = call.sets;
+    if (!is_linear(sets.profile) || !shares_dense_weights(call)) return false;
+    const Index n = sets.rows[0], features = sets.features, draws = sets.draws, size = n * features;
+    const T *a = (const T*)sets.set(0, problem), *b = (const T*)sets.set(1, problem);
+    Scratch scratch;
+    const Index stride = round_up(n, 16) + 16;
+    const Matrix<T> weights{scratch.take<T>(n * stride), stride};
+    std::atomic<bool> symmetric{true};
+    call.weights[AB].with_dense(problem, [&](auto given) {
+        team.for_ranges(n, 64, [&](Index start, Index stop) {
+            copy_matrix(given.from(start, 0), stop - start, n, weights.from(start, 0));
+            if (call.symmetric_weights) return;
+            Scratch own;
+            const Matrix<T> mirror{own.take<T>(64 * stride), stride};
+            copy_matrix(given.transposed().from(start, 0), stop - start, n, mirror);
+            for (Index i = start; i < stop; ++i)
+                if (std::memcmp(&weights(i, 0), &mirror(i - start, 0), n * sizeof(T))) symmetric = false;
+        });
+    });
+    if (!symmetric) return false;
+    T *differences = scratch.take<T>(draws * size), *products = scratch.take<T>(draws * size);
+    for (Index draw = 0, at = 0; draw < draws; ++draw, at += size) {
+        team.for_ranges(size, 16384, [&](Index start, Index stop) {
+            for (Index k = start; k < stop; ++k) differences[at + k] = b[at + k] - a[k];
+        });
+        multiply<T>(team, weights, {differences + at, features}, n, features, n, {products + at, features});
+    }
+    const double scale = sets.rates[problem] / (draws == 1 ? 1 : draws * (draws - 1));
+    std::vector<double> shares(ceil_div(size, 16384));
+    team.for_ranges(size, 16384, [&](Index start, Index stop) {
+        Vector<double> total = {};
+        for (Index k = start; k < stop; k += LANES<double>) {
+            Vector<double> every = {}, pulls = {};
+            for (Index at = k; at < draws * size; at += size) every += load<double>(products + at, stop - k);
+            for (Index at = k; at < draws * size; at += size) {
+                const Vector<double> others = scale * (draws == 1 ? every : every - load<double>(products + at, stop - k));
+                total += others * load<double>(differences + at, stop - k), pulls -= 2 * others;
+                if (call.gradients[1]) store<double>((T*)call.gradients[1] + problem * draws * size + at, 2 * others, stop - k);
+            }
+            if (call.gradients[0]) store<double>((T*)call.gradients[0] + problem * size + k, pulls, stop - k);
+        }
+        shares[start / 16384] = sum_lanes<double>(total);
+    });
+    double total = 0;
+    for (double share : shares) total += share;
+    call.set_total(problem, total);
+    return std::isfinite(total);
+}
+
+inline bool take_shortcut(Team& team, const PairSumCall& call, Index problem) {
+    if (call.mix || call.per_bandwidth) return false;
+    if (call.sets.float64) return linear_mmd<double>(team, call, problem) || linear_cmmd<double>(team, call, problem);
+    return paired_rows(team, call, problem) || linear_mmd<float>(team, call, problem) || linear_cmmd<float>(team, call, problem);
+}

@@ -1,0 +1,82 @@
+"""Primitives that take a route's gram matrix a tile at a time, in linear memory. None has derivatives itself."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._progress import tracked
+from .dispatch import choose, run
+from .task import MatrixResult, Task, spans, tile_pairs
+from .weights import BlockWeights
+
+CPU_TILE_BYTES, GPU_TILE_BYTES = 4 << 20, 64 << 20
+FUSED_TILE_SIDE = 8192  # for a route that keeps no tile; between such tiles, a progress bar moves
+
+
+def tile_side(rows: Tensor) -> int:
+    entries = (CPU_TILE_BYTES if rows.is_cpu else GPU_TILE_BYTES) // rows.element_size() // rows.shape[0]
+    return max(64, int(math.sqrt(entries)))
+
+
+def matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None) -> MatrixResult:
+    """Routes know a kernel's value and slope. Higher derivatives are applied here, to the route's t."""
+    a, b, rates = a.contiguous(), b.contiguous(), rates if rates is None else rates.contiguous()
+    if task.profile.order <= 1:
+        return run("matrix", task, a, b, rates, known)
+    assert rates is not None
+    return MatrixResult(task.profile.evaluate(arguments(task, a, b), rates), None, None)
+
+
+def arguments(task: Task, a: Tensor, b: Tensor) -> Tensor:
+    """Each pair's t."""
+    return matrix(Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), a, b, None).values
+
+
+def each_tile(
+    task: Task, a: Tensor, b: Tensor, upper: bool = False, side: int | None = None
+) -> Iterator[tuple[slice, slice, Task]]:
+    """Each tile's rows, its columns, and its task, whose blocks are "own" on the diagonal of a set."""
+    side = side or tile_side(a)
+    for rows, columns in tracked(list(tile_pairs(spans(a.shape[1], side), spans(b.shape[1], side), upper))):
+        yield rows, columns, task if rows == columns else task._replace(blocks="cross")
+
+
+def gram_tile(task: Task, a: Tensor, b: Tensor, rates: Tensor, known: Tensor | None = None) -> Tensor:
+    values = matrix(task, a, b, rates, known).values
+    if task.blocks == "own" and not task.self_pairs:
+        values.diagonal(dim1=1, dim2=2).mul_(0)  # keeps the NaN that marks a non-finite row
+    return values
+
+
+def product(
+    task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor, factors: tuple[Tensor, Tensor] | None, mask: BlockWeights
+) -> Tensor:
+    result = a.new_zeros(*a.shape[:2], vectors.shape[2])
+    for rows, columns, tile_task in each_tile(task, a, b):
+        values = gram_tile(tile_task, a[:, rows], b[:, columns], rates)
+        if (kept := mask.tile(rows, columns).dense()) is not None:
+            values *= kept
+        if factors is not None:
+            values *= run("multiply", task, factors[0][:, rows], factors[1][:, columns].mT)
+        result[:, rows] += run("multiply", task, values, vectors[:, columns])
+    return result
+
+
+def margins(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
+    """The float64 sums of the gram matrix's rows and of its columns."""
+    own, fused = task.blocks == "own", choose("margins", task.backend, a) is not None
+    row_sums = rates.new_zeros(a.shape[:2])
+    column_sums = row_sums if own else rates.new_zeros(b.shape[:2])
+    for rows, columns, tile_task in each_tile(task, a, b, own, FUSED_TILE_SIDE if fused else None):
+        operands = a[:, rows].contiguous(), b[:, columns].contiguous(), rates.contiguous()
+        if fused:
+            down, across = run("margins", tile_task, *operands)
+        else:
+            values = gram_tile(tile_task, *operands)
+            down, across = (values.sum(axis, dtype=torch.float64) for axis in (2, 1))
+        row_sums[:, rows] += down
+        if tile_task.blocks != "own":
+            column_sums[:, columns] += across
+    return row_sums, column_sums

@@ -1,0 +1,98 @@
+"""Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower fallback."""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def _private(module: str, path: str, fallback: Any) -> Any:
+    try:
+        found = importlib.import_module(module)
+        for name in path.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError):
+        return fallback
+    return found
+
+
+def _functions_need_setup_context() -> bool:
+    """They do under `torch.func`, and nowhere else."""
+    try:
+        _Probe.apply(torch.empty(0, device="cpu"))
+    except RuntimeError:
+        return True
+    return False
+
+
+class _Probe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+
+def _has_no_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _in_dual_level() -> bool:
+    try:
+        with forward_ad.dual_level():
+            return False
+    except RuntimeError:  # Levels cannot be nested.
+        return True
+
+
+def _public_autocast_off() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    for kind in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(kind):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
+
+
+# Whether this runs under `torch.func`, where a tensor may stand for many.
+is_transformed = _private("torch", "_C._are_functorch_transforms_active", _functions_need_setup_context)
+# The fallback leaves modes to see the ops inside a primitive. Those that trace also wrap their tensors.
+has_dispatch_mode = _private("torch", "_C._len_torch_dispatch_stack", lambda: False)
+is_jit_tracing = _private("torch", "_C._get_tracing_state", lambda: torch.jit.is_tracing())
+is_legacy_batched = _private("torch", "_C._functorch.is_legacy_batchedtensor", _has_no_storage)
+unwrap_dead_wrappers = _private("torch._functorch.utils", "unwrap_dead_wrappers", lambda tensors: tensors)
+keeps_graph = _private("torch", "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+is_autocast_enabled = _private("torch", "_C._is_any_autocast_enabled", lambda: True)
+autocast_off = _private("torch", "_C._DisableAutocast", _public_autocast_off)
+_set_forward_mode = _private("torch.autograd.forward_ad", "_set_fwd_grad_enabled", None)
+_KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
+_BASE_APPLY = _private("torch", "_C._FunctionBase.apply", None)
+
+
+def is_differentiated() -> bool:
+    """Whether a derivative may be asked of what is computed now, without `requires_grad` showing it."""
+    return (forward_ad._current_level >= 0 if _KNOWS_DUAL_LEVEL else _in_dual_level()) or is_transformed()
+
+
+def forward_mode_on() -> Any:
+    """Torch turns it off inside a `jvp` rule, where an outer forward derivative would silently be zero."""
+    if _set_forward_mode is None:  # Leaving inference mode turns every kind of derivative on.
+        return torch.inference_mode(False)
+    return _set_forward_mode(True)
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which costs as much as a small loss."""
+    return function.apply if _BASE_APPLY is None else super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def run_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler. If the mark is ever ignored,
+    the only loss is a graph break where a warning is given."""
+    function._dynamo_marked_constant = True
+    return function

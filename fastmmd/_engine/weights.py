@@ -1,0 +1,98 @@
+"""The weights of the pairs in a pair sum. Each kind gives the `BlockWeights` of the blocks AA, BB and AB."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .task import AB
+
+_BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
+
+
+class BlockWeights(NamedTuple):
+    """One block's w_ij: the product of whichever parts are given."""
+
+    left: Tensor | None = None
+    right: Tensor | None = None
+    left_groups: Tensor | None = None
+    right_groups: Tensor | None = None
+    matrix: Tensor | None = None
+
+    def transposed(self) -> "BlockWeights":
+        matrix = None if self.matrix is None else self.matrix.mT
+        return BlockWeights(self.right, self.left, self.right_groups, self.left_groups, matrix)
+
+    def tile(self, rows: slice, columns: slice, symmetric: bool = False) -> "BlockWeights":
+        if self.matrix is None:
+            spans = (rows, columns, rows, columns)
+            return BlockWeights(*(p if p is None else p[:, s].contiguous() for p, s in zip(self, spans)))  # noqa: B905
+        matrix = self.matrix[:, rows, columns]
+        if symmetric:
+            matrix = torch.lerp(matrix, self.matrix[:, columns, rows].mT, 0.5)
+        return BlockWeights(matrix=matrix)
+
+    def for_every_block(self) -> "PairWeights":
+        left, right, left_groups, right_groups, matrix = self
+        if left is None or right is None:
+            return Uniform() if matrix is None else Dense(matrix, matrix, matrix)
+        if left_groups is None or right_groups is None:
+            return RankOne(left, right, left, right)
+        return Groups(left, right, left_groups, right_groups)
+
+    def dense(self) -> Tensor | None:
+        """All of w, or None if it is all ones."""
+        matrix = self.matrix
+        if self.left is not None and self.right is not None:
+            matrix = self.left.unsqueeze(2) * self.right.unsqueeze(1)
+        if self.left_groups is not None and self.right_groups is not None:
+            same = self.left_groups.unsqueeze(2) == self.right_groups.unsqueeze(1)
+            matrix = same if matrix is None else matrix * same
+        return matrix
+
+
+class Uniform(NamedTuple):
+    def block(self, block: int) -> BlockWeights:
+        return _ONES
+
+
+class RankOne(NamedTuple):
+    """Float64 (P, rows) weights of each set's rows: in the block ab, and in the set's own block."""
+
+    a: Tensor
+    b: Tensor
+    a_own: Tensor
+    b_own: Tensor
+
+    def block(self, block: int) -> BlockWeights:
+        return BlockWeights(self.a, self.b) if block == AB else BlockWeights(self[2 + block], self[2 + block])
+
+
+class Groups(NamedTuple):
+    """Float64 weights and int64 groups of each set's rows. Only pairs within a group count."""
+
+    a: Tensor
+    b: Tensor
+    a_groups: Tensor
+    b_groups: Tensor
+
+    def block(self, block: int) -> BlockWeights:
+        left, right = _BLOCK_SIDES[block]
+        return BlockWeights(self[left], self[right], self[2 + left], self[2 + right])
+
+
+class Dense(NamedTuple):
+    """A float32 or float64 matrix for each block. It need not be symmetric."""
+
+    aa: Tensor
+    bb: Tensor
+    ab: Tensor
+
+    def block(self, block: int) -> BlockWeights:
+        return BlockWeights(matrix=self[block])
+
+
+PairWeights = Uniform | RankOne | Groups | Dense
+WEIGHT_TYPES = {kind.__name__: kind for kind in (Uniform, RankOne, Groups, Dense)}
+_ONES = BlockWeights()
+UNIFORM = Uniform()

@@ -1,1 +1,0 @@
-"""Private. `dispatch.run` carries out a `Task` on the route that `plan` names."""

@@ -1,1 +1,0 @@
-"""The CPU: its matrix products, and the optional C++ loops."""

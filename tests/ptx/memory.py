@@ -1,0 +1,60 @@
+"""Memory that remembers who touched it last."""
+
+import numpy as np
+
+# An accessor is (block << 32) + (barriers passed << 8) + warp.
+BARRIER, SEVERAL_WARPS = 1 << 8, 255
+
+
+class Memory:
+    def __init__(self, name, size, faults):
+        self.name, self.faults = name, faults
+        self.bytes = np.full(size, 0xFF, np.uint8)  # Unwritten floats are NaN.
+        self.valid = np.zeros(size, bool)
+        self.writer, self.reader = np.full((2, size), -1, np.int64)
+
+    def read(self, addresses, size, accessors, text):
+        cells = self._cells(addresses, size, text)
+        first, own = cells[:, :: min(size, 4)], accessors[:, None]
+        if self._concurrent(self.writer[first], own).any():
+            self.faults[f"race in {self.name} memory: {text}"] += 1
+        earlier = self.reader[first]
+        self.reader[first] = own
+        shared = (self.reader[first] != own) | ((earlier >> 8 == own >> 8) & (earlier != own))
+        self.reader[first[shared]] |= SEVERAL_WARPS
+        return self.bytes[cells]
+
+    def write(self, addresses, values, accessors, text):
+        cells = self._cells(addresses, values.shape[1], text)
+        first, own = cells[:, :: min(values.shape[1], 4)], accessors[:, None]
+        concurrent = self._concurrent(self.writer[first], own) | self._concurrent(self.reader[first], own)
+        if (concurrent.any(1) & (self.bytes[cells] != values).any(1)).any():
+            self.faults[f"race in {self.name} memory: {text}"] += 1
+        self.writer[first], self.bytes[cells] = own, values
+        if (self.bytes[cells] != values).any() and not self._differ_by_rounding(self.bytes[cells], values, text):
+            self.faults[f"threads write different values to one place of {self.name} memory: {text}"] += 1
+
+    def add_atomically(self, addresses, values, text):
+        np.add.at(self.bytes.view(np.uint32), self._cells(addresses, 4, text)[:, 0] // 4, values)
+
+    def _cells(self, addresses, size, text):
+        if (addresses % size).any():
+            self.faults[f"misaligned in {self.name} memory: {text}"] += 1
+        inside = np.clip(addresses, 0, len(self.bytes) - size)
+        if not (self.valid[inside] & self.valid[inside + size - 1] & (inside == addresses)).all():
+            self.faults[f"out of bounds in {self.name} memory: {text}"] += 1
+        return inside[:, None] + np.arange(size)
+
+    @staticmethod
+    def _concurrent(earlier, own):
+        """Another block, or another warp with no barrier since."""
+        return (earlier >= 0) & (((earlier >> 8 == own >> 8) & (earlier != own)) | (earlier >> 32 != own >> 32))
+
+    @staticmethod
+    def _differ_by_rounding(kept, written, text):
+        """After a reduction, the lanes hold one sum, added in different orders."""
+        if kept.shape[1] < 4:
+            return False
+        dtype, share = (np.float64, 1e-11) if "b64" in text else (np.float32, 1e-4)
+        kept, written = kept.view(dtype), np.ascontiguousarray(written).view(dtype)
+        return np.nanmax(np.abs(kept - written)) <= share * np.nanmax(np.abs(written))
