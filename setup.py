@@ -43,7 +43,13 @@ setup(
     packages=find_packages(include=["fastmmd*"]),
     package_data={"fastmmd": ["py.typed"], "fastmmd_train": ["py.typed"]},
     ext_modules=NATIVE_LOOPS,
-    install_requires=["torch>=2.11", "numpy", "tqdm", "triton>=3.6; platform_system == 'Linux'", "triton-windows>=3.6; platform_system == 'Windows' and platform_machine == 'AMD64'"],
+    install_requires=[
+        "torch>=2.11",
+        "numpy",
+        "tqdm",
+        "triton>=3.6; platform_system == 'Linux'",
+        "triton-windows>=3.6; platform_system == 'Windows' and platform_machine == 'AMD64'",
+    ],
     extras_require={
         "train": TRAIN,
         "eval": EVAL,

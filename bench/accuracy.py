@@ -2,30 +2,18 @@
 
 import argparse
 import warnings
-from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import torch
 
 import fastmmd
 from fastmmd import reference
-from fastmmd._cli.forcing import forced
-from fastmmd.backends import dispatch
-from fastmmd.backends.plan import tuning
 
 from . import regimes
 from .regimes import relative_error, value_and_gradients
 
 # Few long rows, many rows, and many short rows: each takes another path through both backends.
 SHAPES = ((45, 38, 300), (261, 140, 19), (261, 140, 3))
-FEW_ROWS = 100  # Planning for this limit sends the larger shapes down the tiled routes.
-
-
-def tiled_beyond(rows: int, device: str, backend: str, **choices: Any) -> AbstractContextManager[None]:
-    place = torch.empty(0, device=device).device
-    triton, facts = backend == "triton" or (backend, device) == ("auto", "cuda"), dispatch.describe(place)
-    return forced(place, tuned=tuning(facts, triton)._replace(few_rows=rows, **choices))
 
 
 def errors(
@@ -69,8 +57,7 @@ def main() -> None:
     parser.add_argument("backend", nargs="?", default="auto")
     backend, device = parser.parse_args().backend, "cuda" if torch.cuda.is_available() else "cpu"
     for index, regime in enumerate(regimes.REGIMES):
-        with tiled_beyond(FEW_ROWS, device, backend):
-            runs = [errors(regime, shape, backend, device) for shape in SHAPES]
+        runs = [errors(regime, shape, backend, device) for shape in SHAPES]
         if index == 0:
             print("| regime | " + " | ".join(runs[0]) + " |\n" + "|---" * (len(runs[0]) + 1) + "|")
         print(

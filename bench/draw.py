@@ -38,7 +38,9 @@ def _kernel_for(kind: Any, bandwidths: str, rows: Tensor) -> Textbook:
     return Textbook(kernel, 4 * squares.max().item())
 
 
-def draw_case(op: str, source: random.Random, device: torch.device, images: Path | None, most_rows: int = ROWS[1]) -> Case:
+def draw_case(
+    op: str, source: random.Random, device: torch.device, images: Path | None, most_rows: int = ROWS[1]
+) -> Case:
     rows, features = _log_uniform(source, ROWS[0], most_rows), _log_uniform(source, *FEATURES)
     kind, bandwidths, data = source.choice(KERNELS), source.choice(BANDWIDTHS), source.choice(inputs.KINDS)
     x_features, first_seed = _log_uniform(source, *FEATURES), source.randrange(1 << 30)
@@ -61,7 +63,11 @@ def draw_case(op: str, source: random.Random, device: torch.device, images: Path
     rival: Any
     # The products that the problem needs: symmetric blocks once, and the gradient of the last input.
     if op == "mmd2":
-        ours, rival, flops = partial(fastmmd.mmd2, kernel=kernel), textbook.mmd2, 8 * pairs * features * (not textbook.linear)
+        ours, rival, flops = (
+            partial(fastmmd.mmd2, kernel=kernel),
+            textbook.mmd2,
+            8 * pairs * features * (not textbook.linear),
+        )
     elif op == "cmmd":
         ours, rival = partial(fastmmd.cmmd, draws=2, kernel=kernel, ridge=1), textbook.cmmd_with_two_draws
         flops = 15 * pairs * features + 22 * rows**3 // 3  # Float64 counts twice.
@@ -71,22 +77,31 @@ def draw_case(op: str, source: random.Random, device: torch.device, images: Path
     elif op == "gram":
         ours, rival, flops = partial(fastmmd.gram, kernel=kernel), textbook.gram, 4 * pairs * features
     else:
-        of_x = _kernel_for(kind, bandwidths, inputs.two_sets(data, min(rows, 512), x_features, first_seed, images)[0])
+        of_x = _kernel_for(
+            kind, bandwidths, inputs.two_sets(data, min(rows, 512), x_features, first_seed, images)[0]
+        )
         ours = partial(getattr(fastmmd, op), kernel=of_x.kernel, y_kernel=kernel)
-        rival, flops = partial(formulas.dependence, (of_x, textbook), op == "cka"), pairs * (x_features + 3 * features)
+        rival, flops = (
+            partial(formulas.dependence, (of_x, textbook), op == "cka"),
+            pairs * (x_features + 3 * features),
+        )
         flops = min(flops, 4 * rows * x_features * features) if textbook.linear else flops
     label = f"{op}, {kind.__name__}" + f", {bandwidths}" * (kind in WITH_BANDWIDTHS)
     label += f", against {x_features} features" * (op in ("hsic", "cka"))
     terms = {"several": 7, "ladder": 5}.get(bandwidths, 1) if kind in WITH_BANDWIDTHS else 1
     eager_fits = 3 * pairs * terms < EAGER_ENTRIES
-    return Case(label, rows, features, data, make, ours, rival, flops, True, target=TARGET, eager_fits=eager_fits)
+    return Case(
+        label, rows, features, data, make, ours, rival, flops, True, target=TARGET, eager_fits=eager_fits
+    )
 
 
 def _cached_cmmd(x: Tensor, weights: Tensor, x_gen: Tensor, **options: Any) -> Tensor:
     return fastmmd.cmmd(x, None, x_gen, weights=weights, **options)
 
 
-def draw(seed: int, count: int, device: torch.device, images: Path | None = None, most_rows: int = ROWS[1]) -> list[Case]:
+def draw(
+    seed: int, count: int, device: torch.device, images: Path | None = None, most_rows: int = ROWS[1]
+) -> list[Case]:
     """The ops take turns. All else is drawn, sizes log-uniformly."""
     source = random.Random(seed)
     return [draw_case(OPS[index % len(OPS)], source, device, images, most_rows) for index in range(count)]

@@ -40,7 +40,9 @@ class Textbook(NamedTuple):
         sigmas = self._sigmas(sets, distances)
         return [self._mixture(t.sqrt() if cusp else t, sigmas) for t in distances.values()]
 
-    def _sigmas(self, sets: list[Tensor], distances: dict[tuple[int, int], Tensor]) -> list[float] | list[Tensor]:
+    def _sigmas(
+        self, sets: list[Tensor], distances: dict[tuple[int, int], Tensor]
+    ) -> list[float] | list[Tensor]:
         given = self.kernel.sigmas  # type: ignore[attr-defined]
         if not isinstance(given, str):
             return list(given) if isinstance(given, tuple) else [given]
@@ -54,7 +56,11 @@ class Textbook(NamedTuple):
         squares = []
         for i in range(len(sets)):
             for j in range(i, len(sets)):
-                t = distances[i, j] if (i, j) in distances else squared_distances(sets[i].detach(), sets[j].detach())
+                t = (
+                    distances[i, j]
+                    if (i, j) in distances
+                    else squared_distances(sets[i].detach(), sets[j].detach())
+                )
                 squares.append(_above_diagonal(t.detach()) if i == j else t.detach().flatten())
         return [torch.cat(squares).median().sqrt()]
 
@@ -66,11 +72,17 @@ class Textbook(NamedTuple):
                 terms.append(1 / (1 + x * (0.5 / sigma**2)))
                 continue
             gaussian = isinstance(self.kernel, kernels.Gaussian)
-            rate = 0.5 / sigma**2 if gaussian else (math.sqrt(3) if isinstance(self.kernel, kernels.Matern) else 1) / sigma
+            rate = (
+                0.5 / sigma**2
+                if gaussian
+                else (math.sqrt(3) if isinstance(self.kernel, kernels.Matern) else 1) / sigma
+            )
             exponent = x * -rate
             if isinstance(rate, float) and rate * self.farthest ** (1 if gaussian else 0.5) > -LEAST_EXPONENT:
                 exponent = exponent.clamp(min=LEAST_EXPONENT)
-            terms.append((1 - exponent) * exponent.exp() if isinstance(self.kernel, kernels.Matern) else exponent.exp())
+            terms.append(
+                (1 - exponent) * exponent.exp() if isinstance(self.kernel, kernels.Matern) else exponent.exp()
+            )
         return sum(terms[1:], terms[0])
 
     def gram(self, a: Tensor, b: Tensor) -> Tensor:

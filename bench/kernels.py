@@ -1,175 +1,121 @@
-"""What the compiler makes of every Triton kernel: `python -m bench.kernels`. It needs Triton but no GPU."""
+"""What can be counted of the GPU's work without a GPU: `python -m bench.kernels`."""
 
 import argparse
 import json
 import re
 import subprocess
 import tempfile
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
-from fastmmd import kernels
-from fastmmd.backends import dispatch
-from fastmmd.backends.tasks import BlockWeights, Dense, Groups, PairWeights, RankOne, Task, Uniform
+import fastmmd
+from fastmmd.kernels import Energy
 
+from . import rivals
 from .report import table
-from .stand_in import SHARED_MEMORY, Launch, recorded_launches
-
-OTHER_KERNELS = (
-    *(kernels.Laplace(1), kernels.Matern(1), kernels.Matern(1, 2.5), kernels.RationalQuadratic(1, 0.7)),
-    *(kernels.Energy(), kernels.Energy(1.5), kernels.Polynomial()),
-)
+from .stand_in import SHARED_MEMORY, Launch, TorchOps, pretend_gpu
 
 
-def empty(*shape: int, dtype: torch.dtype = torch.float64) -> torch.Tensor:
-    return torch.empty(1, *shape, dtype=dtype, device="meta")
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def pair_sum(
-    rows: int,
-    features: int,
-    kernel: Any = None,
-    weights: PairWeights | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> Any:
-    """A value and a gradient, on tensors without data."""
-    weights, profile = weights or Uniform(), (kernel or kernels.Gaussian(1))._profile()
-    task = Task(profile, "triton", "float32", "all", type(weights).__name__, want_b=True)
-    return dispatch.run(
-        "pair_sum", task, *(empty(rows, features, dtype=dtype) for _ in "ab"), empty(7), weights
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mmd2": fastmmd.mmd2,
+    "rke": lambda a, b: fastmmd.rke(b, sigma=2.0),
+    "cached cmmd": lambda a, b: fastmmd.cmmd(a, None, b, weights=empty(len(a), len(a))),
+    "ladder": lambda a, b: fastmmd.mmd2(a, b, sigmas="ladder"),
+    "median": lambda a, b: fastmmd.mmd2(a, b, sigmas="median"),
+    "per_sigma": lambda a, b: fastmmd.mmd2(a, b, per_sigma=True),
+    "cmmd, two draws": lambda a, b: fastmmd.cmmd(a, empty(len(a), 3), b, draws=2, kernel=Energy(), ridge=1),
+    "hsic": fastmmd.hsic,
+    "mmd2 without Triton": lambda a, b: fastmmd.mmd2(a, b, backend="torch"),
+    "eager textbook mmd2": rivals.mmd2,
+}
+SHAPES = ((1024, 128), (16_384, 128), (2048, 768))
+
+
+class Count(NamedTuple):
+    launches: list[str]  # Triton's, then torch's
+    workspace_bytes: int
+
+
+def count(loss: str, rows: int, features: int, capability: int = 89, both: bool = False) -> Count:
+    """For a value and the gradient of the second set, or of `both`. No value can be read, as there is none."""
+    a, b = (
+        empty(rows, features).requires_grad_(both),
+        empty(rows * (2 if "draws" in loss else 1), features).requires_grad_(),
+    )
+    with pretend_gpu(capability) as launches, TorchOps() as ops:
+        value = LOSSES[loss](a, b)
+        torch.autograd.grad(value, [a, b] if both else b, torch.ones_like(value), allow_unused=True)
+    return Count(
+        [launch.name for launch in launches] + ops.launched, ops.peak_bytes - b.nbytes - both * a.nbytes
     )
 
 
-def launch_everything(odd: bool, variants: bool) -> None:
-    """Each entry of the tile table. `odd` sizes are no multiples of 16, which changes register use."""
-    many, long, task = 1024 + odd, 512 + odd, Task(kernels.Gaussian(1)._profile(), "triton", "float32")
-    for dtype in (torch.float32, torch.float64):
-        pair_sum(64, long, weights=Dense(*[empty(64, 64, dtype=torch.float32)] * 3), dtype=dtype)
-        pair_sum(many, long, dtype=dtype)
-        pair_sum(many, 3, dtype=dtype)
-    dispatch.run("solve", task, empty(64 - odd, 64 - odd), None)
-    if not variants:
-        return
-    labels, rows = empty(many, dtype=torch.int64), empty(many, 64 + odd, dtype=torch.float32)
-    for weights in (
-        RankOne(*[empty(many)] * 4),
-        Groups(empty(many), empty(many), labels, labels),
-        Dense(*[empty(many, many)] * 3),
-    ):
-        pair_sum(many, 64 + odd, weights=weights)
-    for count in (64, many):  # Triton compiles a size of 1 as a constant.
-        pair_sum(count, 1)
-    for kernel in OTHER_KERNELS:
-        pair_sum(64, long, kernel)
-        pair_sum(many, 64 + odd, kernel)
-    dispatch.run("matrix", task, rows, rows, empty(7))
-    dispatch.run("matrix", task, empty(64, 64), empty(64, 64), empty(7))
-    dispatch.run(
-        "product",
-        task._replace(profile=task.profile.slope()),
-        *[rows.double()] * 2,
-        empty(7),
-        rows.double(),
-        None,
-        BlockWeights(),
-    )
-
-
-def _loops(assembly: str) -> list[str]:
-    """Each innermost loop's instructions: from a label to the branch back to it, with no exit between."""
-    found = []
-    for branch in re.finditer(r"BRA\S* [^;]*`\((\.L_x_\d+)\)", assembly):
-        if (
-            0 <= (start := assembly.find(branch[1] + ":")) < branch.start()
-            and "EXIT" not in assembly[start : branch.start()]
-        ):
-            found.append((start, branch.end()))
-    inner = [(a, b) for a, b in found if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in found)]
-    return [assembly[start:stop] for start, stop in inner]
-
-
-def inspect(call: Launch, card: int) -> dict[str, Any]:
+def resources(launch: Launch) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(call.compiled.asm["cubin"])
+        cubin.write(launch.compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
-        assembly = subprocess.check_output(
-            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True, stderr=subprocess.DEVNULL
-        )
     figures = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", usage)}
-    hot = [loop for loop in _loops(assembly) if re.search(r"\b(FFMA|FADD|FMUL)\b", loop)]
     return {
-        "entry": call.entry,
-        "formula": call.options.get("NAME"),
-        "card": card,
         "registers": figures["REG"],
         "spilled": figures["STACK"],
-        "shared": call.compiled.metadata.shared,
-        "float32_loops": len(hot),
-        "float64_in_them": sum(len(re.findall(r"\b(DFMA|DADD|DMUL|F2F\S*F64)", loop)) for loop in hot),
-        "tensor_core_instructions": len(re.findall(r"\b\w*[HID]G?MMA", assembly)),
+        "shared": launch.compiled.metadata.shared,
+        "tensor cores": "mma" in launch.compiled.asm["ptx"],
     }
 
 
-def resources(card: int, sizes: list[str], variants: bool) -> list[dict[str, Any]]:
-    with recorded_launches(card) as launches:
-        for kind in sizes:
-            launch_everything(kind == "odd", variants)
-    return [inspect(call, card) for call in {call.compiled.hash: call for call in launches}.values()]
-
-
-def recompilations(card: int) -> int:
-    """How many more kernels are compiled as the number of rows changes."""
-    with recorded_launches(card) as launches:
-        counts = []
-        for rows in (64, 1024), (33, 48, 250, 777, 4097, 5000):
-            for count in rows:
-                pair_sum(count, 512)
-            counts.append(len({call.compiled.hash for call in launches}))
-    return counts[1] - counts[0]
-
-
-def markdown(rows: list[dict[str, Any]]) -> str:
-    """The worst case of each table entry: registers / spilled bytes / KiB of shared memory."""
-
-    def cell(entry: str, card: int) -> str:
-        same = [row for row in rows if (row["entry"], row["card"]) == (entry, card)]
-        registers, spilled, shared = (
-            max(row[key] for row in same) for key in ("registers", "spilled", "shared")
-        )
-        return f"{registers} / {spilled} / {shared / 1024:.0f}"
-
-    cards, entries = sorted({row["card"] for row in rows}), sorted({row["entry"] for row in rows})
-    return table(
-        ["kernel", *(f"sm_{card}" for card in cards)], [[e, *(cell(e, c) for c in cards)] for e in entries]
-    )
+def sweeps(capability: int, features: list[int]) -> dict[str, dict[str, Any]]:
+    """Compiles every kernel of `mmd2` at these features, and gives the resources of each sweep."""
+    found = {}
+    for width in features:
+        with pretend_gpu(capability, build=True) as launches:
+            fastmmd.mmd2(empty(1024, width), empty(1024, width).requires_grad_())
+        *single, double = (launch for launch in launches if launch.name == "sweep")
+        found[f"{width} features"] = resources(single[-1])
+    return found | {"float64": resources(double)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cards", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86"
-    )
-    parser.add_argument("--sizes", nargs="+", choices=["aligned", "odd"], default=["aligned", "odd"])
-    parser.add_argument(
-        "--variants",
-        type=int,
-        nargs="*",
-        help="the cards that also get every formula and kind of weights (default: all)",
-    )
-    parser.add_argument("--json", action="store_true", help="print every compilation, not the table")
+    parser.add_argument("gpus", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86")
+    parser.add_argument("--features", type=int, nargs="+", default=[3, 32, 64, 128, 768])
+    parser.add_argument("--json", action="store_true", help="print only the resources, as JSON")
     args = parser.parse_args()
-    varied = args.cards if args.variants is None else args.variants
-    rows = [row for card in args.cards for row in resources(card, args.sizes, card in varied)]
-    print(
-        json.dumps({"kernels": rows, "recompilations": recompilations(args.cards[0])})
-        if args.json
-        else markdown(rows)
-    )
+    compiled = {f"sm_{capability}": sweeps(capability, args.features) for capability in args.gpus}
+    if args.json:
+        print(json.dumps(compiled))
+        return
+    warnings.simplefilter("ignore")
+
+    def launches(loss: str, shape: tuple[int, int]) -> str | None:
+        if shape[0] > 2048 and loss in ("cmmd, two draws", "hsic"):
+            return None
+        return " / ".join(str(len(count(loss, *shape, both=both).launches)) for both in (False, True))
+
+    rows = [[loss, *(launches(loss, shape) for shape in SHAPES)] for loss in LOSSES]
+    print(table(["call", *(f"{n:,} × {features}" for n, features in SHAPES)], rows), end="\n\n")
+    rows = [
+        [
+            name,
+            *(
+                "{registers} / {spilled} / {kib:.0f}".format(**each[name], kib=each[name]["shared"] / 1024)
+                for each in compiled.values()
+            ),
+        ]
+        for name in next(iter(compiled.values()))
+    ]
+    print(table(["sweep", *compiled], rows))
 
 
 if __name__ == "__main__":

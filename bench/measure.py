@@ -78,7 +78,10 @@ def ceilings(device: torch.device) -> dict[str, float]:
     side = 8192 if device.type == "cuda" else 1536
     matrix, source = torch.randn(side, side, device=device), torch.randn(1 << 25, device=device)
     target = torch.empty_like(source)
-    products: list[Callable[[], Any]] = [lambda: matrix @ matrix, lambda: multiply(matrix[None], matrix[None], Options("auto", "float32"))]
+    products: list[Callable[[], Any]] = [
+        lambda: matrix @ matrix,
+        lambda: multiply(matrix[None], matrix[None], Options("auto", "float32")),
+    ]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))
     product = min(seconds(work, device) for work in products * 5)

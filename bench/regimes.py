@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastmmd import PAPER_SIGMAS
+from fastmmd import PAPER_SIGMAS, kernels
 
 REGIMES = ("plain", "offset", "pixels", "clusters", "duplicates", "outlier", "one-feature", "close")
 
@@ -59,3 +59,36 @@ def value_and_gradients(
     leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
     value = function(*leaves)
     return value.detach(), torch.autograd.grad(value.sum(), [x for x in leaves if x.requires_grad])
+
+
+def everyday_sets(rows: int, features: int, seed: int = 0) -> dict[str, tuple[Tensor, Tensor]]:
+    """Ordinary data that must not need the float64 redo."""
+    source = torch.Generator().manual_seed(seed)
+    noise = torch.randn(2, rows, features, generator=source)
+    classes, centres = (
+        torch.randint(10, (2, rows), generator=source),
+        torch.randn(10, features, generator=source),
+    )
+    with_nan = noise.clone()
+    with_nan[1, 0, 0] = torch.nan
+    sets = {
+        "plain": noise,
+        "padding": noise * (torch.rand(2, rows, 1, generator=source) > 0.2),
+        "one-hot": torch.eye(10, features)[classes],
+        "nearly parallel": torch.nn.functional.normalize(1 + 0.14 * noise, dim=2),
+        "small values": 0.01 * noise,
+        "ten clusters": 3 * centres[classes] + 0.05 * noise,
+        "equal means": noise - noise.mean(1, keepdim=True),
+        "untrained generator": torch.stack([noise[0], 0.2 * centres[0] + 0.01 * noise[1]]),
+        "a NaN": with_nan,
+    }
+    return {name: (both[0], both[1]) for name, both in sets.items()}
+
+
+def kernels_for(sigma: float) -> list[kernels.Kernel]:
+    """One of each compiled formula but the Gaussian."""
+    return [
+        *(kernels.Laplace(sigma), kernels.Matern(sigma), kernels.Matern(sigma, 2.5)),
+        *(kernels.RationalQuadratic(sigma, 0.7), kernels.Energy(), kernels.Energy(1.5)),
+        *(kernels.Polynomial(), kernels.Linear()),
+    ]

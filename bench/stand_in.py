@@ -27,18 +27,24 @@ class Launch(NamedTuple):
 
 
 @contextlib.contextmanager
-def pretend_gpu(capability: int, build: bool = False, run: Callable[[Launch], None] | None = None) -> Iterator[list[Launch]]:
+def pretend_gpu(
+    capability: int, build: bool = False, run: Callable[[Launch], None] | None = None
+) -> Iterator[list[Launch]]:
     """Yields the launches. Each is compiled if `build`, which cannot be done under the interpreter, and handed to `run`."""
     launches: list[Launch] = []
 
-    def record(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    def record(
+        kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
         compiled = kernel.warmup(*arguments, grid=grid, **options) if build else None
         named = dict(zip(kernel.arg_names, arguments, strict=False)) | options
         noted = Launch(kernel.__name__.removesuffix("_kernel"), grid, named, compiled)
         if run is not None:
             run(noted)
         # Kept tensors would count as workspace.
-        launches.append(noted._replace(arguments={k: v for k, v in named.items() if k.isupper() or k == "formula"}))
+        launches.append(
+            noted._replace(arguments={k: v for k, v in named.items() if k.isupper() or k == "formula"})
+        )
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(dispatch.steered(device=dispatch.Device("cuda", capability)))

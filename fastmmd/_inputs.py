@@ -38,7 +38,8 @@ class Layout(NamedTuple):
     device: torch.device
 
     def restore(self, result: Tensor, *shape: int) -> Tensor:
-        result = result.reshape((*self.batch_shape, *shape))
+        if result.shape != (shape := (*self.batch_shape, *shape)):
+            result = result.reshape(shape)
         return (
             result
             if result.dtype == self.dtype and result.device == self.device
@@ -208,5 +209,3 @@ def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES
         raise ValueError(
             f"{what} needs a dense matrix of {entries:,} entries, past the limit of {limit:,}; {advice}"
         )
-
-

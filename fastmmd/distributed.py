@@ -111,7 +111,12 @@ def rke(
     """`fastmmd.rke` of the shards joined."""
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)[0]["a_shard"])
-    return 0 - mean_square_by(functools.partial(_shared_pair_sum, group), sets, layout, sigma, kernel, options).log()
+    return (
+        0
+        - mean_square_by(
+            functools.partial(_shared_pair_sum, group), sets, layout, sigma, kernel, options
+        ).log()
+    )
 
 
 def _first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,6 +245,7 @@ def _shared_pair_sum(
     options: Options,
     blocks: str = "all",
     weights: PairWeights = UNIFORM,
+    shape: tuple[int, ...] | None = None,
     **settings: Any,
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""

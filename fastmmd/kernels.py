@@ -144,6 +144,8 @@ class Linear(Kernel):
 
 def _plain_widths(name: str, sigmas: Any) -> Any:
     """A checked number, tuple or name of a rule. Tensors are checked when they meet the data."""
+    if type(sigmas) is float:
+        return check_positive(name, sigmas)
     if isinstance(sigmas, np.ndarray) and sigmas.ndim < 2:
         sigmas = sigmas.tolist()  # As numbers they need no copy to the device.
     if isinstance(sigmas, str):
@@ -195,7 +197,10 @@ class _Profile(NamedTuple):
         if not self.squared:
             return self._mixture(t, rates, self.order, mix)
         if mix is not None:  # The squares are mixed, and not the terms that are squared.
-            return sum(self.evaluate(t, rate) * factor[:, :, None] for rate, factor in zip(rates.split(1, 1), mix.split(1, 1), strict=True))  # type: ignore[return-value]
+            return sum(
+                self.evaluate(t, rate) * factor[:, :, None]
+                for rate, factor in zip(rates.split(1, 1), mix.split(1, 1), strict=True)
+            )  # type: ignore[return-value]
         each = [self._mixture(t, rates, order, None) for order in range(self.order + 1)]
         leibniz = (math.comb(self.order, k) * each[k] * each[-1 - k] for k in range(len(each)))
         return functools.reduce(Tensor.add_, leibniz)

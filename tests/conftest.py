@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastmmd._cli.forcing import forced
-from fastmmd.backends import dispatch
+from fastmmd._engine import dispatch
+from fastmmd._engine.recorder import recording
 
 NO_PARAMETERS = SimpleNamespace(params={})
 CUDA = torch.cuda.is_available()
@@ -63,32 +63,21 @@ def backend(request):
 
 
 @pytest.fixture
-def steer(device):
-    """Plans for a device with other facts, or without some routes, until the test ends."""
+def steer():
+    """Plans without some routes, or for another device, until the test ends."""
     with contextlib.ExitStack() as stack:
-        yield lambda **changes: stack.enter_context(forced(torch.empty(0, device=device).device, **changes))
+        yield lambda **changes: stack.enter_context(dispatch.steered(**changes))
 
 
 @pytest.fixture
-def no_loops():
-    with forced(torch.device("cpu"), loops=False):
-        yield
+def no_loops(steer):
+    steer(without=["cpu"])
 
 
 @pytest.fixture
-def routes():
-    """The routes that the test takes."""
-    with dispatch.watching() as taken:
-        yield taken
-
-
-@pytest.fixture
-def launches():
-    """Every Triton launch of the test, so that it can assert which kernels ran."""
-    pytest.importorskip("triton")
-    from bench.stand_in import recorded_launches
-
-    with recorded_launches() as recorded:
+def events():
+    """The routes and Triton launches of the test, and the turns that the C++ loops take."""
+    with recording() as recorded:
         yield recorded
 
 

@@ -4,21 +4,27 @@ import argparse
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 
 import torch
 
-from ..backends import dispatch, saved_tuning
-from ..backends.plan import LAST_RESORTS, ROUTES, tuning
+from .. import _machine
+from .._engine import dispatch
+from .._engine.cpu import library
+from .._engine.recorder import recording
 from . import trials
-from .forcing import forced
+
+WITHOUT_LOOPS = (
+    "C++ loops: missing, as {why}. On a CPU, float64 torch ops do their work, with the same results, but several "
+    "times more slowly and slower than torch.compile. To build the loops, install g++ or clang on Linux or macOS, "
+    "and run pip install -v . again."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tune",
         action="store_true",
-        help="also try other routes and tiles, and save the winners for this device",
+        help="also try other tile shapes on a GPU, and save the winners",
     )
     parser.add_argument(
         "--seconds", type=float, default=300, help="start no tuning trial after this long (default: 300)"
@@ -26,81 +32,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-timing", action="store_true", help="only check the results")
 
 
-def device_routes(place: torch.device) -> Iterator[str]:
-    facts, interpreted = dispatch.describe(place), os.environ.get("TRITON_INTERPRET") == "1"
+def device_routes(device: torch.device) -> list[str]:
     usable = {
-        "cpu": place.type == "cpu" and facts.loops,
-        "triton": place.type == "cuda" or interpreted,
+        "cpu": device.type == "cpu" and library.loops is not None,
+        "triton": device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1",
         "torch": True,
     }
-    for name in ROUTES:
-        if usable[name.partition("-")[0]] and (place.type == "cpu" or name != "torch-paired"):
-            yield name
+    has_tensor_cores = not 0 < dispatch.describe(device).capability < 80
+    return [
+        route
+        for route in dispatch.ROUTES
+        if usable[route.partition("-")[0]] and (has_tensor_cores or route != "triton-fused")
+    ]
 
 
-def _row(name: str, place: torch.device, timed: bool) -> tuple[str, bool]:
-    triton = name.startswith("triton")
-    timed = timed and not (triton and place.type == "cpu")  # The interpreter's times mean nothing.
-    choices = tuning(dispatch.describe(place), triton)._replace(halves=True, few_rows=320, direct_features=4)
-    helpers = {"cpu-few-rows", "triton-direct"} if name.endswith("solve") else set()  # for the gram matrix
+def _row(route: str, device: torch.device, timed: bool) -> tuple[str, bool]:
+    """The trials go through the public functions, so they take the path that every call takes."""
+    timed = timed and not (route.startswith("triton") and device.type == "cpu")  # That is the interpreter.
     try:
-        without = set(ROUTES) - {name, *LAST_RESORTS, *helpers}
-        with forced(place, without, tuned=choices, loops=name.startswith("cpu")):
-            each = trials.for_route(name, place, timed)
-            with dispatch.watching() as taken:
+        with dispatch.steered(without=["cpu"] if route == "torch" else []):
+            each = trials.for_route(route, device, timed)
+            with recording() as events:
                 error = max(trial.error() for trial in each)
-            if name not in taken:
-                raise RuntimeError(f"{taken[-1]} ran in its place")
-            times = [trials.milliseconds(work, place) for work in each[-1][1:3]] if timed else []
+            if route not in events:
+                raise RuntimeError(f"{events[-1]} ran in its place")
+            times = [trials.milliseconds(work, device) for work in (each[-1].ours, each[-1].eager) if timed]
     except Exception as failure:  # Whatever goes wrong belongs in the report.
-        return (
-            f"| {name} | FAILED: "
-            f"{traceback.format_exception_only(failure)[-1].splitlines()[0][:200]} | | | | | |",
-            False,
-        )
+        cause = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
+        return f"| {route} | FAILED: {cause} | | | | | |", False
     speed = (
         f"{each[-1].label} | {times[0]:.3g} | {times[1]:.3g} | {times[1] / times[0]:.2f}×"
         if times
         else " | | |"
     )
-    return f"| {name} | {'ok' if error <= 1 else 'WRONG'} | {error:.2g} | {speed} |", error <= 1
+    return f"| {route} | {'ok' if error <= 1 else 'WRONG'} | {error:.2g} | {speed} |", error <= 1
 
 
 def run(args: argparse.Namespace) -> None:
-    place = torch.empty(0, device=args.device).device
-    place = torch.device("cpu") if place.type == "mps" else place  # which works on such tensors
-    facts = dispatch.describe(place)
-    print(f"{saved_tuning.device_name(place)}; " + ", ".join(map(" ".join, saved_tuning.versions().items())))
+    device = torch.empty(0, device=args.device).device
+    device = torch.device("cpu") if device.type == "mps" else device  # which works on such tensors
+    print(f"{_machine.device_name(device)}; " + ", ".join(map(" ".join, _machine.versions().items())))
+    if library.loops is None:
+        print(WITHOUT_LOOPS.format(why=library.why_missing))
+    else:
+        print(f"C++ loops: built for {library.instruction_set()}")
     print(
-        f"C++ loops: {'built' if facts.loops else 'not built'}; tuning: "
-        f"{'saved' if facts.tuned else 'default'}\n"
-    )
-    print(
-        "| route | result | worst error / bound | timed work | ms | eager ms | speed-up |\n"
+        "\n| route | result | worst error / bound | timed work | ms | eager ms | speed-up |\n"
         + "|---" * 7
         + "|",
         flush=True,
     )
     failed = []
-    for name in device_routes(place):
-        line, passed = _row(name, place, not args.no_timing)
+    for route in device_routes(device):
+        if route in dispatch.avoided():
+            print(f"| {route} | avoided by {dispatch.AVOID} | | | | | |")
+            continue
+        line, passed = _row(route, device, not args.no_timing)
         print(line, flush=True)
-        failed += [name] * (not passed)
-    if avoidable := [name for name in failed if name not in LAST_RESORTS]:
+        if not passed:
+            failed.append(route)
+    if avoidable := [route for route in failed if route != "torch"]:
         print(
-            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and "
-            f"report this table."
+            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and report this table."
         )
-    if set(failed) & set(LAST_RESORTS):
+    if "torch" in failed:
         print(
-            "\nA route in plain torch ops failed. No setting avoids those: use float64 input or "
-            "another device, and report this table."
+            "\nThe route in plain torch ops failed. No setting avoids it: use another device, and report this table."
         )
-    if args.tune and failed:
-        print("Nothing was tuned.")
+    if args.tune and (failed or device.type != "cuda"):
+        print("Nothing was tuned." if failed else "Nothing was tuned: only a GPU has tile shapes to choose.")
     elif args.tune:
         from .tune import tune
 
-        tune(place, args.seconds)
+        tune(device, args.seconds)
     if failed:
         sys.exit(1)

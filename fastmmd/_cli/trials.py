@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import PAPER_SIGMAS, cmmd, cmmd_weights, mmd2, reference
+from .. import PAPER_SIGMAS, cmmd, cmmd_weights, hsic, mmd2, reference
 from ..kernels import Energy, Gaussian, Kernel
 
 Results = tuple[Tensor, ...]
@@ -71,8 +71,9 @@ def loss(
     backend: str,
     data: str = "plain",
     kernel: Kernel | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Trial:
-    a, b = _sets(rows, features, data, device)
+    a, b = (part.to(dtype) for part in _sets(rows, features, data, device))
     chosen, large = kernel or Gaussian(PAPER_SIGMAS), rows * rows * features > 1 << 25
     # On plain data, the textbook formula is good enough in float64, and far quicker than direct differences.
     exact = (
@@ -117,35 +118,35 @@ def solve(systems: int, device: torch.device, backend: str) -> Trial:
     )
 
 
-def for_route(name: str, device: torch.device, large: bool) -> list[Trial]:
+def dependence(device: torch.device, backend: str) -> Trial:
+    (x, y), kernel = _sets(100, 20, "plain", device), Gaussian(6.0)
+    ours = _differentiated(lambda z: hsic(x, z, kernel=kernel, y_kernel=kernel, backend=backend), y)
+    exact = _differentiated(lambda z: reference.hsic(x, z, kernel=kernel, y_kernel=kernel), y.double())
+    return Trial("hsic, 100 × 20", ours, exact, exact, pair_weight=1e-2)
+
+
+def for_route(route: str, device: torch.device, large: bool) -> list[Trial]:
     """Trials of accuracy. The last is the one to time."""
-    family, _, kind = name.partition("-")
+    family, _, kind = route.partition("-")
     how: dict[str, Any] = {"device": device, "backend": "triton" if family == "triton" else "torch"}
-    if kind in ("solve", "paired"):
-        return (
-            [solve(1, **how), solve(100 if large else 2, **how)]
-            if kind == "solve"
-            else [diagonal(64, 3072, **how)]
-        )
-    features = {"few-rows": 300, "direct": 3, "halves": 260}.get(kind, 20)
-    rows, many = (
-        45 if kind == "few-rows" else 150,
-        8192 if device.type == "cuda" and family == "triton" else 1024,
-    )
-    timed = (64, 3072) if kind == "few-rows" else (many, 3 if kind == "direct" else 768)
-    hard = [loss(rows, features, **how, data=data) for data in DATA] + [
-        loss(rows, features, **how, data="clusters", kernel=Energy())
-    ]
-    return hard + [loss(*timed, **how)] * large
+    features = {"direct": 3, "fused": 100, "cublas": 300}.get(kind, 20)
+    dtype = torch.float64 if kind == "float64" else torch.float32
+    each = [loss(150, features, **how, data=data, dtype=dtype) for data in DATA]
+    each.append(loss(150, features, **how, data="clusters", kernel=Energy(), dtype=dtype))
+    if kind in ("", "cublas"):
+        each += [diagonal(64, 300, **how), solve(2, **how), dependence(**how)]
+    if large:
+        each.append(loss(4096 if family == "triton" else 1024, features if kind else 128, **how, dtype=dtype))
+    return each
 
 
 def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float = 0.3) -> float:
     def timed(calls: int) -> float:
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(device)
         began = time.perf_counter()
         for _ in range(calls):
             work()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(device)
         return (time.perf_counter() - began) / calls
 
     work()

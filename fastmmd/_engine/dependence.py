@@ -20,14 +20,21 @@ _LINEAR = Profile("polynomial", 1.0)
 Kernels = tuple[AnyKernel, AnyKernel]
 
 
-def dependence(kernels: Kernels, sets: tuple[Tensor, Tensor], unbiased: bool, normalised: bool, options: Options) -> Tensor:
-    """The (batch,) HSIC of paired sets of one type, or with `normalised` their CKA."""
+def dependence(
+    kernels: Kernels,
+    sets: tuple[Tensor, Tensor],
+    unbiased: bool,
+    normalised: bool,
+    options: Options,
+    shape: tuple[int, ...],
+) -> Tensor:
+    """The HSIC of paired sets of one type, or with `normalised` their CKA, in the batch's `shape`."""
     x, y = sets
     if not (is_eager(sets) and _can_fuse(kernels, x, options)):
-        return _by_formula(kernels, sets, unbiased, normalised, options)
+        return _by_formula(kernels, sets, unbiased, normalised, options).reshape(shape)
     if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
-        return _apply_fused(x, y, kernels, unbiased, normalised, options)
-    return _run_fused((False, False), x, y, kernels, unbiased, normalised, options).total
+        return _apply_fused(x, y, shape, kernels, unbiased, normalised, options)
+    return _run_fused((False, False), x, y, kernels, unbiased, normalised, options).total.view(shape)
 
 
 def _can_fuse(kernels: Kernels, x: Tensor, options: Options) -> bool:
@@ -39,7 +46,9 @@ def _can_fuse(kernels: Kernels, x: Tensor, options: Options) -> bool:
     return step.route == "cpu" or (radial and x.shape[0] * x.shape[1] ** 2 <= EXACT_MEDIAN_ROWS**2 // 2)
 
 
-def _run_fused(needs: Any, x: Tensor, y: Tensor, kernels: Kernels, unbiased: bool, normalised: bool, options: Options) -> Any:
+def _run_fused(
+    needs: Any, x: Tensor, y: Tensor, kernels: Kernels, unbiased: bool, normalised: bool, options: Options
+) -> Any:
     operands: list[Any] = []
     for kernel, rows, needed in zip(kernels, (x, y), needs, strict=False):
         if isinstance(kernel, LazyKernel):
@@ -53,29 +62,31 @@ def _run_fused(needs: Any, x: Tensor, y: Tensor, kernels: Kernels, unbiased: boo
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, *settings: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, y: Tensor, shape: tuple[int, ...], *settings: Any) -> Tensor:
         total, *gradients = _run_fused(ctx.needs_input_grad, x, y, *settings)
         ctx.settings = settings
         ctx.save_for_backward(x, y, *gradients)
-        return total
+        return total.resize_(shape)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         x, y, grad_x, grad_y = ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return scaled(grad_x, upstream), scaled(grad_y, upstream), None, None, None, None
+            return scaled(grad_x, upstream), scaled(grad_y, upstream), *[None] * 5
         kernels, *settings = ctx.settings
         sets = x.view_as(x), y.view_as(y)  # so that one tensor given twice still has two gradients
-        value = _by_formula(kernels, sets, *settings).to(upstream.dtype)
+        value = _by_formula(kernels, sets, *settings).to(upstream.dtype).reshape(upstream.shape)
         learning = [rows for rows in sets if rows.requires_grad]
         gradients = iter(torch.autograd.grad(value, learning, upstream, create_graph=True))
-        return *(next(gradients) if rows.requires_grad else None for rows in sets), None, None, None, None
+        return *(next(gradients) if rows.requires_grad else None for rows in sets), *[None] * 5
 
 
 _apply_fused = torch_compat.quick_apply(_Fused)
 
 
-def _by_formula(kernels: Kernels, sets: tuple[Tensor, Tensor], unbiased: bool, normalised: bool, options: Options) -> Tensor:
+def _by_formula(
+    kernels: Kernels, sets: tuple[Tensor, Tensor], unbiased: bool, normalised: bool, options: Options
+) -> Tensor:
     """With derivatives of every order."""
     bound = [resolved(kernel, [rows], options) for kernel, rows in zip(kernels, sets, strict=True)]
     if not normalised:
@@ -85,7 +96,11 @@ def _by_formula(kernels: Kernels, sets: tuple[Tensor, Tensor], unbiased: bool, n
 
 
 def _criteria(
-    sets: list[Tensor], kernels: list[BoundKernel], wanted: list[tuple[int, int]], unbiased: bool, options: Options
+    sets: list[Tensor],
+    kernels: list[BoundKernel],
+    wanted: list[tuple[int, int]],
+    unbiased: bool,
+    options: Options,
 ) -> list[Tensor]:
     """HSIC between the `wanted` sides."""
     n, linear = sets[0].shape[1], [kernel.profile == _LINEAR for kernel in kernels]
@@ -131,7 +146,10 @@ def _criteria(
             )
             near, far, scale = n - 2, (n - 1) * (n - 2), n * (n - 3)
         criteria.append(
-            (total - 2 * (first * second).sum(1) / near + first.sum(1) * second.sum(1) / far) / scale * factors[i] * factors[j]
+            (total - 2 * (first * second).sum(1) / near + first.sum(1) * second.sum(1) / far)
+            / scale
+            * factors[i]
+            * factors[j]
         )
     return criteria
 
@@ -147,7 +165,9 @@ def _centred(rows: Tensor) -> Tensor:
     return moved - moved.mean(1, keepdim=True)  # again, for what rounding left of a large offset
 
 
-def _by_covariances(sets: list[Tensor], wanted: list[tuple[int, int]], options: Options) -> tuple[Any, Any, Any]:
+def _by_covariances(
+    sets: list[Tensor], wanted: list[tuple[int, int]], options: Options
+) -> tuple[Any, Any, Any]:
     """For centred rows and linear kernels: each Σ K∘L, and each side's row sums and diagonal."""
     dtype = torch.result_type(*sets) if sets[0].shape[1] > FLOAT64_ROWS else torch.float64
     covariances = (multiply(sets[i].mT.to(dtype), sets[j].to(dtype), options) for i, j in wanted)

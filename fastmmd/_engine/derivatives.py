@@ -26,13 +26,13 @@ Factors = tuple[Tensor, Tensor] | None  # (batch, n, rank) and (batch, m, rank):
 class SetInputs(NamedTuple):
     a: Any
     b: Any
-    rates: Any
+    rates: Any = None  # unless the task has constants
 
 
 class PairSumInputs(NamedTuple):
     a: Any
     b: Any
-    rates: Any
+    rates: Any = None
     weights_0: Any = None  # the fields of the task's kind of `PairWeights`
     weights_1: Any = None
     weights_2: Any = None
@@ -111,7 +111,9 @@ def _with_ones(rows: Tensor) -> Tensor:
     return torch.nn.functional.pad(rows, (0, 1), value=1.0)
 
 
-def _grad_wrt_a(task: Task, a: Tensor, b: Tensor, rates: Tensor, factors: Factors, mask: BlockWeights) -> Tensor:
+def _grad_wrt_a(
+    task: Task, a: Tensor, b: Tensor, rates: Tensor, factors: Factors, mask: BlockWeights
+) -> Tensor:
     """The gradient in `a` of Σ_ij k_ij (left_i · right_j) mask_ij, with `b` held still."""
     own, other = _centred(task, a, b)
     if not task.profile.radial:
@@ -138,7 +140,8 @@ def _elementwise_product(first: Factors, second: tuple[Tensor, Tensor]) -> tuple
     if first is None:
         return second
     left, right = (
-        (x.unsqueeze(3) * y.unsqueeze(2)).reshape(*x.shape[:2], -1) for x, y in zip(first, second, strict=True)
+        (x.unsqueeze(3) * y.unsqueeze(2)).reshape(*x.shape[:2], -1)
+        for x, y in zip(first, second, strict=True)
     )
     return left, right
 
@@ -155,33 +158,51 @@ def _float64_product(
 ) -> Tensor:
     left, right = (None, None) if factors is None else (factor.double() for factor in factors)
     inputs = ProductInputs(
-        a.double(), b.double(), rates, vectors.double(), left, right, mask.left_groups, mask.right_groups, mask.matrix
+        a.double(),
+        b.double(),
+        rates,
+        vectors.double(),
+        left,
+        right,
+        mask.left_groups,
+        mask.right_groups,
+        mask.matrix,
     )
-    return PRODUCT(task, inputs)[0]
+    return PRODUCT(task, inputs)
 
 
 def _product_of(task: Task, inputs: ProductInputs) -> Tensor:
-    return _float64_product(task, inputs.a, inputs.b, inputs.rates, inputs.vectors, inputs.factors, inputs.mask)
+    return _float64_product(
+        task, inputs.a, inputs.b, inputs.rates, inputs.vectors, inputs.factors, inputs.mask
+    )
 
 
 def _product(task: Task, inputs: ProductInputs) -> Tensors:
-    return (tiles.product(task, inputs.a, inputs.b, inputs.rates, inputs.vectors, inputs.factors, inputs.mask),)
+    return (
+        tiles.product(task, inputs.a, inputs.b, inputs.rates, inputs.vectors, inputs.factors, inputs.mask),
+    )
 
 
 def _product_shapes(task: Task, inputs: ProductInputs) -> Tensors:
     return (inputs.a.new_empty(*inputs.a.shape[:2], inputs.vectors.shape[2]),)
 
 
-def _product_vjp(task: Task, inputs: ProductInputs, extras: Tensors, upstream: Tensor, needs: ProductInputs) -> Tensors:
+def _product_vjp(
+    task: Task, inputs: ProductInputs, extras: Tensors, upstream: Tensor, needs: ProductInputs
+) -> Tensors:
     a, b, rates, factors, mask = inputs.a, inputs.b, inputs.rates, inputs.factors, inputs.mask
     outer = upstream.double(), inputs.vectors.double()
     both: Any = _elementwise_product(factors, outer) if needs.a or needs.b or needs.dense else None
     rules = {
         "a": lambda: _grad_wrt_a(task, a, b, rates, both, mask),
         "b": lambda: _grad_wrt_a(task, b, a, rates, _transposed(both), mask.transposed()),
-        "vectors": lambda: _float64_product(task, b, a, rates, upstream, _transposed(factors), mask.transposed()),
+        "vectors": lambda: _float64_product(
+            task, b, a, rates, upstream, _transposed(factors), mask.transposed()
+        ),
         "left": lambda: _float64_product(task, a, b, rates, inputs.right, outer, mask),
-        "right": lambda: _float64_product(task, b, a, rates, inputs.left, _transposed(outer), mask.transposed()),
+        "right": lambda: _float64_product(
+            task, b, a, rates, inputs.left, _transposed(outer), mask.transposed()
+        ),
         "dense": lambda: _float64_matrix(task, a, b, rates) * (both[0] @ both[1].mT),
     }
     return [
@@ -206,7 +227,7 @@ def _product_jvp(task: Task, inputs: ProductInputs, tangents: ProductInputs) -> 
 
 def _float64_matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
     plain = Task(task.profile, task.backend, task.precision, task.blocks)
-    values = MATRIX(plain, SetInputs(a.double(), b.double(), rates))[0]
+    values = MATRIX(plain, SetInputs(a.double(), b.double(), rates))
     if task.blocks == "own" and not task.self_pairs:
         return values * (1 - torch.eye(a.shape[1], dtype=values.dtype, device=a.device))
     return values
@@ -220,7 +241,9 @@ def _matrix_shapes(task: Task, inputs: SetInputs) -> Tensors:
     return inputs.a.new_empty(*inputs.a.shape[:2], inputs.b.shape[1]), None, None
 
 
-def _matrix_vjp(task: Task, inputs: SetInputs, extras: Tensors, upstream: Tensor, needs: SetInputs) -> Tensors:
+def _matrix_vjp(
+    task: Task, inputs: SetInputs, extras: Tensors, upstream: Tensor, needs: SetInputs
+) -> Tensors:
     distances, resolved = extras
     task, inputs = _with_resolved_rates(task, inputs, resolved)
     kept = distances if task.keep_distances else None
@@ -246,7 +269,7 @@ def _pair_weights(task: Task, fields: Tensors) -> PairWeights:
 def _pair_sum(task: Task, inputs: PairSumInputs) -> Tensors:
     a, b, rates, first, second, third, _, mix, distances = inputs
     weights: PairWeights = UNIFORM
-    if task.weights == "Dense" and first is second is third:
+    if first is not None and first is second is third and task.weights == "Dense":
         weights = Dense(*[first.contiguous()] * 3)
     elif first is not None:
         weights = _pair_weights(task, [_contiguous(field) for field in inputs.weight_fields])
@@ -256,7 +279,12 @@ def _pair_sum(task: Task, inputs: PairSumInputs) -> Tensors:
 def _pair_sum_shapes(task: Task, inputs: PairSumInputs) -> Tensors:
     a, b, outputs = inputs.a, inputs.b, inputs.rates.shape[1] if task.per_bandwidth else 1
     total = a.new_empty(a.shape[0], outputs, dtype=torch.float32 if task.float32_total else torch.float64)
-    return total, a.new_empty(a.shape) if task.grad_a else None, b.new_empty(b.shape) if task.grad_b else None, None
+    return (
+        total,
+        a.new_empty(a.shape) if task.grad_a else None,
+        b.new_empty(b.shape) if task.grad_b else None,
+        None,
+    )
 
 
 def _block_task(task: Task, block: Block) -> Task:
@@ -275,7 +303,11 @@ def _each_end(task: Task, inputs: PairSumInputs) -> Iterator[tuple[Block, Task, 
             yield block._replace(scale=2 * block.scale), _block_task(task, block), given
         else:
             yield block, _block_task(task, block), given
-            yield block._replace(left=block.right, right=block.left), _block_task(task, block), given.transposed()
+            yield (
+                block._replace(left=block.right, right=block.left),
+                _block_task(task, block),
+                given.transposed(),
+            )
 
 
 def _sample_gradients(task: Task, inputs: PairSumInputs, grad_a: bool, grad_b: bool) -> Tensors:
@@ -283,7 +315,7 @@ def _sample_gradients(task: Task, inputs: PairSumInputs, grad_a: bool, grad_b: b
     if not (grad_a or grad_b):
         return None, None
     if is_last_derivative():
-        result = PAIR_SUM(task._replace(grad_a=grad_a, grad_b=grad_b, gradient_only=True), inputs)
+        result = PAIR_SUM.all_outputs(task._replace(grad_a=grad_a, grad_b=grad_b, gradient_only=True), inputs)
         return result[1] if grad_a else None, result[2] if grad_b else None
     parts = task.parts(inputs.a.double(), inputs.b.double())  # once, as every pass keeps them
     terms: list[list[Tensor]] = [[] for _ in parts]
@@ -291,7 +323,9 @@ def _sample_gradients(task: Task, inputs: PairSumInputs, grad_a: bool, grad_b: b
         if grad_b if block.left else grad_a:
             left, right = weights.left, weights.right
             factors = None if left is None or right is None else (left.unsqueeze(2), right.unsqueeze(2))
-            gradient = _grad_wrt_a(block_task, parts[block.left], parts[block.right], inputs.rates, factors, weights)
+            gradient = _grad_wrt_a(
+                block_task, parts[block.left], parts[block.right], inputs.rates, factors, weights
+            )
             terms[block.left].append(block.scale * gradient)
     return (
         total_of(terms[0]).to(inputs.a.dtype) if grad_a else None,
@@ -306,7 +340,9 @@ def _weight_gradients(task: Task, inputs: PairSumInputs, needs: Sequence[bool]) 
     if task.weights == "Dense":
         for block in task.each_block(inputs.a.shape[1], inputs.b.shape[1]):
             if needs[block.kind]:
-                gram = _float64_matrix(_block_task(task, block), parts[block.left], parts[block.right], inputs.rates)
+                gram = _float64_matrix(
+                    _block_task(task, block), parts[block.left], parts[block.right], inputs.rates
+                )
                 between_draws = block.kind != AB and block.left != block.right
                 terms[block.kind].append(block.scale * ((gram + gram.mT) / 2 if between_draws else gram))
     elif any(needs):
@@ -319,15 +355,17 @@ def _weight_gradients(task: Task, inputs: PairSumInputs, needs: Sequence[bool]) 
     return [total_of(field) for field in terms]
 
 
-def _pair_sum_vjp(task: Task, inputs: PairSumInputs, extras: Tensors, upstream: Tensor, needs: PairSumInputs) -> Tensors:
+def _pair_sum_vjp(
+    task: Task, inputs: PairSumInputs, extras: Tensors, upstream: Tensor, needs: PairSumInputs
+) -> Tensors:
     grad_a, grad_b, resolved = extras
     last, weights_learn = is_last_derivative(), True in needs.weight_fields
-    if (task.grad_a or task.grad_b) and last and not weights_learn:
-        return scaled(grad_a if task.grad_a else None, upstream), scaled(grad_b if task.grad_b else None, upstream), *[None] * 7
     task, inputs = _with_resolved_rates(task, inputs, resolved)
     if task.per_bandwidth:
         whole = task._replace(per_bandwidth=False)
-        if last and not weights_learn:  # One pass serves all bandwidths, each weighted by its upstream gradient.
+        if (
+            last and not weights_learn
+        ):  # One pass serves all bandwidths, each weighted by its upstream gradient.
             mixed = inputs._replace(mix=upstream.double().contiguous())
             return *_sample_gradients(whole, mixed, needs.a, needs.b), *[None] * 7
         each = [
@@ -341,7 +379,9 @@ def _pair_sum_vjp(task: Task, inputs: PairSumInputs, extras: Tensors, upstream: 
         samples = _sample_gradients(task, inputs, needs.a, needs.b)
     weights = [
         None if g is None else (g * (upstream.unsqueeze(2) if g.ndim == 3 else upstream)).to(given.dtype)
-        for g, given in zip(_weight_gradients(task, inputs, needs.weight_fields), inputs.weight_fields, strict=True)
+        for g, given in zip(
+            _weight_gradients(task, inputs, needs.weight_fields), inputs.weight_fields, strict=True
+        )
     ]
     return *(scaled(gradient, upstream) for gradient in samples), None, *weights, None, None
 
@@ -354,7 +394,9 @@ def _pair_sum_jvp(task: Task, inputs: PairSumInputs, tangents: PairSumInputs) ->
     )
     terms = [
         (gradient.double() * tangent).reshape(gradient.shape[0], -1).sum(1, keepdim=True)
-        for gradient, tangent in zip(gradients, (tangents.a, tangents.b, *tangents.weight_fields), strict=True)
+        for gradient, tangent in zip(
+            gradients, (tangents.a, tangents.b, *tangents.weight_fields), strict=True
+        )
         if gradient is not None
     ]
     like = _pair_sum_shapes(task, inputs)[0]
@@ -366,7 +408,9 @@ def _pair_sum_jvp(task: Task, inputs: PairSumInputs, tangents: PairSumInputs) ->
 
 def _solve(task: Task, inputs: SolveInputs) -> Tensors:
     result = run("solve", task, inputs.gram.contiguous(), _contiguous(inputs.rhs))
-    failed = result.is_cpu and math.isnan(sum(result.as_strided(result.shape[:1], result.stride()[:1]).tolist()))
+    failed = result.is_cpu and math.isnan(
+        sum(result.as_strided(result.shape[:1], result.stride()[:1]).tolist())
+    )
     if failed and all(tensor is None or tensor.isfinite().all() for tensor in inputs):
         raise ValueError(
             f"ridge={task.ridge:g} is too small for these conditions: K + ridge·I is singular in float64; "
@@ -380,7 +424,7 @@ def _solve_shapes(task: Task, inputs: SolveInputs) -> Tensors:
 
 
 def _solved(task: Task, gram: Tensor, rhs: Tensor | None) -> Tensor:
-    return SOLVE(task, SolveInputs(gram, rhs))[0]
+    return SOLVE(task, SolveInputs(gram, rhs))
 
 
 def _change_of_weights(task: Task, gram: Tensor, change: Tensor) -> Tensor:
@@ -389,7 +433,9 @@ def _change_of_weights(task: Task, gram: Tensor, change: Tensor) -> Tensor:
     return _solved(task, gram, torch.baddbmm(half, change, weights, alpha=-1)) - weights @ half
 
 
-def _solve_vjp(task: Task, inputs: SolveInputs, extras: Tensors, upstream: Tensor, needs: SolveInputs) -> Tensors:
+def _solve_vjp(
+    task: Task, inputs: SolveInputs, extras: Tensors, upstream: Tensor, needs: SolveInputs
+) -> Tensors:
     if inputs.rhs is None:
         return _change_of_weights(task, inputs.gram, upstream), None
     solved = _solved(task, inputs.gram, upstream)
@@ -407,10 +453,12 @@ def _solve_jvp(task: Task, inputs: SolveInputs, tangents: SolveInputs) -> Tensor
 
 
 def _multiplied(task: Task, left: Tensor | None, right: Tensor | None) -> Any:
-    return None if left is None or right is None else MULTIPLY(task, MultiplyInputs(left, right))[0]
+    return None if left is None or right is None else MULTIPLY(task, MultiplyInputs(left, right))
 
 
-def _multiply_vjp(task: Task, inputs: MultiplyInputs, extras: Tensors, upstream: Tensor, needs: MultiplyInputs) -> Tensors:
+def _multiply_vjp(
+    task: Task, inputs: MultiplyInputs, extras: Tensors, upstream: Tensor, needs: MultiplyInputs
+) -> Tensors:
     return (
         _multiplied(task, upstream, inputs.right.mT) if needs.left else None,
         _multiplied(task, inputs.left.mT, upstream) if needs.right else None,
@@ -418,7 +466,9 @@ def _multiply_vjp(task: Task, inputs: MultiplyInputs, extras: Tensors, upstream:
 
 
 def _multiply_jvp(task: Task, inputs: MultiplyInputs, tangents: MultiplyInputs) -> Tensor:
-    return total_of([_multiplied(task, tangents.left, inputs.right), _multiplied(task, inputs.left, tangents.right)])
+    return total_of(
+        [_multiplied(task, tangents.left, inputs.right), _multiplied(task, inputs.left, tangents.right)]
+    )
 
 
 PRODUCT = Primitive("product", ProductInputs, 1, _product, _product_shapes, _product_vjp, _product_jvp)

@@ -108,7 +108,9 @@ def candidates(primitive: str, backend: str, device: Device, float64: bool, feat
         suits = {
             "triton-direct": not float64 and features <= MOST_DIRECT_FEATURES,
             # Triton uses no tensor cores before sm_80. A capability of 0 is the interpreter's.
-            "triton-fused": not float64 and features <= MOST_FUSED_FEATURES and not 0 < device.capability < 80,
+            "triton-fused": not float64
+            and features <= MOST_FUSED_FEATURES
+            and not 0 < device.capability < 80,
             "triton-cublas": not float64,
             "triton-float64": True,
         }

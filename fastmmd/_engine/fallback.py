@@ -48,7 +48,9 @@ def pair_sum(
     centre = _centre(profile, a)
     for block in task.each_block(a.shape[1], b.shape[1]):
         own = block.left == block.right
-        for rows, columns, left, right, t in _tiles(profile, parts[block.left], parts[block.right], centre, own):
+        for rows, columns, left, right, t in _tiles(
+            profile, parts[block.left], parts[block.right], centre, own
+        ):
             scale = block.scale * (2 if own and rows != columns else 1)
             tile_weights = weights.block(block.kind).tile(rows, columns, symmetric=block.kind != AB).dense()
             tile_weights = t.new_ones(()) if tile_weights is None else tile_weights.double()
@@ -82,7 +84,9 @@ def _add_gradient(
         gradient.addcmul_(coefficients.sum(2, keepdim=True), own, value=2 * scale)
 
 
-def matrix(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None) -> MatrixResult:
+def matrix(
+    task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None
+) -> MatrixResult:
     resolved, own = _checked_rates(task, a, b, given_rates), task.blocks == "own"
     values = a.new_empty(*a.shape[:2], b.shape[1])
     for rows, columns, _, _, t in _tiles(task.profile, a, b, _centre(task.profile, a), own):
@@ -101,7 +105,10 @@ def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tenso
     pooled = torch.cat(task.parts(a, b), 1).double()
     if task.rule == "mean":
         return resolved / pooled.var(1).sum(1, keepdim=True)
-    count, distances = pooled.shape[1], Task(task.profile.identity(), task.backend, task.precision, "own", "", (1.0,))
+    count, distances = (
+        pooled.shape[1],
+        Task(task.profile.identity(), task.backend, task.precision, "own", "", (1.0,)),
+    )
     first, second = torch.triu_indices(count, count, 1, device=a.device)
     squares = [matrix(distances, rows, rows, None, None).values[:, first, second] for rows in pooled.split(1)]
     return resolved / median_root(torch.cat(squares)).square()

@@ -29,7 +29,7 @@ from .task import Profile, Task, no_spread
 from .torch_compat import is_differentiated
 from .weights import UNIFORM, PairWeights
 
-LEAST_KEPT_FEATURES = 32  # Shorter rows' distances are formed again in the backward pass faster than read.
+LEAST_KEPT_FEATURES = 96  # Shorter rows' distances are formed again in the backward pass faster than read.
 _NO_PROFILE = Profile("squared_distance")
 
 
@@ -70,9 +70,11 @@ class LazyKernel(NamedTuple):
         a, b = sets[0].detach(), sets[-1].detach()
         task = Task(self.profile, *options, "own" if len(sets) == 1 else "all", self.rule)
         if is_eager(sets):
-            return BoundKernel(self.profile, RATES.eagerly(task._replace(constants=self.constants), SetInputs(a, b, None))[0])
+            return BoundKernel(
+                self.profile, RATES.eagerly(task._replace(constants=self.constants), None, a, b)
+            )
         rates = constant_rates(self.constants, a)
-        return BoundKernel(self.profile, RATES(task, SetInputs(a, b, rates))[0] if self.rule else rates)
+        return BoundKernel(self.profile, RATES(task, SetInputs(a, b, rates)) if self.rule else rates)
 
 
 AnyKernel = BoundKernel | LazyKernel
@@ -88,9 +90,19 @@ def resolved(kernel: AnyKernel, sets: list[Tensor], options: Options) -> BoundKe
 
 
 def pair_sum(
-    kernel: AnyKernel, a: Tensor, b: Tensor, options: Options, blocks: str = "all", weights: PairWeights = UNIFORM, **settings: Any
+    kernel: AnyKernel,
+    a: Tensor,
+    b: Tensor,
+    options: Options,
+    blocks: str = "all",
+    weights: PairWeights = UNIFORM,
+    shape: tuple[int, ...] | None = None,
+    **settings: Any,
 ) -> Tensor:
-    """The total of a `Task` with these `settings`: (batch, bandwidths) if `per_bandwidth`, else (batch, 1)."""
+    """The total of a `Task` with these `settings`: (batch, bandwidths) if `per_bandwidth`, else (batch, 1).
+
+    A caller that would reshape it can give that `shape`, which the usual call then has at no cost.
+    """
     eager, recorded = is_eager((a, b, *weights)), torch.is_grad_enabled()
     if isinstance(kernel, LazyKernel) and eager:
         rule, constants, rates = kernel.rule, kernel.constants, None
@@ -101,36 +113,63 @@ def pair_sum(
     transformed = not eager and is_differentiated()
     if isinstance(kernel, BoundKernel) and (kernel.learned or (per_bandwidth and transformed)):
         if kernel.profile.squared and not per_bandwidth and kernel.bandwidths > 1:
-            raise ValueError("the square of a mixture has no derivatives in its bandwidths; learn one bandwidth")
-        singles = kernel.as_scaled_sets(a, b) if kernel.learned else [(one, a, b) for one in kernel.each_bandwidth()]
+            raise ValueError(
+                "the square of a mixture has no derivatives in its bandwidths; learn one bandwidth"
+            )
+        singles = (
+            kernel.as_scaled_sets(a, b)
+            if kernel.learned
+            else [(one, a, b) for one in kernel.each_bandwidth()]
+        )
         each = torch.cat([pair_sum(*single, options, blocks, weights, **settings) for single in singles], 1)
         return each if per_bandwidth else each.sum(1, keepdim=True)
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
     early = recorded and not transformed and not per_bandwidth
     task = Task(
-        *(kernel.profile, options.backend, options.precision, blocks, rule, constants, type(weights).__name__),
+        *(
+            kernel.profile,
+            options.backend,
+            options.precision,
+            blocks,
+            rule,
+            constants,
+            type(weights).__name__,
+        ),
         per_bandwidth=per_bandwidth,
         grad_a=early and a.requires_grad,
         grad_b=early and b.requires_grad and blocks != "own",
         **settings,
     )
-    inputs = PairSumInputs(a, b, rates, *weights)
-    return (PAIR_SUM.eagerly(task, inputs) if eager and rates is None else PAIR_SUM(task, inputs))[0]
+    if rates is None:
+        return PAIR_SUM.eagerly(task, shape, a, b, *((None, *weights) if weights else ()))
+    return PAIR_SUM(task, PairSumInputs(a, b, rates, *weights))
 
 
-def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options) -> Tensor:
-    """The (batch, n, m) gram matrix; without `b`, that of `a` with itself."""
+def matrix(
+    kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """The (batch, n, m) gram matrix; without `b`, that of `a` with itself. `shape` is a hint, as in `pair_sum`."""
     sets = [a] if b is None else [a, b]
     eager, blocks = is_eager(sets), "own" if b is None else "cross"
-    keep = eager and a.shape[2] >= LEAST_KEPT_FEATURES and torch.is_grad_enabled() and (a.requires_grad or sets[-1].requires_grad)
+    keep = (
+        eager
+        and a.shape[2] >= LEAST_KEPT_FEATURES
+        and torch.is_grad_enabled()
+        and (a.requires_grad or sets[-1].requires_grad)
+    )
     if isinstance(kernel, LazyKernel) and eager:
         task = Task(kernel.profile, *options, blocks, kernel.rule, kernel.constants, keep_distances=keep)
-        return MATRIX.eagerly(task, SetInputs(a, sets[-1], None))[0]
+        return MATRIX.eagerly(task, shape, a, sets[-1])
     kernel = resolved(kernel, sets, options)
     if kernel.learned:
-        each = [matrix(unit, x, rest[0] if rest else None, options) for unit, x, *rest in kernel.as_scaled_sets(*sets)]
+        each = [
+            matrix(unit, x, rest[0] if rest else None, options)
+            for unit, x, *rest in kernel.as_scaled_sets(*sets)
+        ]
         return total_of(each).to(a.dtype)
-    return MATRIX(Task(kernel.profile, *options, blocks, keep_distances=keep), SetInputs(a, sets[-1], kernel.rates))[0]
+    return MATRIX(
+        Task(kernel.profile, *options, blocks, keep_distances=keep), SetInputs(a, sets[-1], kernel.rates)
+    )
 
 
 def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options: Options) -> Tensor:
@@ -138,7 +177,7 @@ def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options:
     if kernel.learned:
         each = [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.as_scaled_sets(a, b)]
         return total_of(each).to(a.dtype)
-    return PRODUCT(Task(kernel.profile, *options), ProductInputs(a, b, kernel.rates, vectors))[0]
+    return PRODUCT(Task(kernel.profile, *options), ProductInputs(a, b, kernel.rates, vectors))
 
 
 def margins(
@@ -151,12 +190,12 @@ def margins(
 
 def solve(gram: Tensor, rhs: Tensor | None, ridge: float, options: Options) -> Tensor:
     """A @ rhs for A = (gram + ridge·I)⁻¹, or A @ gram @ A without `rhs`. All are float64."""
-    return SOLVE(Task(_NO_PROFILE, *options, ridge=ridge), SolveInputs(gram, rhs))[0]
+    return SOLVE(Task(_NO_PROFILE, *options, ridge=ridge), SolveInputs(gram, rhs))
 
 
 def multiply(left: Tensor, right: Tensor, options: Options) -> Tensor:
     """`torch.bmm`, at the precision of `options` whatever the global settings are."""
-    return MULTIPLY(Task(_NO_PROFILE, *options), MultiplyInputs(left, right))[0]
+    return MULTIPLY(Task(_NO_PROFILE, *options), MultiplyInputs(left, right))
 
 
 def scattered_rows(rows: Tensor, count: int) -> Tensor:

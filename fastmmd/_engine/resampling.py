@@ -17,7 +17,9 @@ BAND = 256  # diagonals at a time
 SUMMED_ENTRIES = 1 << 22
 
 
-def quadratic_forms(kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_bandwidth: bool, options: Options) -> tuple[Tensor, Tensor]:
+def quadratic_forms(
+    kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_bandwidth: bool, options: Options
+) -> tuple[Tensor, Tensor]:
     """vᵀKv and 1ᵀKv for each column v, without self-pairs: (bandwidths, columns), summed over the batch."""
     task = Task(kernel.profile, *options, "own", self_pairs=False)
     outputs = kernel.rates.split(1, 1) if per_bandwidth else [kernel.rates]
@@ -27,7 +29,9 @@ def quadratic_forms(kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_band
     side = min(tiles.tile_side(rows[:1]), max(256, rows.shape[1] // 6))
     for down, across, tile_task in tiles.each_tile(task, rows, rows, upper=True, side=side):
         for index, gram in enumerate(_summed_grams(tile_task, rows[:, down], rows[:, across], outputs)):
-            quadratic[index].add_(_forms(task, gram, vectors[down], vectors[across]), alpha=1 if down == across else 2)
+            quadratic[index].add_(
+                _forms(task, gram, vectors[down], vectors[across]), alpha=1 if down == across else 2
+            )
             row_sums[index, down] += gram.sum(1, dtype=torch.float64)
             if down != across:
                 row_sums[index, across] += gram.sum(0, dtype=torch.float64)
@@ -55,20 +59,32 @@ def _forms(task: Task, gram: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def signed_contrasts(
-    kernel: BoundKernel, real: Tensor, generated: Tensor, conditions: Tensor, y_kernels: list[BoundKernel], signs: Tensor, options: Options
+    kernel: BoundKernel,
+    real: Tensor,
+    generated: Tensor,
+    conditions: Tensor,
+    y_kernels: list[BoundKernel],
+    signs: Tensor,
+    options: Options,
 ) -> Tensor:
     """Σ over i ≠ j of s_i s_j k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, for each of `y_kernels` and each
     column s of `signs`. Without `y_kernels`, the conditions are labels."""
     task = Task(kernel.profile, *options, "own")
     totals = kernel.rates.new_zeros(max(1, len(y_kernels)), signs.shape[1])
-    for rows, columns, tile_task in tiles.each_tile(task, real, real, upper=True, side=tiles.tile_side(real) // 2):
+    for rows, columns, tile_task in tiles.each_tile(
+        task, real, real, upper=True, side=tiles.tile_side(real) // 2
+    ):
         left, right = (torch.cat([real[:, span], generated[:, span]], 1) for span in (rows, columns))
         both = tiles.matrix(tile_task, left, right, kernel.rates).values[0]
         contrast = torch.sub(*torch.sub(*both.chunk(2)).chunk(2, 1))
         if rows == columns:
             contrast.fill_diagonal_(0)
-        nearness = [matrix(each, conditions[:, rows], conditions[:, columns], options)[0] for each in y_kernels]
-        for total, weights in zip(totals, nearness or [conditions[0, rows, None] == conditions[0, columns]], strict=True):
+        nearness = [
+            matrix(each, conditions[:, rows], conditions[:, columns], options)[0] for each in y_kernels
+        ]
+        for total, weights in zip(
+            totals, nearness or [conditions[0, rows, None] == conditions[0, columns]], strict=True
+        ):
             forms = _forms(task, (contrast * weights).to(real.dtype), signs[rows], signs[columns])
             total.add_(forms, alpha=1 if rows == columns else 2)
     return totals
@@ -97,7 +113,9 @@ class CentredGram:
         return skewed.reshape(width, -1)[:, :n]
 
 
-def shifted_inner_products(first: CentredGram, first_order: Tensor, second: CentredGram, second_order: Tensor) -> Tensor:
+def shifted_inner_products(
+    first: CentredGram, first_order: Tensor, second: CentredGram, second_order: Tensor
+) -> Tensor:
     """Σ_ij K_ij L_(i+s)(j+s) for each s.
 
     Along each wrapped diagonal of the two matrices that is a circular correlation, which a Fourier transform

@@ -20,7 +20,9 @@ def tile_side(rows: Tensor) -> int:
     return max(64, int(math.sqrt(entries)))
 
 
-def matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None) -> MatrixResult:
+def matrix(
+    task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None
+) -> MatrixResult:
     """Routes know a kernel's value and slope. Higher derivatives are applied here, to the route's t."""
     a, b, rates = a.contiguous(), b.contiguous(), rates if rates is None else rates.contiguous()
     if task.profile.order <= 1:
@@ -31,7 +33,9 @@ def matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor
 
 def arguments(task: Task, a: Tensor, b: Tensor) -> Tensor:
     """Each pair's t."""
-    return matrix(Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), a, b, None).values
+    return matrix(
+        Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), a, b, None
+    ).values
 
 
 def each_tile(
@@ -51,7 +55,13 @@ def gram_tile(task: Task, a: Tensor, b: Tensor, rates: Tensor, known: Tensor | N
 
 
 def product(
-    task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor, factors: tuple[Tensor, Tensor] | None, mask: BlockWeights
+    task: Task,
+    a: Tensor,
+    b: Tensor,
+    rates: Tensor,
+    vectors: Tensor,
+    factors: tuple[Tensor, Tensor] | None,
+    mask: BlockWeights,
 ) -> Tensor:
     result = a.new_zeros(*a.shape[:2], vectors.shape[2])
     for rows, columns, tile_task in each_tile(task, a, b):

@@ -177,7 +177,10 @@ def _spread(sets: list[Tensor], rule: str, options: Options) -> Tensor:
     """(batch, 1): the median distance between rows, or the root of half their mean squared distance."""
     total, sample = _pooled_rows(sets), sets
     if rule == "median" and total > EXACT_MEDIAN_ROWS:
-        sample = [_evenly_spaced_rows(rows.detach(), max(1, rows.shape[1] * EXACT_MEDIAN_ROWS // total)) for rows in sets]
+        sample = [
+            _evenly_spaced_rows(rows.detach(), max(1, rows.shape[1] * EXACT_MEDIAN_ROWS // total))
+            for rows in sets
+        ]
     spread = LazyKernel(Profile("squared_distance"), (1.0,), rule).resolve(sample, options).rates.rsqrt()
     if sample is sets or (can_sync(spread) and spread.all()):
         return spread

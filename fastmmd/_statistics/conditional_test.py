@@ -23,7 +23,6 @@ from .permutations import (
 from .two_sample import MMDTestResult, widths_of
 
 
-
 @torch.no_grad()
 def cmmd_test(
     x: Any,
@@ -81,7 +80,10 @@ def cmmd_test(
             else _three_widths([conditions], options)
         )
         y_bound = bind(y_chosen, [conditions], options, "y_sigmas")
-        y_kernels, y_size = [y_bound] if y_given else list(y_bound.each_bandwidth()), kernel_size(y_bound, conditions)
+        y_kernels, y_size = (
+            [y_bound] if y_given else list(y_bound.each_bandwidth()),
+            kernel_size(y_bound, conditions),
+        )
 
     def statistics(count: int, first: bool) -> Tensor:
         signs = _random_signs(n, count, source).to(real)
@@ -102,5 +104,3 @@ def _random_signs(rows: int, columns: int, source: torch.Generator | None) -> Te
 
 def _three_widths(sets: list[Tensor], options: Options) -> Kernel:
     return Gaussian(ladder(sets, options, 3, 9.0, "median")[0] / 3)
-
-

@@ -34,7 +34,9 @@ def hsic(
         chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
         chosen_kernel("y_sigmas", y_sigmas, y_kernel, MEDIAN_KERNEL),
     )
-    return _dependence(sets, layout, kernels, unbiased, normalised=False, options=check_options(backend, precision))
+    return _dependence(
+        sets, layout, kernels, unbiased, normalised=False, options=check_options(backend, precision)
+    )
 
 
 def cka(
@@ -57,7 +59,9 @@ def cka(
     sets, layout = paired_sets(batch_dims, x, y)
     kernel = chosen_kernel("sigmas", sigmas, kernel, LINEAR_KERNEL)
     kernels = kernel, chosen_kernel("y_sigmas", y_sigmas, y_kernel, kernel)
-    return _dependence(sets, layout, kernels, unbiased, normalised=True, options=check_options(backend, precision))
+    return _dependence(
+        sets, layout, kernels, unbiased, normalised=True, options=check_options(backend, precision)
+    )
 
 
 def paired_sets(batch_dims: int, x: Array, y: Array) -> tuple[list[Tensor], Layout]:
@@ -66,14 +70,19 @@ def paired_sets(batch_dims: int, x: Array, y: Array) -> tuple[list[Tensor], Layo
         check_beside("y", torch.as_tensor(y), "x", layout.device, layout.batch_shape)
     if first.shape[1] != second.shape[1]:
         raise ValueError(f"x has {first.shape[1]} rows but y has {second.shape[1]}; they must be paired")
-    return [first, second], layout._replace(dtype=torch.promote_types(layout.dtype, other.dtype))
+    return [first, second], layout if layout.dtype is torch.float64 else other
 
 
 def _dependence(
-    sets: list[Tensor], layout: Layout, kernels: tuple[Kernel, Kernel], unbiased: bool, normalised: bool, options: Options
+    sets: list[Tensor],
+    layout: Layout,
+    kernels: tuple[Kernel, Kernel],
+    unbiased: bool,
+    normalised: bool,
+    options: Options,
 ) -> Tensor:
     if unbiased and sets[0].shape[1] < 4:
         raise ValueError(f"unbiased=True needs at least four rows, got {sets[0].shape[1]}")
     x, y = sets if sets[0].dtype is sets[1].dtype else (rows.double() for rows in sets)
     bound = bind_lazily(kernels[0], [x], options), bind_lazily(kernels[1], [y], options, "y_sigmas")
-    return layout.restore(dependence(bound, (x, y), bool(unbiased), normalised, options))
+    return layout.restore(dependence(bound, (x, y), bool(unbiased), normalised, options, layout.batch_shape))

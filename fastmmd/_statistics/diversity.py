@@ -57,16 +57,27 @@ def mode_count(
 ) -> Tensor:
     """exp(`rke`): the number of equally likely, well-separated modes that would have this entropy."""
     sets, layout = sample_sets(batch_dims, a=a)
-    return mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)).reciprocal()
+    return mean_square_by(
+        pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)
+    ).reciprocal()
 
 
 def mean_square_by(
-    summed: PairSum, sets: list[Tensor], layout: Layout, sigma: Sigmas | None, kernel: Kernel | None, options: Options
+    summed: PairSum,
+    sets: list[Tensor],
+    layout: Layout,
+    sigma: Sigmas | None,
+    kernel: Kernel | None,
+    options: Options,
 ) -> Tensor:
     """mean(k²) for a kernel scaled to a unit diagonal, in the shape of the result."""
     bound, (rows,) = _with_unit_diagonal(sets, sigma, kernel, options)
     squared = bound._replace(profile=bound.profile._replace(squared=True))
-    settings = {"average": True, "per_bandwidth": kernel is None, "float32_total": layout.dtype is torch.float32}
+    settings = {
+        "average": True,
+        "per_bandwidth": kernel is None,
+        "float32_total": layout.dtype is torch.float32,
+    }
     mean = summed(squared, rows, rows, options, "own", **settings)
     if kernel is not None and bound.bandwidths > 1:
         mean = mean / bound.bandwidths**2
@@ -158,9 +169,7 @@ def _with_unit_diagonal(
             rows.dtype
         )
 
-    return LazyKernel(profile._replace(offset=0.0), (1.0,)), list(
-        map(direction, sets)
-    )
+    return LazyKernel(profile._replace(offset=0.0), (1.0,)), list(map(direction, sets))
 
 
 def _subsampled(sets: list[Tensor], count: int | None, seed: int) -> list[Tensor]:

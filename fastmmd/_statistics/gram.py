@@ -35,7 +35,9 @@ def gram(
     n, m = sets[0].shape[1], sets[-1].shape[1]
     check_dense("gram", sets[0].shape[0] * n * m, "pass fewer rows at a time, or use kernel_matmul")
     bound = bind_lazily(chosen_kernel("sigmas", None, kernel, None), sets, options)
-    return layout.restore(matrix(bound, sets[0], None if b is None else sets[1], options), n, m)
+    return layout.restore(
+        matrix(bound, sets[0], None if b is None else sets[1], options, (*layout.batch_shape, n, m)), n, m
+    )
 
 
 def rbf_gram(

@@ -7,7 +7,6 @@ kernels gives all n of those.
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._engine.resampling import CentredGram, shifted_inner_products
 from .._frames import as_rows
@@ -23,7 +22,6 @@ from .permutations import (
     pvalues,
 )
 from .two_sample import MMDTestResult, widths_of
-
 
 
 @torch.no_grad()
@@ -69,5 +67,3 @@ def hsic_test(
     noise = 1e-7 * kernel_size(first.kernel, first.rows) * kernel_size(second.kernel, second.rows) / n
     found = pvalues(largest_standardised(chosen[None], noise))[0].item()
     return MMDTestResult(every[0].item(), found, widths_of(kernels[0], first.kernel))
-
-

@@ -60,6 +60,7 @@ def mmd2_by(
         options,
         "all",
         weights,
+        None if per_sigma else layout.batch_shape,
         average=uniform,
         self_pairs=not unbiased,
         per_bandwidth=bool(per_sigma),

@@ -26,7 +26,9 @@ def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
     if kernel.profile.traits.bounded:
         squares = squares * kernel.rates[0].max()
     else:  # Such a kernel has no bandwidth, and rounds relative to its own size.
-        squares = squares / (squares if kernel.profile.radial else probe.square().sum(1)).max().clamp(min=1e-300)
+        squares = squares / (squares if kernel.profile.radial else probe.square().sum(1)).max().clamp(
+            min=1e-300
+        )
     more = kernel.bandwidths - 1  # Each further bandwidth adds its own rounding.
     repeated = (squares < 1e-8 + 2e-6 * more).sum() >= PROBE_ROWS // 2
     return rows.double() if repeated or squares.max() < 5e-3 * more else rows

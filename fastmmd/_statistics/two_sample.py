@@ -146,7 +146,9 @@ def permuted_statistics(
     """
     total = pooled.shape[1]
     m = total - n
-    quadratic, linear = quadratic_forms(kernel, pooled, members.to(pooled) - n / total, per_bandwidth, options)
+    quadratic, linear = quadratic_forms(
+        kernel, pooled, members.to(pooled) - n / total, per_bandwidth, options
+    )
     within_a, within_b, across = 1 / (n * (n - 1)), 1 / (m * (m - 1)), 1 / (n * m)
     linear_factor = 2 * (n * within_a - m * within_b + (n - m) * across) / total
     return ((within_a + within_b + 2 * across) * quadratic + linear_factor * linear) / len(pooled)

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from fastmmd.backends import dispatch
+from fastmmd.backends.cpu import library
 
 from bench import __main__ as command
 from bench import gpu_check, iteration, ops, report
 from bench.case import Case
 from bench.cases import Catalogue
-from fastmmd.backends import dispatch
-from fastmmd.backends.cpu import library
 
 CPU = torch.device("cpu")
 CEILINGS = {"gflops": 100.0, "gigabytes_per_second": 10.0}

@@ -9,20 +9,11 @@ import fastmmd
 from bench import accuracy, regimes
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import kernels, reference
-from fastmmd.backends.cpu import products
 
 pytestmark = [
     pytest.mark.usefixtures("poisoned_memory"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def tiled_routes(request, device):
-    """Sets of a few hundred rows are enough to test the routes for large problems."""
-    backend = request.getfixturevalue("backend") if "backend" in request.fixturenames else "torch"
-    with accuracy.tiled_beyond(accuracy.FEW_ROWS, device, backend):
-        yield
 
 
 def assert_within_bounds(found, regime):
@@ -43,21 +34,6 @@ def test_hard_regimes(regime, shape, backend, device):
 @pytest.mark.parametrize("regime", ["plain", "close", "pixels"])
 def test_other_kinds_of_weights(regime, kind, backend, device):
     assert_within_bounds(accuracy.errors(regime, (45, 38, 300), backend, device, kind), regime)
-
-
-@pytest.mark.parametrize("loops", [False, True])
-@pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("shape", [(401, 140, 11), (170, 160, 512), (64, 50, 640)], ids=str)
-@pytest.mark.parametrize("regime", ["plain", "duplicates", "pixels"])
-def test_cpu_tiles_with_either_product(regime, shape, onednn, loops, monkeypatch, steer):
-    if not loops:
-        steer(loops=False)
-    if onednn and not torch.backends.mkldnn.is_available():
-        pytest.skip("torch was built without oneDNN")
-    monkeypatch.setattr(products, "USE_ONEDNN", onednn)
-    monkeypatch.setattr(products, "STRIP_ROWS", 32)
-    with accuracy.tiled_beyond(0, "cpu", "torch", side=112 if loops else 224):
-        assert_within_bounds(accuracy.errors(regime, shape, "torch", "cpu"), regime)
 
 
 @pytest.mark.parametrize("rows", [1, 7, 64, 150])
@@ -174,7 +150,7 @@ def test_rrke_on_each_route(features, sigma, device):
 
 @pytest.mark.parametrize("kind", ["one row", "two rows", "two weights", "flat"])
 def test_rounding_errors_that_do_not_average_out(kind, backend, device):
-    """Float32 pairs would miss the bound by up to ten times, so the sum has to be that of float64."""
+    """Plain float32 sums would miss the bound by up to ten times."""
     generator = torch.Generator().manual_seed(0)
     a, noise = torch.randn(2, 170 if backend == "torch" else 257, 12, generator=generator)
     b, weights = a + 1e-2 * noise, None

@@ -6,8 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmmd
 from fastmmd import kernels
-from fastmmd.backends import dispatch
-from fastmmd.backends.tasks import Task, Uniform
+from fastmmd._engine import dispatch, primitive
+from fastmmd._engine.task import Task
+from fastmmd._engine.weights import Uniform
 
 LOSSES = {
     "mmd2": lambda a, b, y, **how: fastmmd.mmd2(a, b, **how),
@@ -68,14 +69,19 @@ def test_opcheck(backend, device):
     a, b, y = (rows.detach()[None].requires_grad_() for rows in leaves(device, torch.float64))
     rates, dense = a.new_tensor([[0.5, 0.1]]), torch.randn_like(a @ b.mT).requires_grad_()
     task, ops = Task(kernels.Gaussian(1)._profile(), backend, "float32", ridge=0.01), torch.ops.fastmmd
-    summed = task._replace(blocks="all", weights="Dense", want_a=True, want_b=True)
+    summed = task._replace(blocks="all", weights="Dense", grad_a=True, grad_b=True)
     for op, settings, tensors in (
-        (ops.pair_sum, summed, (a, b, rates, dense, dense, dense, None)),
+        (ops.pair_sum, summed, (a, b, rates, dense, dense, dense, None, None, None)),
+        (ops.multiply, task, (dense, a)),
         (ops.matrix, task, (a, b, rates)),
         (ops.product, task, (a, b, rates, y, *[None] * 5)),
         (ops.solve, task, ((dense @ dense.mT).detach().requires_grad_(), y)),
     ):
-        arguments = (*tensors, *settings.profile, *settings[1:])
+        arguments = (
+            *tensors,
+            *settings.profile,
+            *(getattr(settings, name) for name in primitive._TASK_FIELDS),
+        )
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -121,10 +127,10 @@ def test_nothing_around_the_ops_reads_a_value(name):
 def test_the_torch_backend_reads_no_value_off_the_cpu():
     a, rates = torch.empty(2, 1600, 9, device="meta"), torch.empty(2, 3, dtype=torch.float64, device="meta")
     task = Task(
-        kernels.Gaussian(1)._profile(), "torch", "float32", "all", want_a=True, want_b=True, ridge=0.01
+        kernels.Gaussian(1)._profile(), "torch", "float32", "all", grad_a=True, grad_b=True, ridge=0.01
     )
     with NoCopiesFromHost():
-        assert dispatch.run("pair_sum", task, a, a, rates, Uniform())[1].shape == a.shape
+        assert dispatch.run("pair_sum", task, a, a, rates, Uniform(), None, None)[1].shape == a.shape
         assert dispatch.run("solve", task, (a @ a.mT).double(), None).shape == (2, 1600, 1600)
 
 

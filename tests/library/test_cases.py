@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastmmd
-from fastmmd.backends import dispatch
+from fastmmd._engine import dispatch
 
 A, B = [0.0, 1.0], [2.0, 4.0]
 close = partial(pytest.approx, abs=2e-6)
@@ -75,7 +75,7 @@ def test_offsets_change_nothing_even_under_autocast(on, device, offset, dtype):
 
 
 def test_repeated_rows(on, backend, device):
-    compiled = device == "cuda" or dispatch.describe(torch.device("cpu")).loops
+    compiled = device == "cuda" or dispatch.choose("pair_sum", "torch", torch.empty(1, 1, 1)).route == "cpu"
     copies = 150 if (backend, device) == ("triton", "cpu") else 25_000 if compiled else 2_500
     assert on.mmd2(A * copies, B * copies).item() == close(0.994278)
 

@@ -1,12 +1,13 @@
 """`python -m fastmmd check`, and the tuning that it saves."""
 
+import json
+
 import pytest
 import torch
 
 from fastmmd.__main__ import main
-from fastmmd._cli import check, trials, tune
-from fastmmd.backends import dispatch, saved_tuning, torch_routes
-from fastmmd.backends.plan import ROUTES, Device, Tuning, Work, plan
+from fastmmd._cli import check, trials
+from fastmmd._engine import derivatives
 
 CPU = torch.device("cpu")
 
@@ -17,59 +18,52 @@ def test_every_route_of_this_device_passes(capsys, device):
         1:
     ]
     assert rows == [[f"| {name}", "ok"] for name in check.device_routes(torch.empty(0, device=device).device)]
-    assert len(rows) >= len(ROUTES) - 6
+    assert len(rows) >= 4
 
 
-def test_a_wrong_route_fails_with_the_setting_that_avoids_it(monkeypatch, capsys):
-    monkeypatch.setattr(check, "device_routes", lambda place: ["torch-paired", "torch-solve"])
-    monkeypatch.setattr(dispatch, "route", dispatch.route.__wrapped__)
-    paired = torch_routes.paired
+def test_a_fault_on_the_path_of_every_call_shows(monkeypatch, capsys):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    compute = derivatives.PAIR_SUM.compute
     monkeypatch.setattr(
-        torch_routes, "paired", lambda *given: tuple(x if x is None else 1.001 * x for x in paired(*given))
+        derivatives.PAIR_SUM, "compute", lambda *given: (1.001 * (r := compute(*given))[0], *r[1:])
     )
     with pytest.raises(SystemExit) as stop:
-        main(["check", "--no-timing", "--device", "cpu"])
+        main(["check", "--no-timing", "--tune", "--device", "cpu"])
     said = capsys.readouterr().out
-    assert stop.value.code == 1 and "| torch-paired | WRONG" in said and "FASTMMD_AVOID=torch-paired " in said
+    assert (
+        stop.value.code == 1
+        and said.count("| WRONG") == len(check.device_routes(CPU))
+        and "Nothing was tuned" in said
+    )
+    assert ("FASTMMD_AVOID=cpu " in said) == ("cpu" in check.device_routes(CPU))
 
 
-def test_the_winners_are_saved_and_planned_with(monkeypatch, capsys):
-    monkeypatch.setattr(tune, "knobs", lambda card: [tune.Knob("few_rows", [10, 999], [(20, 700)])])
+@pytest.fixture
+def launch(monkeypatch):
+    """The launcher, with the tile table that it has outside the interpreter."""
+    module = pytest.importorskip("fastmmd._engine.triton.launch")
+    monkeypatch.setattr(module, "INTERPRETED", False)
+    module.tile_table.cache_clear()
+    yield module
+    module.tile_table.cache_clear()
+
+
+def test_the_winners_are_saved_and_used(launch, monkeypatch):
+    from fastmmd._cli import tune
+
+    monkeypatch.setattr(trials, "loss", lambda *given: trials.Trial("", *[lambda: (torch.ones(()),)] * 3))
     monkeypatch.setattr(
-        trials, "milliseconds", lambda work, place: 1 / dispatch.describe(place).tuned.few_rows
+        trials, "milliseconds", lambda work, device: 1 / launch.tile_table(device)["sweep 64"].columns
     )
-    try:
-        tune.tune(CPU, 60)
-        facts = dispatch.describe(CPU)
-    finally:
-        dispatch.describe.cache_clear()
-    assert facts.tuned.few_rows == 999
-    assert plan(Work("pair_sum", 1, 400, 400, 700), facts._replace(loops=True)) == "cpu-few-rows"
-    assert plan(Work("pair_sum", 1, 400, 400, 700), Device("cpu", loops=True)) == "cpu-tiled"
+    tune.tune(CPU, 60)
+    launch.tile_table.cache_clear()
+    assert launch.tile_table(CPU) == launch.TILES | {"sweep 64": launch.Tiles(64, 32, 64, 4)}
 
 
-def test_tuned_tiles_reach_their_kernel():
-    stand_in = pytest.importorskip("bench.stand_in")
-    from fastmmd.backends.triton.launch import Launcher
-
-    for name, candidates in tune.CARD_TILES.items():
-        tuned = tune.Knob(name, candidates, []).set(Tuning(512, 8, 4096), candidates[0])
-        with stand_in.recorded_launches(build=False) as launches:
-            Launcher(Device("cuda", 86, tuned=tuned))(None, name, 1)
-        assert (
-            tuple(launches[0].options[key] for key in ("ROWS", "COLUMNS", "FEATURES", "num_warps"))
-            == candidates[0]
-        )
-
-
-@pytest.mark.parametrize("damage", [None, "stale", "cut", "changed", "other"])
-def test_a_stale_or_damaged_file_means_the_defaults(damage, monkeypatch):
-    assert saved_tuning.load(CPU) is None
-    path = saved_tuning.save(CPU, tuned := Tuning(64, 2, 512, True, (("step", (8, 8, 8, 1)),)))
-    text = path.read_text()
-    path.write_text(
-        {"cut": text[:50], "changed": text.replace(": 512", ": 0"), "other": "[]"}.get(damage, text)
-    )
-    if damage == "stale":
-        monkeypatch.setattr("fastmmd.__version__", "99")
-    assert saved_tuning.load(CPU) == (None if damage else tuned)
+@pytest.mark.parametrize(
+    "text", ["{", "[]", json.dumps({"sweep 64": [64, 0, 64, 4]}), json.dumps({"other": [16] * 4})]
+)
+def test_a_damaged_tuning_means_the_defaults(text, launch):
+    launch.tuning_file(CPU).parent.mkdir()
+    launch.tuning_file(CPU).write_text(text)
+    assert launch.tile_table(CPU) == launch.TILES

@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import fastmmd
-from bench import accuracy, regimes
+from bench import regimes
 from fastmmd import reference
-from fastmmd.backends import dispatch
+from fastmmd._engine import tiles
 from fastmmd.kernels import Energy, Gaussian, Laplace, Linear, Matern, Polynomial, RationalQuadratic
 
 KERNELS = [
@@ -133,17 +133,17 @@ def test_autograd_around_vmap(point):
 
 
 @pytest.mark.parametrize("regime", ["plain", "offset", "clusters", "duplicates"])
-def test_a_float32_hessian_vector_product_over_several_tiles(regime, backend, device):
+def test_a_float32_hessian_vector_product_over_several_tiles(regime, backend, device, monkeypatch):
+    monkeypatch.setattr(tiles, "tile_side", lambda rows: 64)
     a, b, _ = regimes.make(regime, 70, 60, 10)
     ours = partial(fastmmd.mmd2, a.to(device), sigmas=3, backend=backend)
-    with accuracy.tiled_beyond(0, device, backend, side=64):
-        found = penalty_gradient(ours, b.to(device))
+    found = penalty_gradient(ours, b.to(device))
     expected = penalty_gradient(partial(reference.mmd2, a, sigmas=3), b.double())
     assert max(map(regimes.relative_error, found, expected)) <= 1e-4
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_remembered_call_has_every_derivative(weighted, backend, device):
+def test_a_repeated_call_has_every_derivative(weighted, backend, device):
     a, b = torch.randn(2, 9, 3, device=device).unbind()
     weights = torch.rand(9, 9, device=device)
 
@@ -157,7 +157,5 @@ def test_a_remembered_call_has_every_derivative(weighted, backend, device):
     first, again = (penalty_gradient(loss, b) for _ in range(2))
     torch.testing.assert_close(first, again)
     value = loss(b.requires_grad_())
-    small_route = backend == "triton" or (device == "cpu" and dispatch.describe(a.device).loops)
-    assert (type(value.grad_fn).__name__ == "_LossBackward") == small_route
     torch.testing.assert_close(torch.autograd.grad(3 * value, b, retain_graph=True)[0], 3 * first[0])
     torch.testing.assert_close(torch.autograd.grad(2 * value, b)[0], 2 * first[0])

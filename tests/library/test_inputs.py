@@ -61,9 +61,7 @@ def test_batch_axes_index_independent_problems(rows, features, backend, device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("shape", [(5, 2), (50, 300), (130, 12), (130, 2)])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_non_finite_data_give_nan(shape, bad, backend, device, steer):
-    if shape[0] > 100:
-        steer(without=["cpu-few-rows", "cpu-paired", "triton-few-rows"])
+def test_non_finite_data_give_nan(shape, bad, backend, device):
     a, b = torch.randn(2, *shape, device=device)
     broken = a.clone()
     broken[1, 1] = bad

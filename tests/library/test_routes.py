@@ -1,140 +1,68 @@
-"""Which route runs, and that the states of training stay on the fast ones."""
+"""Which route runs, and what happens when one is missing."""
 
+import sys
 import warnings
-from functools import partial
 
+import processes
 import pytest
 import torch
 
 import fastmmd
-from bench import accuracy, regimes
-from bench.inputs import two_sets
-from fastmmd import _express, kernels, reference
-from fastmmd.backends import dispatch, tiled
-from fastmmd.backends.cpu import library
-from fastmmd.backends.plan import ROUTES, Device, Work, plan
-from fastmmd.backends.tasks import BuildError
+from fastmmd._engine import dispatch
+from fastmmd._engine.cpu import library
+from fastmmd._engine.dispatch import Device, candidates
+from fastmmd._engine.task import BuildError
 
-needs_loops = pytest.mark.skipif(library.loops is None, reason="the C++ loops were not built")
+SHAPES = {"triton-direct": 3, "triton-fused": 128, "triton-cublas": 129}
 
 
-def loss(rows, features, **options):
-    return lambda device, **how: fastmmd.mmd2(
-        *torch.randn(2, rows, features, device=device), **options, **how
-    )
+@pytest.fixture
+def fresh_plans():
+    dispatch._plan.cache_clear()
+    yield
+    dispatch._plan.cache_clear()
 
 
-def diagonal(device, **how):
-    x, x_gen = torch.randn(2, 9, 50, device=device)
-    return fastmmd.cmmd(x, None, x_gen.requires_grad_(), weights=torch.eye(9, device=device), **how)
-
-
-def weights(rows):
-    return lambda device, **how: fastmmd.cmmd_weights(torch.randn(rows, 2, device=device), **how)
-
-
-TAKEN = {
-    "cpu-paired": diagonal,
-    "cpu-few-rows": loss(64, 3072),
-    "cpu-direct": loss(600, 3),
-    "cpu-tiled": loss(600, 9),
-    "cpu-solve": weights(128),
-    "triton-few-rows": loss(9, 70),
-    "triton-direct": loss(257, 3),
-    "triton-halves": loss(257, 256),
-    "triton-tiled": loss(257, 9),
-    "triton-solve": weights(9),
-    "torch-paired": diagonal,
-    "torch-tiled": loss(9, 70),
-    "torch-solve": weights(9),
-}
-
-
-@pytest.mark.parametrize("name", ROUTES)
-def test_each_route_is_taken(name, routes, steer, device):
-    family = name.partition("-")[0]
-    if family == "triton":
+@pytest.mark.parametrize("route", dispatch.ROUTES)
+def test_each_route_is_taken(route, events, steer, device):
+    if route.startswith("triton"):
         pytest.importorskip("triton")
-        steer(capability=90 if name == "triton-halves" else 86)
-    elif family == "cpu" and library.loops is None:
+        steer(device=Device("cuda", 86))
+    elif route == "cpu" and library.loops is None:
         pytest.skip("the C++ loops were not built")
     else:
         device = "cpu"
-        steer(kind="cpu", loops=family == "cpu")
-    TAKEN[name](device, backend="triton" if family == "triton" else "torch")
-    assert routes[-1] == name
+        steer(without=["cpu"] if route == "torch" else [])
+    dtype = torch.float64 if route == "triton-float64" else torch.float32
+    fastmmd.mmd2(*torch.randn(2, 40, SHAPES.get(route, 9), device=device, dtype=dtype))
+    assert events[-1] == route and ("triton:sweep" in events) == route.startswith("triton")
 
 
 @pytest.mark.parametrize(
-    ("shape", "card", "expected"),
-    [
-        *(((64, 64, 3072), card, "triton-few-rows") for card in (75, 89, 90)),
-        *(((16_384, 16_384, 768), card, "triton-halves") for card in (75, 80, 90)),
-        *(((16_384, 16_384, 768), card, "triton-tiled") for card in (86, 89, 120)),
-        ((16_384, 16_384, 64), 90, "triton-tiled"),
-        ((16_384, 16_384, 3), 90, "triton-direct"),
-    ],
+    ("capability", "features", "expected"),
+    [(75, 3, "direct"), (75, 64, "cublas"), (86, 64, "fused"), (90, 128, "fused"), (120, 768, "cublas")],
 )
-def test_the_plan_for_a_card_that_is_not_there(shape, card, expected):
-    assert plan(Work("pair_sum", 1, *shape), Device("cuda", card)) == expected
-    assert plan(Work("pair_sum", 1, *shape, backend="torch"), Device("cuda", card)) == "torch-tiled"
+def test_the_plan_for_a_gpu_that_is_not_there(capability, features, expected):
+    gpu = Device("cuda", capability)
+    assert candidates("pair_sum", "auto", gpu, False, features)[0] == f"triton-{expected}"
+    assert candidates("pair_sum", "torch", gpu, False, features) == ["torch"]
+    assert "torch" not in candidates("pair_sum", "triton", gpu, False, features)
 
 
-@pytest.mark.parametrize(
-    "kernel", [kernels.Gaussian(fastmmd.PAPER_SIGMAS), kernels.Gaussian("median"), kernels.Energy()], ids=str
-)
-@pytest.mark.parametrize("data", ["equal means", "clusters", "untrained", "far clusters"])
-def test_training_states_need_no_redo_and_little_repair(data, kernel, backend, device, monkeypatch):
-    a, b = (
-        regimes.make("clusters", 400, 400, 48)[:2] if data == "far clusters" else two_sets(data, 400, 48, 0)
-    )
-    if (data, getattr(kernel, "sigmas", 0)) == ("far clusters", "median"):
-        b = torch.cat([b, b[:80:2] + 0.5])  # With equal shares in each cluster, this gradient truly cancels.
-    run, tiles, seen = tiled._PairSum.run, tiled._Sweep.tiles, []
-
-    def watched_run(self):
-        sums, unsound = run(self)
-        assert self.sweep.sets[0].dtype == torch.float32 or (backend, device) == ("torch", "cuda")
-        assert unsound is None or not unsound.any()
-        return sums, unsound
-
-    def watched_tiles(self, *sides, **options):
-        for *spans, tile in tiles(self, *sides, **options):
-            near = torch.cdist(tile.left.rows, tile.right.rows) ** 2 < 0.05 * (
-                tile.left.norms[..., None] + tile.right.norms
-            )
-            seen.append(near.float().mean().item())
-            yield *spans, tile
-
-    kernel = (
-        kernels.Gaussian(fastmmd.median_sigma(a, b).item())
-        if getattr(kernel, "sigmas", 0) == "median"
-        else kernel
-    )
-    monkeypatch.setattr(tiled._PairSum, "run", watched_run)
-    monkeypatch.setattr(tiled._Sweep, "tiles", watched_tiles)
-    with accuracy.tiled_beyond(0, device, backend):
-        found = regimes.value_and_gradients(
-            partial(fastmmd.mmd2, a.to(device), kernel=kernel, backend=backend), b.to(device)
-        )
-    expected = regimes.value_and_gradients(partial(reference.mmd2, a, kernel=kernel), b.double())
-    assert regimes.relative_error(found[1][0], expected[1][0]) <= 1e-4
-    assert sum(seen) / len(seen) < 0.01
-
-
-def test_only_a_failure_to_build_demotes_and_only_that_route(monkeypatch, routes, steer, device):
-    launch = pytest.importorskip("fastmmd.backends.triton.launch")
+def test_only_a_failure_to_build_demotes_and_only_that_route(monkeypatch, events, steer, device):
+    launch = pytest.importorskip("fastmmd._engine.triton.launch")
+    layout = pytest.importorskip("fastmmd._engine.triton.layout")
     real, failure = launch.run, RuntimeError("an illegal memory access")
 
-    def run(kernel, entry, *rest):
-        if entry == "terms":
+    def run(kernel, grid, arguments, options):
+        if options.get("MODE") == layout.HALVES:
             raise failure
-        real(kernel, entry, *rest)
+        real(kernel, grid, arguments, options)
 
     monkeypatch.setattr(launch, "run", run)
     monkeypatch.setattr(dispatch, "_unbuilt", {})
-    steer(kind="cuda", capability=86)
-    a, b = torch.tensor([[0.0, 1.0], [2.0, 4.0]], device=device)
+    steer(device=Device("cuda", 86))
+    a, b = torch.nn.functional.pad(torch.tensor([[[0.0], [1.0]], [[2.0], [4.0]]], device=device), (0, 9))
     with pytest.raises(RuntimeError, match="illegal"):
         fastmmd.mmd2(a, b, sigmas=1)
     assert not dispatch._unbuilt
@@ -146,39 +74,77 @@ def test_only_a_failure_to_build_demotes_and_only_that_route(monkeypatch, routes
         values = [fastmmd.mmd2(a, b, sigmas=1).item() for _ in range(2)]
     assert values == pytest.approx([0.994278] * 2, abs=1e-6)
     assert sum("ptxas failed" in str(warning.message) for warning in caught) == 1
-    assert routes == ["triton-direct"] * 2
+    assert [event for event in events if ":" not in event] == ["triton-cublas"] * 2
 
 
-@needs_loops
-def test_a_route_can_be_avoided_by_name(monkeypatch, routes):
-    monkeypatch.setattr(dispatch, "avoided", dispatch.avoided.__wrapped__)
-    monkeypatch.setenv("FASTMMD_AVOID", "cpu-few-rows, cpu-direct")
+@pytest.mark.parametrize("names", ["cpu", "cpu-few-rows, cpu-direct triton-halves"])
+def test_a_route_can_be_avoided_by_name_and_by_its_former_names(names, monkeypatch, events, fresh_plans):
+    monkeypatch.setenv("FASTMMD_AVOID", names)
     fastmmd.mmd2([0.0], [1.0])
-    assert routes == ["cpu-tiled"]
+    assert events == ["torch"]
     monkeypatch.setenv("FASTMMD_AVOID", "fast")
     with pytest.raises(ValueError, match="FASTMMD_AVOID holds fast"):
-        fastmmd.mmd2([0.0], [1.0])
+        fastmmd.mmd2([[0.0, 1.0]], [[1.0, 0.0]])
 
 
-def test_a_kernel_that_only_kernels_py_knows_runs_on_every_backend(backend, device, monkeypatch):
-    class Other(kernels.Laplace):
-        def _profile(self):
-            return kernels._Profile("other")
-
-    monkeypatch.setitem(kernels._FORMULAS, "other", kernels._FORMULAS["laplace"]._replace(compiled=False))
-    a, b, _ = regimes.make("plain", 30, 20, 3)
-    found = regimes.value_and_gradients(
-        partial(fastmmd.mmd2, kernel=Other(2), backend=backend), a.to(device), b.to(device)
-    )
-    expected = regimes.value_and_gradients(
-        partial(reference.mmd2, kernel=kernels.Laplace(2)), a.double(), b.double()
-    )
-    assert max(map(regimes.relative_error, (found[0], *found[1]), (expected[0], *expected[1]))) <= 1e-5
+def test_a_gpu_without_triton_is_told_what_to_install(monkeypatch, steer, events, fresh_plans):
+    monkeypatch.setitem(sys.modules, "fastmmd._engine.triton.routes", None)
+    monkeypatch.setattr(sys, "platform", "win32")
+    steer(device=Device("cuda", 89))
+    with pytest.warns(UserWarning, match="pip install triton-windows"):
+        assert fastmmd.mmd2([0.0, 1.0], [2.0, 4.0], sigmas=1).item() == pytest.approx(0.994278, abs=1e-6)
+    assert events == ["torch"]
+    with pytest.raises(ImportError, match="triton-windows"):
+        fastmmd.mmd2([0.0], [1.0], backend="triton")
 
 
-def test_only_cpu_and_cuda_calls_are_remembered():
-    """Apple's tensors are worked on by the CPU, whose loops must never be handed their addresses."""
-    rows, kernel = torch.zeros(3, 2), kernels.Energy()
-    assert _express.key_of(rows, rows, None, kernel) and not _express.key_of(
-        *[rows.to("meta")] * 2, None, kernel
-    )
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("fastmmd._engine.triton.launch"), "INTERPRETED", False)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        fastmmd.mmd2([0.0], [1.0], backend="triton")
+
+
+WITHOUT_PRIVATE_NAMES = """
+import ctypes, runpy, sys, types, torch
+from torch.autograd import forward_ad
+
+def damaged(path):
+    raise OSError("invalid ELF header")
+
+# Torch itself needs these names, so they are hidden only while fastmmd looks them up.
+hidden = [(torch._C, name) for name in ("_are_functorch_transforms_active", "_len_torch_dispatch_stack",
+    "_get_tracing_state", "_is_any_autocast_enabled", "_DisableAutocast", "_FunctionBase")]
+hidden += [(torch._C._functorch, "is_legacy_batchedtensor"), (torch._functorch.utils, "unwrap_dead_wrappers")]
+hidden += [(torch._C._autograd, "_get_current_graph_task_keep_graph")]
+hidden += [(forward_ad, "_set_fwd_grad_enabled"), (forward_ad, "_current_level")]
+kept = [(owner, name, getattr(owner, name)) for owner, name in hidden]
+for owner, name, _ in kept:
+    delattr(owner, name)
+compat = runpy.run_path("fastmmd/_engine/torch_compat.py", run_name="fastmmd._engine.torch_compat")
+for owner, name, value in kept:
+    setattr(owner, name, value)
+sys.modules["fastmmd._engine.torch_compat"] = types.SimpleNamespace(**compat)
+ctypes.PyDLL = damaged
+
+import fastmmd
+from fastmmd.__main__ import main
+from torch.func import grad, jvp, vmap
+
+a, b = torch.randn(2, 6, 2, dtype=torch.float64)
+ours, exact = (lambda z, on=on: on.mmd2(a, z, sigmas=1.0) for on in (fastmmd, fastmmd.reference))
+def backward(f):
+    with torch.autocast("cpu"):
+        return torch.autograd.grad(f(z := b.clone().requires_grad_()), z)
+def dual(f):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(b, a))).tangent
+for use in (backward, dual, lambda f: vmap(grad(f))(b[None]), lambda f: torch.autograd.functional.hessian(f, b, vectorize=True),
+            lambda f: jvp(lambda z: jvp(f, (z,), (a,))[1], (b,), (a,))):
+    torch.testing.assert_close(use(ours), use(exact))
+main(["check", "--no-timing", "--device", "cpu"])
+"""
+
+
+def test_private_torch_names_and_the_loops_may_all_be_missing():
+    said = processes.python("-c", WITHOUT_PRIVATE_NAMES, TRITON_INTERPRET="0")[0]
+    assert "C++ loops: missing" in said and "slower than torch.compile" in said and "| torch | ok" in said

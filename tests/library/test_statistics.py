@@ -10,7 +10,8 @@ import torch
 import fastmmd
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
-from fastmmd._statistics import dependence, independence_test
+from fastmmd._engine import dependence, resampling
+from fastmmd._statistics.bandwidths import bind
 from fastmmd.kernels import Energy, Gaussian, Laplace, Linear, Polynomial
 
 
@@ -91,14 +92,16 @@ def test_hsic_and_cka_are_those_of_scikit_learn():
 
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("kernel", [Laplace(3), Energy(), Polynomial(), Linear()], ids=str)
-def test_hsic_and_its_gradient_over_several_tiles(kernel, unbiased, device, monkeypatch):
+def test_hsic_and_its_gradient_over_several_tiles(kernel, unbiased, backend, device, monkeypatch):
     monkeypatch.setattr(dependence, "TILE_SIDE", 150)
     x = torch.randn(290, 9) + 5
     y, options = (
         x[:, :4].square() + torch.randn(290, 4),
         {"kernel": kernel, "y_kernel": kernel, "unbiased": unbiased},
     )
-    value, gradients = value_and_gradients(partial(fastmmd.hsic, **options), x.to(device), y.to(device))
+    value, gradients = value_and_gradients(
+        partial(fastmmd.hsic, **options, backend=backend), x.to(device), y.to(device)
+    )
     truth, true_gradients = value_and_gradients(partial(reference.hsic, **options), x.double(), y.double())
     assert max(map(relative_error, (value, *gradients), (truth, *true_gradients))) <= 1e-4
 
@@ -118,13 +121,10 @@ def test_hsic_is_a_loss_like_the_others():
 
 @pytest.mark.parametrize("n", [10, 13])
 def test_each_shift_gets_its_hsic(n, backend, device, monkeypatch):
-    monkeypatch.setattr(independence_test, "BAND", 4)
+    monkeypatch.setattr(resampling, "BAND", 4)
     (x, y), options = torch.randn(2, n, 2, device=device), fastmmd._inputs.Options(backend, "float32")
-    sides = [
-        independence_test._Centred(independence_test.bind(Gaussian(1), [z[None]], options), z[None], options)
-        for z in (x, y)
-    ]
-    found = independence_test._all_shifts(sides[0], torch.arange(n), sides[1], torch.arange(n)) / n**2
+    sides = [resampling.CentredGram(bind(Gaussian(1), [z[None]], options), z[None], options) for z in (x, y)]
+    found = resampling.shifted_inner_products(sides[0], torch.arange(n), sides[1], torch.arange(n)) / n**2
     torch.testing.assert_close(
         found,
         torch.stack(

@@ -3,8 +3,9 @@ import torch
 
 import fastmmd
 from fastmmd import reference
+from fastmmd._engine import tiles
 from fastmmd._inputs import Options
-from fastmmd._statistics import permutations, two_sample
+from fastmmd._statistics import two_sample
 from fastmmd._statistics.bandwidths import bind
 from fastmmd.kernels import Gaussian
 
@@ -12,7 +13,7 @@ from fastmmd.kernels import Gaussian
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(("n", "m", "features"), [(9, 14, 2), (130, 60, 20)])
 def test_each_permutation_gets_its_unbiased_mmd(n, m, features, dtype, backend, device, monkeypatch):
-    monkeypatch.setattr(permutations, "CPU_PANEL_ROWS", 128)
+    monkeypatch.setattr(tiles, "tile_side", lambda rows: 128)
     pooled, sigmas = torch.randn(n + m, features, dtype=dtype) + 1e3, (2.0, 9.0)
     members, options = two_sample._memberships(n, n + m, 6, True, None), Options(backend, "float32")
     rows = pooled[None].to(device)

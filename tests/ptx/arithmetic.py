@@ -6,12 +6,21 @@ import numpy as np
 
 BITS = np.uint64
 _KINDS = {"b": "u", "u": "u", "s": "i", "f": "f"}
-DTYPES = {f"{letter}{8 * size}": np.dtype(f"{kind}{size}") for letter, kind in _KINDS.items() for size in (2, 4, 8)}
+DTYPES = {
+    f"{letter}{8 * size}": np.dtype(f"{kind}{size}") for letter, kind in _KINDS.items() for size in (2, 4, 8)
+}
 DTYPES |= {"b8": np.dtype("u1"), "u8": np.dtype("u1"), "s8": np.dtype("i1"), "pred": np.dtype("u1")}
 LEAST_NORMAL = 2.0**-126
 
 _FLOAT = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs},
+    **{
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "div": np.divide,
+        "neg": np.negative,
+        "abs": np.abs,
+    },
     **{"sqrt": np.sqrt, "rcp": np.reciprocal, "ex2": np.exp2, "lg2": np.log2, "min": np.fmin, "max": np.fmax},
     "fma": lambda a, b, c: a * b + c,
     "rsqrt": lambda a: a**-0.5,
@@ -19,7 +28,14 @@ _FLOAT = {
 }
 _INTEGER = {
     **{"add": np.add, "sub": np.subtract, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
-    **{"not": np.invert, "neg": np.negative, "abs": np.abs, "min": np.minimum, "max": np.maximum, "rem": np.fmod},
+    **{
+        "not": np.invert,
+        "neg": np.negative,
+        "abs": np.abs,
+        "min": np.minimum,
+        "max": np.maximum,
+        "rem": np.fmod,
+    },
     "div": lambda a, b: (a - np.fmod(a, b)) // b,
     "popc": lambda a: np.unpackbits(a.view(np.uint8)).reshape(len(a), -1).sum(1),
 }
@@ -85,7 +101,10 @@ def _compare(relation, a, b):
 def _float(name, modifiers, values):
     assert not {"rz", "rm", "rp"} & set(modifiers)
     dtype = values[0].dtype
-    wide = [value.astype(np.longdouble if (name, dtype) == ("fma", np.float64) else np.float64) for value in values]
+    wide = [
+        value.astype(np.longdouble if (name, dtype) == ("fma", np.float64) else np.float64)
+        for value in values
+    ]
     if name in ("min", "max"):
         exact = functools.reduce(getattr(np, f"{name}imum") if "NaN" in modifiers else _FLOAT[name], wide)
     else:
@@ -100,7 +119,9 @@ def _approximated(exact):
     """Rounded toward zero and off by a repeatable unit in the last place, unless float32 holds it exactly."""
     rounded = exact.astype(np.float32)
     bits = rounded.view(np.int32)
-    noise = ((bits.astype(np.int64) * 2654435761 >> 13) % 3 - 1).astype(np.int32) - (np.abs(rounded) > np.abs(exact))
+    noise = ((bits.astype(np.int64) * 2654435761 >> 13) % 3 - 1).astype(np.int32) - (
+        np.abs(rounded) > np.abs(exact)
+    )
     inexact = np.isfinite(rounded) & (np.abs(rounded) > 1e-37) & (rounded != exact)
     return np.where(inexact, bits + noise, bits).view(np.float32)
 
@@ -114,7 +135,11 @@ def _multiply(modifiers, values, sources):
         product = (a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype)
     else:
         product = a * b
-    return product + sources[2].astype(f"u{product.itemsize}").view(product.dtype) if len(sources) > 2 else product
+    return (
+        product + sources[2].astype(f"u{product.itemsize}").view(product.dtype)
+        if len(sources) > 2
+        else product
+    )
 
 
 def _rearrange_bits(name, modifiers, values, sources):

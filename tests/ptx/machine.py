@@ -45,7 +45,9 @@ class Machine:
         given = list(_parameters(tuple(signature.values()), [arguments.get(name) for name in signature]))
         self._lay_out_tensors([value for _, value in given if isinstance(value, torch.Tensor)])
         values = [self._as_parameter(kind, value) for kind, value in given]
-        self.parameters = dict(zip(self.program.parameters, [*values, 0, 0], strict=True))  # two unused scratches
+        self.parameters = dict(
+            zip(self.program.parameters, [*values, 0, 0], strict=True)
+        )  # two unused scratches
 
         self.shared_stride = compiled.metadata.shared + GAP - compiled.metadata.shared % 16
         self.shared = Memory("shared", blocks * self.shared_stride, report.faults)
@@ -55,13 +57,18 @@ class Machine:
         self.accessors = (self.block << 32) + thread // 32
         special = {"tid.x": thread, "laneid": thread % 32, "ctaid.x": self.block % grid[0]}
         special |= {"ctaid.y": self.block // grid[0], "nctaid.x": grid[0], "nctaid.y": blocks // grid[0]}
-        self.registers = {f"%{name}": np.broadcast_to(value, thread.shape).astype(BITS) for name, value in special.items()}
+        self.registers = {
+            f"%{name}": np.broadcast_to(value, thread.shape).astype(BITS) for name, value in special.items()
+        }
 
     def _lay_out_tensors(self, tensors):
         self.storages, end = {}, GAP
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage.data_ptr() not in self.storages:
-                self.storages[storage.data_ptr()] = end, torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+                self.storages[storage.data_ptr()] = (
+                    end,
+                    torch.empty(0, dtype=torch.uint8).set_(storage).numpy(),
+                )
                 end += -(-storage.nbytes() // 256) * 256 + GAP
         self.memory = Memory("global", end, self.report.faults)
         for start, data in self.storages.values():
@@ -70,7 +77,10 @@ class Machine:
 
     def _as_parameter(self, kind, value):
         if isinstance(value, torch.Tensor):
-            return self.storages[value.untyped_storage().data_ptr()][0] + value.storage_offset() * value.element_size()
+            return (
+                self.storages[value.untyped_storage().data_ptr()][0]
+                + value.storage_offset() * value.element_size()
+            )
         return int(np.float32(value).view(np.uint32)) if kind == "fp32" else int(value) % 2**64
 
     def run(self):
@@ -82,11 +92,17 @@ class Machine:
             instruction, arrived = self.program.instructions[place], self.active
             place += 1
             self._count(instruction, len(arrived))
-            taken = self.read(instruction.guard) & BITS(1) == 1 if instruction.guard else np.ones(len(arrived), bool)
+            taken = (
+                self.read(instruction.guard) & BITS(1) == 1
+                if instruction.guard
+                else np.ones(len(arrived), bool)
+            )
             self.active = arrived[taken]
             if instruction.name not in ("bra", "ret", "exit"):
                 if len(self.active):
-                    getattr(self, f"do_{instruction.name}", self.do_arithmetic)(instruction, *instruction.operands)
+                    getattr(self, f"do_{instruction.name}", self.do_arithmetic)(
+                        instruction, *instruction.operands
+                    )
                 self.active = arrived
                 continue
             target = self.program.labels[instruction.operands[0]] if instruction.name == "bra" else None
@@ -102,7 +118,9 @@ class Machine:
     def _count(self, instruction, threads):
         if instruction.name not in ("mov", "cvta"):  # `ptxas` removes nearly all of these.
             self.report.instructions += threads
-            self.report.float64_instructions += threads * ("f64" in instruction.modifiers and instruction.name != "selp")
+            self.report.float64_instructions += threads * (
+                "f64" in instruction.modifiers and instruction.name != "selp"
+            )
 
     # Registers
 
@@ -119,7 +137,11 @@ class Machine:
         elif operand.startswith("global_smem"):
             value = int(operand.removeprefix("global_smem") or 0)
         else:
-            value = int(operand[2:], 16) if operand[:2].lower() in ("0f", "0d") else int(operand.rstrip("U"), 0) % 2**64
+            value = (
+                int(operand[2:], 16)
+                if operand[:2].lower() in ("0f", "0d")
+                else int(operand.rstrip("U"), 0) % 2**64
+            )
         return np.full(len(self.active), value, BITS)
 
     def write(self, operand, values):
@@ -131,13 +153,20 @@ class Machine:
         self.registers[operand][self.active] = to_bits(values)
 
     def do_arithmetic(self, instruction, target, *sources):
-        self.write(target, compute(instruction.name, instruction.modifiers, [self.read(source) for source in sources]))
+        self.write(
+            target,
+            compute(instruction.name, instruction.modifiers, [self.read(source) for source in sources]),
+        )
 
     def do_mov(self, instruction, target, source):
         targets, sources, kind = _listed(target), _listed(source), instruction.modifiers[-1]
         width = 1 if kind == "pred" else int(kind[1:]) // max(len(targets), len(sources))
         mask = BITS(2**width - 1)
-        whole = self.read(sources[0]) if len(sources) == 1 else sum((self.read(part) & mask) << BITS(i * width) for i, part in enumerate(sources))
+        whole = (
+            self.read(sources[0])
+            if len(sources) == 1
+            else sum((self.read(part) & mask) << BITS(i * width) for i, part in enumerate(sources))
+        )
         for index, part in enumerate(targets):
             self.write(part, whole >> BITS(index * width) & mask if len(sources) == 1 else whole)
 
@@ -158,13 +187,17 @@ class Machine:
             self.write(targets[0], typed(self.read(source[1:-1]), kind))
             return
         memory, addresses = self._locate(instruction, source)
-        data = memory.read(addresses, DTYPES[kind].itemsize * len(targets), self.accessors[self.active], instruction.text)
+        data = memory.read(
+            addresses, DTYPES[kind].itemsize * len(targets), self.accessors[self.active], instruction.text
+        )
         for target, values in zip(targets, data.view(DTYPES[kind]).T, strict=True):
             self.write(target, values)
 
     def do_st(self, instruction, target, sources):
         memory, addresses = self._locate(instruction, target)
-        values = np.stack([typed(self.read(source), instruction.modifiers[-1]) for source in _listed(sources)], 1)
+        values = np.stack(
+            [typed(self.read(source), instruction.modifiers[-1]) for source in _listed(sources)], 1
+        )
         memory.write(addresses, values.view(np.uint8), self.accessors[self.active], instruction.text)
 
     def do_atom(self, instruction, unused_result, target, source):
@@ -176,7 +209,9 @@ class Machine:
         addresses = self._locate(instruction, source)[1].reshape(-1, 4, 8)
         accessors = self.accessors[self.active].reshape(-1, 4, 8)
         for index, target in enumerate(_listed(targets)):
-            rows = self.shared.read(addresses[:, index].ravel(), 16, accessors[:, index].ravel(), instruction.text)
+            rows = self.shared.read(
+                addresses[:, index].ravel(), 16, accessors[:, index].ravel(), instruction.text
+            )
             square = rows.view(np.uint16).reshape(-1, 8, 8)
             square = square.transpose(0, 2, 1) if "trans" in instruction.modifiers else square
             self.write(target, np.ascontiguousarray(square).view(np.uint32).ravel())
@@ -220,12 +255,17 @@ class Machine:
 
         a, b = [fragment(name) for name in _listed(left)], [fragment(name) for name in _listed(right)]
         c = [typed(self.read(name), "f32") for name in _listed(addend)]
-        sums = np.concatenate([np.stack(pair, 1).reshape(-1, 8, 8) for pair in (c[:2], c[2:])], 1).astype(np.float64)
+        sums = np.concatenate([np.stack(pair, 1).reshape(-1, 8, 8) for pair in (c[:2], c[2:])], 1).astype(
+            np.float64
+        )
         for half in (0, 1):
             sums += np.concatenate(a[2 * half : 2 * half + 2], 1) @ b[half].transpose(0, 2, 1)
             sums = (sums.view(np.int64) & -(1 << 29)).view(np.float64)
         for index, target in enumerate(_listed(targets)):
-            self.write(target, sums[:, index // 2 * 8 : index // 2 * 8 + 8, index % 2 :: 2].astype(np.float32).ravel())
+            self.write(
+                target,
+                sums[:, index // 2 * 8 : index // 2 * 8 + 8, index % 2 :: 2].astype(np.float32).ravel(),
+            )
 
 
 def _listed(operand):

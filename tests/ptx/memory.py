@@ -31,7 +31,9 @@ class Memory:
         if (concurrent.any(1) & (self.bytes[cells] != values).any(1)).any():
             self.faults[f"race in {self.name} memory: {text}"] += 1
         self.writer[first], self.bytes[cells] = own, values
-        if (self.bytes[cells] != values).any() and not self._differ_by_rounding(self.bytes[cells], values, text):
+        if (self.bytes[cells] != values).any() and not self._differ_by_rounding(
+            self.bytes[cells], values, text
+        ):
             self.faults[f"threads write different values to one place of {self.name} memory: {text}"] += 1
 
     def add_atomically(self, addresses, values, text):
@@ -48,7 +50,9 @@ class Memory:
     @staticmethod
     def _concurrent(earlier, own):
         """Another block, or another warp with no barrier since."""
-        return (earlier >= 0) & (((earlier >> 8 == own >> 8) & (earlier != own)) | (earlier >> 32 != own >> 32))
+        return (earlier >= 0) & (
+            ((earlier >> 8 == own >> 8) & (earlier != own)) | (earlier >> 32 != own >> 32)
+        )
 
     @staticmethod
     def _differ_by_rounding(kept, written, text):

@@ -10,7 +10,7 @@ import torch
 
 from .. import tolerances
 
-_FUNCTIONS = ("configure", "pair_sum", "matrix", "margins", "rates", "dependence", "solve", "multiply")
+FUNCTIONS = ("configure", "pair_sum", "matrix", "margins", "rates", "dependence", "solve", "multiply")
 # In the order of `Tolerances` in native/arguments.h.
 TOLERANCES = struct.pack(
     "17d",
@@ -40,7 +40,7 @@ def load_file(path: str, torch_threads: bool = True) -> dict[str, Any]:
     # The loops let go of the GIL themselves, and take it back now and then to check for Ctrl-C.
     shared = ctypes.PyDLL(path)
     try:
-        functions = {name: getattr(shared, f"fastmmd_{name}") for name in _FUNCTIONS}
+        functions = {name: getattr(shared, f"fastmmd_{name}") for name in FUNCTIONS}
     except AttributeError as error:
         raise OSError(f"they are from another version: {error}") from error
     for function in functions.values():

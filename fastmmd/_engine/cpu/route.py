@@ -2,9 +2,9 @@
 
 import functools
 import math
-from array import array
 from struct import Struct
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,7 +51,7 @@ def _sets(task: Task, a: Tensor, b: Tensor, given: Tensor | None) -> tuple[bytes
     """The packed `Sets`, and the rates, which a rule will overwrite."""
     batch, n, features = a.shape
     if given is None:
-        resolved = torch.frombuffer(array("d", task.constants * batch), dtype=torch.float64).view(batch, -1)
+        resolved = torch.from_numpy(np.array([task.constants] * batch))
     else:
         resolved = given.clone() if task.rule else given
     second = 0 if task.blocks == "own" else address(b)
@@ -96,7 +96,9 @@ def pair_sum(
     return PairSumResult(total, grad_a, grad_b, None if resolved is given_rates else resolved)
 
 
-def matrix(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None) -> MatrixResult:
+def matrix(
+    task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None
+) -> MatrixResult:
     sets, resolved = _sets(task, a, b, given_rates)
     values = a.new_empty((a.shape[0], a.shape[1], b.shape[1]))
     distances = torch.empty_like(values) if task.keep_distances else None
@@ -119,13 +121,21 @@ def margins(task: Task, a: Tensor, b: Tensor, given_rates: Tensor) -> tuple[Tens
 
 
 def dependence(
-    task: Task, x: Tensor, x_rates: Tensor | None, y_task: Task, y: Tensor, y_rates: Tensor | None, normalised: bool
+    task: Task,
+    x: Tensor,
+    x_rates: Tensor | None,
+    y_task: Task,
+    y: Tensor,
+    y_rates: Tensor | None,
+    normalised: bool,
 ) -> DependenceResult:
     (x_sets, x_rates), (y_sets, y_rates) = _sets(task, x, x, x_rates), _sets(y_task, y, y, y_rates)
     total = x.new_empty(x.shape[0])
     grad_x = torch.empty_like(x) if task.grad_a else None
     grad_y = torch.empty_like(y) if y_task.grad_a else None
-    settings = _DEPENDENCE.pack(not task.self_pairs, normalised, address(total), address(grad_x), address(grad_y))
+    settings = _DEPENDENCE.pack(
+        not task.self_pairs, normalised, address(total), address(grad_x), address(grad_y)
+    )
     _call("dependence", x_sets + y_sets + settings, task.rule or y_task.rule)
     return DependenceResult(total, grad_x, grad_y)
 

@@ -42,12 +42,19 @@ def line_of(sets: Sets, buffers: Buffers, side: Side, line: tl.tensor) -> tl.ten
 
 @triton.jit
 def halves_of(packed_ptr: tl.tensor, side: Side, FEATURES: tl.constexpr) -> tuple:
-    pointers = rows_from(packed_ptr + side.first.to(tl.int64) * (2 * FEATURES), side, 2 * FEATURES)[:, None] + tl.arange(0, FEATURES)[None, :]
-    return tl.load(pointers, side.present[:, None], 0.0), tl.load(pointers + FEATURES, side.present[:, None], 0.0)
+    pointers = (
+        rows_from(packed_ptr + side.first.to(tl.int64) * (2 * FEATURES), side, 2 * FEATURES)[:, None]
+        + tl.arange(0, FEATURES)[None, :]
+    )
+    return tl.load(pointers, side.present[:, None], 0.0), tl.load(
+        pointers + FEATURES, side.present[:, None], 0.0
+    )
 
 
 @triton.jit
-def product_of_halves(left_high: tl.tensor, left_low: tl.tensor, right_high: tl.tensor, right_low: tl.tensor) -> tl.tensor:
+def product_of_halves(
+    left_high: tl.tensor, left_low: tl.tensor, right_high: tl.tensor, right_low: tl.tensor
+) -> tl.tensor:
     """The small terms go first, as tensor cores round their sums toward zero."""
     return tl.dot(left_high, right_high, tl.dot(left_low, right_high, tl.dot(left_high, right_low)))
 
@@ -60,12 +67,24 @@ def feature_of(sets: Sets, side: Side, k: tl.tensor) -> tl.tensor:
 @triton.jit
 def float64_residuals(sets: Sets, buffers: Buffers, side: Side, k: tl.tensor) -> tl.tensor:
     centre = tl.load(buffers.points + k, k < sets.features, 0.0).to(tl.float64)
-    return tl.where(side.present[:, None], load_rows(rows_from(side.start, side, sets.features), side.present, k, sets.features).to(tl.float64) - centre[None, :], 0.0)
+    return tl.where(
+        side.present[:, None],
+        load_rows(rows_from(side.start, side, sets.features), side.present, k, sets.features).to(tl.float64)
+        - centre[None, :],
+        0.0,
+    )
 
 
 @triton.jit
 def tile_arguments(
-    sets: Sets, buffers: Buffers, rows: Side, columns: Side, products: tl.tensor, RADIAL: tl.constexpr, MODE: tl.constexpr, FEATURES: tl.constexpr
+    sets: Sets,
+    buffers: Buffers,
+    rows: Side,
+    columns: Side,
+    products: tl.tensor,
+    RADIAL: tl.constexpr,
+    MODE: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> tuple:
     """t; the sums of the norms, to which its rounding is proportional; and whether any pair is near or equal.
 
@@ -73,7 +92,10 @@ def tile_arguments(
     """
     if MODE == layout.FLOAT64:
         products = tl.zeros(products.shape, tl.float64)
-        row_norms, column_norms = tl.zeros(rows.numbers.shape, tl.float64), tl.zeros(columns.numbers.shape, tl.float64)
+        row_norms, column_norms = (
+            tl.zeros(rows.numbers.shape, tl.float64),
+            tl.zeros(columns.numbers.shape, tl.float64),
+        )
         for start in range(0, sets.features, FEATURES):
             left = float64_residuals(sets, buffers, rows, start + tl.arange(0, FEATURES))
             right = float64_residuals(sets, buffers, columns, start + tl.arange(0, FEATURES))
@@ -82,7 +104,10 @@ def tile_arguments(
             column_norms += tl.sum(right * right, 1)
         norms = row_norms[:, None] + column_norms[None, :]
     else:
-        norms = line_of(sets, buffers, rows, layout.NORM)[:, None] + line_of(sets, buffers, columns, layout.NORM)[None, :]
+        norms = (
+            line_of(sets, buffers, rows, layout.NORM)[:, None]
+            + line_of(sets, buffers, columns, layout.NORM)[None, :]
+        )
 
     t = products
     if MODE == layout.DIRECT:
@@ -98,8 +123,16 @@ def tile_arguments(
             if tl.load(buffers.facts + layout.ANCHOR_COUNT) > 1:
                 across = line_of(sets, buffers, columns, layout.ANCHOR).to(tl.int32) + layout.ROW_OFFSETS
                 down = line_of(sets, buffers, rows, layout.ANCHOR).to(tl.int32) + layout.COLUMN_OFFSETS
-                offsets = tl.load(buffers.rows + (across * sets.count)[None, :] + rows.numbers[:, None], rows.present[:, None], 0.0)
-                offsets += tl.load(buffers.rows + (down * sets.count)[:, None] + columns.numbers[None, :], columns.present[None, :], 0.0)
+                offsets = tl.load(
+                    buffers.rows + (across * sets.count)[None, :] + rows.numbers[:, None],
+                    rows.present[:, None],
+                    0.0,
+                )
+                offsets += tl.load(
+                    buffers.rows + (down * sets.count)[:, None] + columns.numbers[None, :],
+                    columns.present[None, :],
+                    0.0,
+                )
         t = tl.maximum(offsets - 2 * products, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
     # Most tiles have no such pair, and skip all that they need.
@@ -153,11 +186,15 @@ def next_near(near: tl.tensor, after: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def differences(sets: Sets, rows: Side, columns: Side, column: tl.tensor, k: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def differences(
+    sets: Sets, rows: Side, columns: Side, column: tl.tensor, k: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
     """Each row less its column, from the rows as they were given."""
     paired = column < columns.numbers.shape[0]
     others = columns.start + column * sets.features
-    return load_rows(rows_from(rows.start, rows, sets.features), paired, k, sets.features).to(dtype) - load_rows(others, paired, k, sets.features).to(dtype)
+    return load_rows(rows_from(rows.start, rows, sets.features), paired, k, sets.features).to(
+        dtype
+    ) - load_rows(others, paired, k, sets.features).to(dtype)
 
 
 @triton.jit
@@ -175,21 +212,33 @@ def repair_distances(sets: Sets, rows: Side, columns: Side, t: tl.tensor, near: 
 
 
 @triton.jit
-def add_to_rows(pointers: tl.tensor, present: tl.tensor, k: tl.tensor, features: tl.tensor, values: tl.tensor) -> None:
+def add_to_rows(
+    pointers: tl.tensor, present: tl.tensor, k: tl.tensor, features: tl.tensor, values: tl.tensor
+) -> None:
     """For memory that this program alone writes. The caller puts a barrier between two passes over it."""
     targets, inside = pointers[:, None] + k[None, :], present[:, None] & (k < features)[None, :]
     tl.store(targets, tl.load(targets, inside, 0.0) + values, inside)
 
 
 @triton.jit
-def repair_pulls(sets: Sets, rows: Side, columns: Side, coefficients: tl.tensor, near: tl.tensor, pulls: tl.tensor) -> None:
+def repair_pulls(
+    sets: Sets, rows: Side, columns: Side, coefficients: tl.tensor, near: tl.tensor, pulls: tl.tensor
+) -> None:
     """Adds C_ij (z_j − z_i) of the near pairs to the rows at `pulls`."""
     column = next_near(near, tl.full(rows.numbers.shape, -1, tl.int32))
     while tl.min(column, 0) < near.shape[1]:
-        coefficient = tl.sum(tl.where(tl.arange(0, near.shape[1])[None, :] == column[:, None], coefficients, 0.0), 1)
+        coefficient = tl.sum(
+            tl.where(tl.arange(0, near.shape[1])[None, :] == column[:, None], coefficients, 0.0), 1
+        )
         for start in range(0, sets.features, STEP):
             k = start + tl.arange(0, STEP)
             steps = differences(sets, rows, columns, column, k, coefficients.dtype)
-            add_to_rows(rows_from(pulls, rows, sets.features), column < near.shape[1], k, sets.features, -coefficient[:, None] * steps)
+            add_to_rows(
+                rows_from(pulls, rows, sets.features),
+                column < near.shape[1],
+                k,
+                sets.features,
+                -coefficient[:, None] * steps,
+            )
         tl.debug_barrier()
         column = next_near(near, column)

@@ -1,6 +1,5 @@
 """Finish: the gradient from its pulls and masses, the total in a fixed order, and the guard on both."""
 
-
 import triton
 import triton.language as tl
 
@@ -26,7 +25,19 @@ VALUE_RELATIVE, VALUE_ABSOLUTE = constant(tolerances.VALUE_RELATIVE), constant(t
 LEAST_SIZE, MOST_SIZE = constant(tolerances.LEAST_SIZE), constant(tolerances.MOST_SIZE)
 
 
-@triton.jit(do_not_specialize=["n", "part_rows", "draws", "bandwidths", "first", "count", "splits", "first_slot", "slots"])
+@triton.jit(
+    do_not_specialize=[
+        "n",
+        "part_rows",
+        "draws",
+        "bandwidths",
+        "first",
+        "count",
+        "splits",
+        "first_slot",
+        "slots",
+    ]
+)
 def finish_kernel(
     a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
     results: Results, first: tl.tensor, count: tl.tensor, splits: tl.tensor, first_slot: tl.tensor, slots: tl.tensor,
@@ -44,7 +55,9 @@ def finish_kernel(
     for split in range(splits):
         lines = results.masses + (problem * splits + split) * (1 + ANCHORS) * sets.count + rows
         mass += tl.load(lines, present, 0.0)
-        anchor_masses += tl.load(lines[:, None] + (1 + each) * sets.count, present[:, None] & (anchors > 1), 0.0)
+        anchor_masses += tl.load(
+            lines[:, None] + (1 + each) * sets.count, present[:, None] & (anchors > 1), 0.0
+        )
     mass, anchor_masses = mass.to(tl.float32), anchor_masses.to(tl.float32)
 
     gradients = sets_of(results.gradients[0], results.gradients[1], n, part_rows, draws, features, problem)
@@ -53,17 +66,24 @@ def finish_kernel(
         k = start + tl.arange(0, FEATURES)
         gradient = tl.zeros((ROWS, FEATURES), tl.float32)
         for split in range(splits):
-            pulls = sets_of(results.pulls[0], results.pulls[1], n, part_rows, draws, features, problem * splits + split)
+            pulls = sets_of(
+                results.pulls[0], results.pulls[1], n, part_rows, draws, features, problem * splits + split
+            )
             gradient += load_rows(row_pointers(pulls, rows), present, k, features)
         if formula.radial:
             point = load_rows(buffers.points + own * features, present, k, features)
-            gradient = mass[:, None] * (load_rows(row_pointers(sets, rows), present, k, features) - point) - gradient
+            gradient = (
+                mass[:, None] * (load_rows(row_pointers(sets, rows), present, k, features) - point) - gradient
+            )
             for anchor in range(tl.where(anchors > 1, anchors, 0)):
                 other = tl.load(buffers.points + anchor * features + k, k < features, 0.0)[None, :]
                 gradient += tl.sum(tl.where(each == anchor, anchor_masses, 0.0), 1)[:, None] * (point - other)
         squares += tl.sum(gradient * gradient, 1)
         tl.debug_barrier()  # The gradient may take the place of the pulls.
-        targets, inside = row_pointers(gradients, rows)[:, None] + k[None, :], present[:, None] & (k < features)[None, :]
+        targets, inside = (
+            row_pointers(gradients, rows)[:, None] + k[None, :],
+            present[:, None] & (k < features)[None, :],
+        )
         tl.store(targets, 2 * gradient if formula.radial else gradient, inside)
     entries = tl.arange(0, SUMS)
     of_set = entries[None, :] == layout.GRADIENT + (rows >= n).to(tl.int32)[:, None]
@@ -77,7 +97,15 @@ def entry_of(sums: tl.tensor, entry: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def needs_float64(sums: tl.tensor, facts_ptr: tl.tensor, bandwidths: tl.tensor, whole: tl.tensor, mixed: tl.tensor, gradient_only: tl.tensor, BOUNDED: tl.constexpr) -> tl.tensor:
+def needs_float64(
+    sums: tl.tensor,
+    facts_ptr: tl.tensor,
+    bandwidths: tl.tensor,
+    whole: tl.tensor,
+    mixed: tl.tensor,
+    gradient_only: tl.tensor,
+    BOUNDED: tl.constexpr,
+) -> tl.tensor:
     """Whether float32 could not hold the data, or its rounding could pass a bound. A NaN needs no second try."""
     out_of_range = (entry_of(sums, layout.TOO_LARGE) > 0) | (entry_of(sums, layout.LARGE_ENOUGH) == 0)
     for term in range(bandwidths):
@@ -123,8 +151,12 @@ def total_kernel(
             shifted = tl.load(facts_ptr + layout.SHIFT) * (bandwidths // outputs) * decoded(weight_sum[0])
             sums += tl.where(tl.arange(0, SUMS) == layout.TOTAL, shifted, 0.0)
         total = tl.where(entry_of(sums, layout.NOT_FINITE) > 0, float("nan"), entry_of(sums, layout.TOTAL))
-        tl.store(total_ptr + problem * outputs + output, tl.where((nonnegative != 0) & (total < 0), 0.0, total))
+        tl.store(
+            total_ptr + problem * outputs + output, tl.where((nonnegative != 0) & (total < 0), 0.0, total)
+        )
         every += sums
     if not FLOAT64 and gate_ptr is not None:
-        redo = needs_float64(every, facts_ptr, bandwidths, whole != 0, bandwidths > outputs, gradient_only, BOUNDED)
+        redo = needs_float64(
+            every, facts_ptr, bandwidths, whole != 0, bandwidths > outputs, gradient_only, BOUNDED
+        )
         tl.store(gate_ptr + problem, redo.to(tl.int32))

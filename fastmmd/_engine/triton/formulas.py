@@ -1,6 +1,5 @@
 """The kernel and its slope inside a Triton program."""
 
-
 import triton
 import triton.language as tl
 
@@ -61,7 +60,14 @@ def whole_power(x: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def mixture(t: tl.tensor, buffers: Buffers, first: tl.tensor, stop: tl.tensor, formula: Formula, mix_ptr: tl.tensor = None) -> tuple:
+def mixture(
+    t: tl.tensor,
+    buffers: Buffers,
+    first: tl.tensor,
+    stop: tl.tensor,
+    formula: Formula,
+    mix_ptr: tl.tensor = None,
+) -> tuple:
     """The sum of the terms from `first` to `stop`, and its derivative in t.
 
     In float32 the terms are less `SHIFT` each, which is 1 where the kernel is nearly flat and else 0.

@@ -1,6 +1,5 @@
 """Kernels that write whole matrices: the gram matrix, its centred form for HSIC, and a plain product."""
 
-
 import triton
 import triton.language as tl
 
@@ -10,7 +9,18 @@ from .formulas import mixture
 from .layout import Buffers, Formula, buffers_of, locate_block, part_bounds, sets_of
 
 
-@triton.jit(do_not_specialize=["n", "part_rows", "draws", "bandwidths", "first_block", "row_blocks", "column_blocks", "first_column"])
+@triton.jit(
+    do_not_specialize=[
+        "n",
+        "part_rows",
+        "draws",
+        "bandwidths",
+        "first_block",
+        "row_blocks",
+        "column_blocks",
+        "first_column",
+    ]
+)
 def matrix_kernel(
     a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
     source_ptr: tl.tensor, values_ptr: tl.tensor, first_block: tl.tensor, row_blocks: tl.tensor, column_blocks: tl.tensor, first_column: tl.tensor,
@@ -31,7 +41,11 @@ def matrix_kernel(
     if row_first + top <= column_first + left:  # The lower triangle is a copy of the upper one.
         rows = side_of(sets, row_first + top, row_first + row_count, ROWS)
         columns = side_of(sets, column_first + left, column_first + column_count, ROWS)
-        i, j, width = rows.numbers[:, None], (columns.numbers - first_column)[None, :], sets.count - first_column
+        i, j, width = (
+            rows.numbers[:, None],
+            (columns.numbers - first_column)[None, :],
+            sets.count - first_column,
+        )
         inside = rows.present[:, None] & columns.present[None, :] & (i <= columns.numbers[None, :])
         start = problem * tl.where(first_column == 0, sets.count, n) * width
         products = tl.zeros((ROWS, ROWS), values_ptr.dtype.element_ty)
@@ -46,9 +60,19 @@ def matrix_kernel(
 
 
 @triton.jit
-def gram_tile(t_ptr: tl.tensor, facts_ptr: tl.tensor, bandwidths: tl.tensor, formula: Formula, problem: tl.tensor, places: tl.tensor, counted: tl.tensor) -> tl.tensor:
+def gram_tile(
+    t_ptr: tl.tensor,
+    facts_ptr: tl.tensor,
+    bandwidths: tl.tensor,
+    formula: Formula,
+    problem: tl.tensor,
+    places: tl.tensor,
+    counted: tl.tensor,
+) -> tl.tensor:
     buffers = Buffers(facts_ptr, facts_ptr + problem * (layout.TERMS + 2 * bandwidths), facts_ptr, facts_ptr)
-    return tl.where(counted, mixture(tl.load(t_ptr + places, counted, 0.0), buffers, 0, bandwidths, formula)[0], 0.0)
+    return tl.where(
+        counted, mixture(tl.load(t_ptr + places, counted, 0.0), buffers, 0, bandwidths, formula)[0], 0.0
+    )
 
 
 @triton.jit(do_not_specialize=["n", "x_bandwidths", "y_bandwidths", "unbiased"])
@@ -60,7 +84,10 @@ def centre_kernel(
     """Without `centred_ptrs`, writes the float64 row sums of both sides' gram matrices. With them, writes the
     centred matrices times `scale`, and each program's share of their inner products xy, xx and yy."""
     blocks = tl.cdiv(n, ROWS)
-    problem, i = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
+    problem, i = (
+        (tl.program_id(0) // blocks).to(tl.int64),
+        tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS),
+    )
     margins_ptr += problem * 2 * n
     if centred_ptrs is not None:
         near = (n - 2 * unbiased).to(tl.float64)
@@ -72,7 +99,11 @@ def centre_kernel(
         x_level, y_level = tl.sum(x_sum, 0) / (2 * (n - unbiased)), tl.sum(y_sum, 0) / (2 * (n - unbiased))
         x_rows = ((tl.load(margins_ptr + i, i < n, 0.0) - x_level) / near).to(tl.float32)
         y_rows = ((tl.load(margins_ptr + n + i, i < n, 0.0) - y_level) / near).to(tl.float32)
-    first, second, third = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS,), tl.float64)
+    first, second, third = (
+        tl.zeros((ROWS,), tl.float64),
+        tl.zeros((ROWS,), tl.float64),
+        tl.zeros((ROWS,), tl.float64),
+    )
     for left in range(0, n, COLUMNS):
         j = left + tl.arange(0, COLUMNS)
         inside, places = (i < n)[:, None] & (j < n)[None, :], (problem * n + i[:, None]) * n + j[None, :]

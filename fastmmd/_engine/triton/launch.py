@@ -49,7 +49,9 @@ TILES = {
 # The interpreter pays for each step and not for its size.
 INTERPRETER_TILES = TILES | {
     **{name: Tiles(256, 256, tiles.features) for name, tiles in TILES.items() if name.startswith("sweep")},
-    **dict.fromkeys(("sweep products", "sweep float64", "matrix", "centre", "multiply", "moments"), Tiles(256, 256, 256)),
+    **dict.fromkeys(
+        ("sweep products", "sweep float64", "matrix", "centre", "multiply", "moments"), Tiles(256, 256, 256)
+    ),
     **{"rows": Tiles(512, 0, 128), "long rows": Tiles(256, 0, 512), "median": Tiles(1, 512, 0)},
 }
 
@@ -58,7 +60,9 @@ _built: set[tuple[Any, ...]] = set()
 
 def check_device(rows: torch.Tensor) -> None:
     if rows.is_cpu and not INTERPRETED:
-        raise ValueError("backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1 before Triton is imported")
+        raise ValueError(
+            "backend='triton' needs CUDA tensors, or TRITON_INTERPRET=1 before Triton is imported"
+        )
 
 
 def tuning_file(device: torch.device) -> Path:
@@ -75,7 +79,9 @@ def tile_table(device: torch.device) -> dict[str, Tiles]:
     try:
         tuned = {name: Tiles(*shape) for name, shape in json.loads(tuning_file(device).read_bytes()).items()}
         sound = all(
-            shape.features == TILES[name].features and {shape.rows, shape.columns} <= {16, 32, 64, 128} and shape.warps in (4, 8)
+            shape.features == TILES[name].features
+            and {shape.rows, shape.columns} <= {16, 32, 64, 128}
+            and shape.warps in (4, 8)
             for name, shape in tuned.items()
         )
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -93,7 +99,15 @@ def encoded(*numbers: float) -> tuple[int, ...]:
 def formula_of(profile: Profile) -> Formula:
     exponent = int(profile.exponent) if profile.exponent.is_integer() else profile.exponent
     traits = profile.traits
-    fields = profile.formula, exponent, profile.offset, profile.order, profile.squared, traits.radial, traits.bounded
+    fields = (
+        profile.formula,
+        exponent,
+        profile.offset,
+        profile.order,
+        profile.squared,
+        traits.radial,
+        traits.bounded,
+    )
     return Formula(*map(constant, fields))
 
 
@@ -107,12 +121,17 @@ def run(kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...], options:
     if not INTERPRETED and kernel not in _built:
         try:
             kernel.warmup(*arguments, grid=grid, **options)
-        except Exception as error:  # The compiler, the assembler and the driver's C build share no error type.
+        except (
+            Exception
+        ) as error:  # The compiler, the assembler and the driver's C build share no error type.
             raise BuildError(f"{type(error).__name__}: {error}") from error
         _built.add(kernel)
     try:
         kernel[grid](*arguments, **options)
-    except (TritonError, CompilationError) as error:  # such as too little shared memory, which shows on loading
+    except (
+        TritonError,
+        CompilationError,
+    ) as error:  # such as too little shared memory, which shows on loading
         if INTERPRETED:
             raise
         raise BuildError(f"{type(error).__name__}: {error}") from error

@@ -30,7 +30,9 @@ ANCHOR_COUNT, SHIFT, FLAT, SLOPE_AT_ZERO, FLAT_BELOW, HARMLESS_NORMS, ALIKE_BELO
     constant(entry) for entry in range(8)
 )
 # What each program adds up for the total and its guard. SQUARES and GRADIENT have an entry for each set.
-TOTAL, SIZE, WEIGHT, ALIKE, SELF, NOT_FINITE, TOO_LARGE, LARGE_ENOUGH = (constant(entry) for entry in range(8))
+TOTAL, SIZE, WEIGHT, ALIKE, SELF, NOT_FINITE, TOO_LARGE, LARGE_ENOUGH = (
+    constant(entry) for entry in range(8)
+)
 SQUARES, GRADIENT, SUMS = constant(8), constant(10), constant(16)
 
 
@@ -67,7 +69,15 @@ class Buffers(NamedTuple):
 
 
 @triton.jit
-def sets_of(a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, problem: tl.tensor) -> Sets:
+def sets_of(
+    a: tl.tensor,
+    b: tl.tensor,
+    n: tl.tensor,
+    part_rows: tl.tensor,
+    draws: tl.tensor,
+    features: tl.tensor,
+    problem: tl.tensor,
+) -> Sets:
     m = part_rows * draws
     return Sets(a + problem * n * features, b + problem * m * features, n, part_rows, n + m, features)
 
@@ -85,7 +95,9 @@ def buffers_of(buffers: Buffers, sets: Sets, bandwidths: tl.tensor, problem: tl.
 @triton.jit
 def part_bounds(sets: Sets, part: tl.tensor) -> tuple:
     """The number of a part's first row, and how many it has."""
-    return tl.where(part == 0, 0, sets.n + (part - 1) * sets.part_rows), tl.where(part == 0, sets.n, sets.part_rows)
+    return tl.where(part == 0, 0, sets.n + (part - 1) * sets.part_rows), tl.where(
+        part == 0, sets.n, sets.part_rows
+    )
 
 
 @triton.jit

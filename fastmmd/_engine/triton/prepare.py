@@ -7,7 +7,6 @@ With z = c + r, for rows i and j of the anchors g and h,
 and no term is much larger than the result. Anchor 0 is the centre, which is all that plain data needs.
 """
 
-
 import triton
 import triton.language as tl
 
@@ -58,13 +57,17 @@ def leaders_of(residuals: tl.tensor, norms: tl.tensor, sample: tl.tensor) -> tl.
     """For each anchor, the row that leads one of the sample's largest clusters; −1 where there is none."""
     order = tl.arange(0, SAMPLE)
     products = tl.dot(residuals, residuals.T, input_precision="tf32")
-    near = (norms[:, None] + norms[None, :] - 2 * products <= CLUSTER * norms[:, None]) & (norms[:, None] < MOST_SIZE)
+    near = (norms[:, None] + norms[None, :] - 2 * products <= CLUSTER * norms[:, None]) & (
+        norms[:, None] < MOST_SIZE
+    )
     leads = tl.min(tl.where(near, order[None, :], SAMPLE), 1) == order
     others = tl.sum((near & (sample[:, None] != sample[None, :])).to(tl.int32), 1)
     # Among many clusters, a lone row of the sample most likely stands for one more.
     chosen = leads & ((others > 0) | (2 * tl.sum((others > 0).to(tl.int32), 0) > SAMPLE))
     place = 1 + ranks_of(tl.where(chosen, others, -1))
-    return tl.max(tl.where(chosen[None, :] & (place[None, :] == tl.arange(0, ANCHORS)[:, None]), sample[None, :], -1), 1)
+    return tl.max(
+        tl.where(chosen[None, :] & (place[None, :] == tl.arange(0, ANCHORS)[:, None]), sample[None, :], -1), 1
+    )
 
 
 @triton.jit
@@ -79,7 +82,10 @@ def write_facts(
     for index in range(bandwidths):
         rate = tl.load(buffers.rates + index).to(tl.float32)
         tl.store(buffers.facts + TERMS + 2 * index, rate)
-        tl.store(buffers.facts + TERMS + 2 * index + 1, 1.0 if mix_ptr is None else tl.load(mix_ptr + index).to(tl.float32))
+        tl.store(
+            buffers.facts + TERMS + 2 * index + 1,
+            1.0 if mix_ptr is None else tl.load(mix_ptr + index).to(tl.float32),
+        )
         largest = tl.maximum(largest, rate)
         slope_at_zero += rate * value_and_slope(tl.zeros((), tl.float32), formula)[1]
     flat = 2 * typical_norm * largest < (1.0 if formula.bounded and not formula.squared else 0.0)
@@ -119,21 +125,45 @@ def anchors_kernel(
         if mix_ptr is not None:
             mix_ptr += problem * bandwidths
         typical_norm = median * tl.maximum(features, FEATURES) / FEATURES
-        write_facts(buffers, constants, mix_ptr, bandwidths, typical_norm, anchors, may_shift, flat_below, harmless, formula)
+        write_facts(
+            buffers,
+            constants,
+            mix_ptr,
+            bandwidths,
+            typical_norm,
+            anchors,
+            may_shift,
+            flat_below,
+            harmless,
+            formula,
+        )
 
     k, slots = chunk * FEATURES + tl.arange(0, FEATURES), tl.arange(0, ANCHORS)
-    own_centre = sample_and_centre(sets, sample, k)[1] if formula.radial else tl.zeros((FEATURES,), tl.float32)
+    own_centre = (
+        sample_and_centre(sets, sample, k)[1] if formula.radial else tl.zeros((FEATURES,), tl.float32)
+    )
     leading = load_rows(row_pointers(sets, tl.maximum(leaders, 0)), leaders >= 0, k, features).to(tl.float32)
     points = tl.where((leaders >= 0)[:, None] & (tl.abs(leading) < 1e18), leading, own_centre[None, :])
     tl.store(buffers.points + slots[:, None] * features + k[None, :], points, (k < features)[None, :])
     if CLUSTERS:
         for anchor in range(anchors):
             steps = points - tl.sum(tl.where(slots[:, None] == anchor, points, 0.0), 0)[None, :]
-            tl.store(gaps_ptr + (tl.program_id(0).to(tl.int64) * ANCHORS + anchor) * ANCHORS + slots, tl.sum(steps * steps, 1))
+            tl.store(
+                gaps_ptr + (tl.program_id(0).to(tl.int64) * ANCHORS + anchor) * ANCHORS + slots,
+                tl.sum(steps * steps, 1),
+            )
 
 
 @triton.jit
-def project(sets: Sets, buffers: Buffers, pointers: tl.tensor, present: tl.tensor, own: tl.tensor, anchors: tl.tensor, FEATURES: tl.constexpr) -> tuple:
+def project(
+    sets: Sets,
+    buffers: Buffers,
+    pointers: tl.tensor,
+    present: tl.tensor,
+    own: tl.tensor,
+    anchors: tl.tensor,
+    FEATURES: tl.constexpr,
+) -> tuple:
     """For the residuals from the anchors `own`: their squared norms, and their products with each anchor less
     the centre. The norm of a row that is not finite is NaN."""
     norms, shifts = tl.zeros(own.shape, tl.float32), tl.zeros((own.shape[0], ANCHORS), tl.float32)
@@ -153,7 +183,9 @@ def project(sets: Sets, buffers: Buffers, pointers: tl.tensor, present: tl.tenso
 @triton.jit
 def halves_scale(sizes: tl.tensor) -> tl.tensor:
     """A power of two that brings numbers up to these sizes under 2¹⁴, for float16."""
-    return (tl.maximum(sizes, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) / 8192
+    return (tl.maximum(sizes, 1e-30).to(tl.int32, bitcast=True) & 0x7F800000).to(
+        tl.float32, bitcast=True
+    ) / 8192
 
 
 @triton.jit
@@ -214,4 +246,8 @@ def pack_kernel(
                 tl.store(packed_ptr + places * (2 * FEATURES) + k[None, :], high, present[:, None])
                 tl.store(packed_ptr + places * (2 * FEATURES) + FEATURES + k[None, :], low, present[:, None])
             else:
-                tl.store(packed_ptr + places * features + k[None, :], residuals, present[:, None] & (k < features)[None, :])
+                tl.store(
+                    packed_ptr + places * features + k[None, :],
+                    residuals,
+                    present[:, None] & (k < features)[None, :],
+                )

@@ -70,7 +70,9 @@ class Problem:
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.a.new_empty((self.batch, *shape), dtype=dtype)
 
-    def prepare(self, task: Task, rates: Tensor | None, may_shift: bool = False, mix: Tensor | None = None) -> None:
+    def prepare(
+        self, task: Task, rates: Tensor | None, may_shift: bool = False, mix: Tensor | None = None
+    ) -> None:
         """The anchors, and the facts about the task's kernel. Without `rates`, it writes the task's constants."""
         self.task, profile, tiles = task, task.profile, self.table["anchors"]
         bandwidths = len(task.constants) if rates is None else rates.shape[1]
@@ -93,7 +95,10 @@ class Problem:
             chunks=self.chunks,
             may_shift=int(may_shift),
             flat_below=0.0 if task.per_bandwidth else profile.flat_below,
-            harmless=forgiving * tolerances.HARMLESS / tolerances.NEAR_TENSOR_CORES / max(1.0, abs(profile.exponent)),
+            harmless=forgiving
+            * tolerances.HARMLESS
+            / tolerances.NEAR_TENSOR_CORES
+            / max(1.0, abs(profile.exponent)),
             CLUSTERS=profile.radial and self.mode in (HALVES, PRODUCTS),
             FEATURES=min(tiles.features, max(16, self.padded_features)),
         )
@@ -109,7 +114,12 @@ class Problem:
         else:
             panel = self.empty(span.size, self.features if self.mode == PRODUCTS else 1)
         launch(
-            *(pack_kernel, (self.batch * ceil_div(span.size, self.row_tiles.rows),), self.row_tiles.warps, *self.common),
+            *(
+                pack_kernel,
+                (self.batch * ceil_div(span.size, self.row_tiles.rows),),
+                self.row_tiles.warps,
+                *self.common,
+            ),
             gaps_ptr=self.gaps,
             packed_ptr=panel,
             chunks=self.chunks,
@@ -137,7 +147,10 @@ class Problem:
             self.pack(Span(0, self.rows))
         if mode == PRODUCTS:
             source = multiply_into(values, self.pack(rows), self.pack(columns).mT, self.task.precision)
-        first_block, row_blocks = self.block_of(columns.first, tiles.rows), self.block_of(rows.stop, tiles.rows)
+        first_block, row_blocks = (
+            self.block_of(columns.first, tiles.rows),
+            self.block_of(rows.stop, tiles.rows),
+        )
         column_blocks = self.block_of(columns.stop, tiles.rows) - first_block
         launch(
             *(matrix_kernel, (self.batch * row_blocks * column_blocks,), tiles.warps, *self.common),
@@ -175,16 +188,27 @@ class Sweep:
             tiles, splits = problem.table["sweep products"], 1
             planned = list(self._tiles_for_products())
         else:
-            tiles = problem.table["sweep direct" if problem.mode == DIRECT else f"sweep {max(16, problem.padded_features)}"]
+            tiles = problem.table[
+                "sweep direct" if problem.mode == DIRECT else f"sweep {max(16, problem.padded_features)}"
+            ]
             tiles = tiles._replace(features=problem.padded_features) if problem.mode == DIRECT else tiles
             turns = ceil_div(max(problem.n, problem.part_rows), int(TURN))
-            splits = min(turns, ceil_div(TARGET_PROGRAMS, problem.batch * ceil_div(self.swept.size, tiles.rows)))
+            splits = min(
+                turns, ceil_div(TARGET_PROGRAMS, problem.batch * ceil_div(self.swept.size, tiles.rows))
+            )
             planned = [(self.swept, Span(0, problem.rows))]
-        counts = [problem.block_of(rows.stop, tiles.rows) - problem.block_of(rows.first, tiles.rows) for rows, _ in planned]
+        counts = [
+            problem.block_of(rows.stop, tiles.rows) - problem.block_of(rows.first, tiles.rows)
+            for rows, _ in planned
+        ]
         finishing = ceil_div(self.learning.size, problem.row_tiles.rows)
         results = Results(
             problem.empty(self.outputs, sum(counts) * splits + finishing, int(SUMS), dtype=torch.float64),
-            gradients if splits == 1 else _pair(*(g if g is None else problem.empty(splits, *g.shape[1:]) for g in (self.grad_a, self.grad_b))),
+            gradients
+            if splits == 1
+            else _pair(
+                *(g if g is None else problem.empty(splits, *g.shape[1:]) for g in (self.grad_a, self.grad_b))
+            ),
             problem.empty(splits, 1 + int(ANCHORS), problem.rows, dtype=torch.float64) if gradients else None,
             gradients,
         )
@@ -202,14 +226,27 @@ class Sweep:
                 right = left if columns == rows else problem.pack(columns)
                 mode, packed = GIVEN, known
                 if known is None:
-                    mode, packed = PRODUCTS, multiply_into(problem.empty(rows.size, columns.size), left, right.mT, self.task.precision)
-            self._launch(mode, tiles, packed, weights, results, None, rows, columns, programs, splits, slot, fresh)
+                    mode, packed = (
+                        PRODUCTS,
+                        multiply_into(
+                            problem.empty(rows.size, columns.size), left, right.mT, self.task.precision
+                        ),
+                    )
+            self._launch(
+                mode, tiles, packed, weights, results, None, rows, columns, programs, splits, slot, fresh
+            )
             slot += programs * splits
             if problem.mode == PRODUCTS and (target := self._gradient_of(rows)) is not None:
                 multiply_into(target, packed, right, self.task.precision, add=True)
         if gradients:
             launch(
-                *(finish_kernel, (problem.batch * finishing,), problem.row_tiles.warps, *problem.common, results),
+                *(
+                    finish_kernel,
+                    (problem.batch * finishing,),
+                    problem.row_tiles.warps,
+                    *problem.common,
+                    results,
+                ),
                 first=self.learning.first,
                 count=self.learning.size,
                 splits=splits,
@@ -225,13 +262,21 @@ class Sweep:
 
     def in_float64(self, gate: Tensor | None = None) -> None:
         """With a `gate`, only for the problems that it marks. The host never learns which those are."""
-        problem, gradients, tiles = self.problem, _pair(self.grad_a, self.grad_b), self.problem.table["sweep float64"]
-        blocks = problem.block_of(self.swept.stop, tiles.rows) - problem.block_of(self.swept.first, tiles.rows)
+        problem, gradients, tiles = (
+            self.problem,
+            _pair(self.grad_a, self.grad_b),
+            self.problem.table["sweep float64"],
+        )
+        blocks = problem.block_of(self.swept.stop, tiles.rows) - problem.block_of(
+            self.swept.first, tiles.rows
+        )
         fitting = FLOAT64_SCRATCH_BYTES // (problem.batch * tiles.rows * problem.features * 8)
         programs = max(1, min(blocks, fitting, TARGET_PROGRAMS))
         results = Results(
             problem.empty(self.outputs, programs, int(SUMS), dtype=torch.float64),
-            (problem.empty(programs, tiles.rows, problem.features, dtype=torch.float64),) if gradients else None,
+            (problem.empty(programs, tiles.rows, problem.features, dtype=torch.float64),)
+            if gradients
+            else None,
             None,
             gradients,
         )
@@ -251,15 +296,32 @@ class Sweep:
         if problem.rows <= side:
             a_panels, b_panels = [a], [b] if b.size else []
         else:
-            parts = [a, *(Span(first, first + problem.part_rows) for first in range(b.first, b.stop, problem.part_rows))]
-            panels = [Span(part.first + span.start, part.first + span.stop) for part in parts for span in spans(part.size, side, int(TURN))]
-            a_panels, b_panels = [p for p in panels if p.first < problem.n], [p for p in panels if p.first >= problem.n]
+            parts = [
+                a,
+                *(
+                    Span(first, first + problem.part_rows)
+                    for first in range(b.first, b.stop, problem.part_rows)
+                ),
+            ]
+            panels = [
+                Span(part.first + span.start, part.first + span.stop)
+                for part in parts
+                for span in spans(part.size, side, int(TURN))
+            ]
+            a_panels, b_panels = (
+                [p for p in panels if p.first < problem.n],
+                [p for p in panels if p.first >= problem.n],
+            )
         for rows in a_panels + b_panels:
             in_a = rows.first < problem.n
             learns, other_learns = (task.grad_a, task.grad_b) if in_a else (task.grad_b, task.grad_a)
             if task.gradient_only and not learns:
                 continue
-            own = [p for p in (a_panels if in_a else b_panels) if self.scales[not in_a] and (learns or p.first >= rows.first)]
+            own = [
+                p
+                for p in (a_panels if in_a else b_panels)
+                if self.scales[not in_a] and (learns or p.first >= rows.first)
+            ]
             other = (b_panels if in_a else a_panels) if learns or (in_a and not other_learns) else []
             wanted = sorted(own + other)
             if problem.rows <= side and wanted:
@@ -334,7 +396,9 @@ def _pointers(weights: PairWeights, dtype: torch.dtype) -> Weights:
     if isinstance(weights, RankOne):
         return Weights((weights.a, weights.b), (weights.a_own, weights.b_own), None, None)
     if isinstance(weights, Groups):
-        return Weights((weights.a, weights.b), (weights.a, weights.b), (weights.a_groups, weights.b_groups), None)
+        return Weights(
+            (weights.a, weights.b), (weights.a, weights.b), (weights.a_groups, weights.b_groups), None
+        )
     if not isinstance(weights, Dense):
         return Weights(None, None, None, None)
     # A GeForce GPU converts float64 slowly, so that is done once and not for each use.

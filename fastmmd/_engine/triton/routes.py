@@ -20,7 +20,14 @@ MEDIAN_BYTES = 64 << 20
 
 
 def pair_sum(
-    mode: Any, task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, weights: PairWeights, mix: Tensor | None, distances: Tensor | None
+    mode: Any,
+    task: Task,
+    a: Tensor,
+    b: Tensor,
+    given_rates: Tensor | None,
+    weights: PairWeights,
+    mix: Tensor | None,
+    distances: Tensor | None,
 ) -> PairSumResult:
     problem = Problem(task, a, b, mode)
     may_shift = task.weight_sum(a.shape[1], b.shape[1]) is not None and not task.gradient_only
@@ -30,10 +37,14 @@ def pair_sum(
         sweep.in_float64()
     elif (gate := sweep.in_float32(guarded=task.precision == "float32")) is not None:
         sweep.in_float64(gate)
-    return PairSumResult(sweep.total, sweep.grad_a, sweep.grad_b, problem.buffers.rates if given_rates is None else None)
+    return PairSumResult(
+        sweep.total, sweep.grad_a, sweep.grad_b, problem.buffers.rates if given_rates is None else None
+    )
 
 
-def matrix(mode: Any, task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None) -> MatrixResult:
+def matrix(
+    mode: Any, task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None
+) -> MatrixResult:
     # Short dot products have tails so heavy that the largest entries' rounding shows beside the mean entry.
     problem = Problem(task, a, b, FLOAT64 if not task.profile.radial and a.shape[2] < 8 else mode)
     problem.prepare(task, rates(mode, task, a, b, None) if task.rule else given_rates)
@@ -52,29 +63,46 @@ def rates(mode: Any, task: Task, a: Tensor, b: Tensor, given_rates: Tensor | Non
         return problem.buffers.rates
     step = max(1, MEDIAN_BYTES // (4 * problem.rows**2))
     if len(a) > step:
-        return torch.cat([rates(mode, task, *sets, None) for sets in zip(a.split(step), b.split(step), strict=True)])
+        return torch.cat(
+            [rates(mode, task, *sets, None) for sets in zip(a.split(step), b.split(step), strict=True)]
+        )
     distances = _distances(problem, a.new_empty(len(a), problem.rows, problem.rows))
     if distances.dtype == torch.float32:
         return _rates_by_median(problem, _count_bytes(problem, distances), task.constants)
     first, second = torch.triu_indices(problem.rows, problem.rows, 1, device=a.device)
-    return fallback.constant_rates(task.constants, a) / fallback.median_root(distances[:, first, second]).square()
+    return (
+        fallback.constant_rates(task.constants, a)
+        / fallback.median_root(distances[:, first, second]).square()
+    )
 
 
 def _distances(problem: Problem, out: Tensor) -> Tensor:
     """Between all rows of the problem."""
     task = problem.task
-    problem.prepare(Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), None)
+    problem.prepare(
+        Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), None
+    )
     return problem.matrix(out, pooled=True)
 
 
 def _rates_by_variance(problem: Problem) -> Tensor:
     tiles, last, constants = problem.table["moments"], problem.table["variance"], problem.task.constants
     chunks = ceil_div(problem.features, tiles.features)
-    splits = min(32, ceil_div(problem.rows, 8 * tiles.rows), ceil_div(TARGET_PROGRAMS, problem.batch * chunks))
+    splits = min(
+        32, ceil_div(problem.rows, 8 * tiles.rows), ceil_div(TARGET_PROGRAMS, problem.batch * chunks)
+    )
     moments = problem.empty(splits, 2, problem.features, dtype=torch.float64)
     result = problem.empty(len(constants), dtype=torch.float64)
     launch(
-        *(spread.moments_kernel, (problem.batch * chunks, splits), tiles.warps, *problem.sets, moments, chunks, splits),
+        *(
+            spread.moments_kernel,
+            (problem.batch * chunks, splits),
+            tiles.warps,
+            *problem.sets,
+            moments,
+            chunks,
+            splits,
+        ),
         ROWS=tiles.rows,
         FEATURES=tiles.features,
     )
@@ -93,7 +121,16 @@ def _count_bytes(problem: Problem, distances: Tensor) -> Tensor:
     counts = distances.new_empty((batch, int(spread.PASSES), programs, int(spread.RECORD)), dtype=torch.int32)
     for passes in range(int(spread.PASSES)):
         launch(
-            *(spread.count_kernel, (batch * programs,), tiles.warps, distances, counts, rows, programs, passes),
+            *(
+                spread.count_kernel,
+                (batch * programs,),
+                tiles.warps,
+                distances,
+                counts,
+                rows,
+                programs,
+                passes,
+            ),
             ROWS=tiles.rows,
             COLUMNS=tiles.columns,
         )
@@ -108,20 +145,37 @@ def _rates_by_median(problem: Problem, counts: Tensor, constants: tuple[float, .
 
 
 def dependence(
-    task: Task, x: Tensor, x_rates: Tensor | None, y_task: Task, y: Tensor, y_rates: Tensor | None, normalised: bool
+    task: Task,
+    x: Tensor,
+    x_rates: Tensor | None,
+    y_task: Task,
+    y: Tensor,
+    y_rates: Tensor | None,
+    normalised: bool,
 ) -> DependenceResult:
     """HSIC from both centred gram matrices, which are also the pair weights of each other's gradient."""
     batch, n = x.shape[:2]
     tasks, given = (task, y_task), (x_rates, y_rates)
-    sides = [Problem(each, rows, rows, DIRECT if rows.shape[2] <= MOST_DIRECT_FEATURES else PRODUCTS) for each, rows in zip(tasks, (x, y), strict=True)]
+    sides = [
+        Problem(each, rows, rows, DIRECT if rows.shape[2] <= MOST_DIRECT_FEATURES else PRODUCTS)
+        for each, rows in zip(tasks, (x, y), strict=True)
+    ]
     distances, centred = x.new_empty(2, 2, batch, n, n)
     for side, out in zip(sides, distances, strict=True):
         _distances(side, out)
-    counts = _count_bytes(sides[0], distances.flatten(0, 1)).chunk(2) if "median" in (task.rule, y_task.rule) else ()
+    counts = (
+        _count_bytes(sides[0], distances.flatten(0, 1)).chunk(2)
+        if "median" in (task.rule, y_task.rule)
+        else ()
+    )
     for index, (side, each) in enumerate(zip(sides, tasks, strict=True)):
         side.task, resolved = each, given[index]
         if each.rule:
-            resolved = _rates_by_variance(side) if each.rule == "mean" else _rates_by_median(side, counts[index], each.constants)
+            resolved = (
+                _rates_by_variance(side)
+                if each.rule == "mean"
+                else _rates_by_median(side, counts[index], each.constants)
+            )
         side.prepare(each._replace(weights="Dense", gradient_only=True), resolved, may_shift=True)
 
     tiles, unbiased = sides[0].table["centre"], not task.self_pairs
@@ -129,7 +183,13 @@ def dependence(
     margins, shares = sides[0].empty(2, n, dtype=torch.float64), sides[0].empty(blocks, 3)
     for targets in (None, tuple(centred)):
         launch(
-            *(centre_kernel, (batch * blocks,), tiles.warps, tuple(distances), tuple(side.buffers.facts for side in sides)),
+            *(
+                centre_kernel,
+                (batch * blocks,),
+                tiles.warps,
+                tuple(distances),
+                tuple(side.buffers.facts for side in sides),
+            ),
             *(formula_of(each.profile) for each in tasks),
             *(side.buffers.rates.shape[1] for side in sides),
             *(margins, targets, shares, n, int(unbiased), 1 / (n * (n - 3 * unbiased))),
@@ -141,7 +201,10 @@ def dependence(
         across, *own = shares.sum(1)[:, :, None, None].unbind(1)
         norms = own[0].sqrt() * own[1].sqrt()
         total = (across / norms)[:, 0, 0]
-        weights = [(centred[1 - i] - across / own[i] * centred[i]) / norms if tasks[i].grad_a else centred[i] for i in (0, 1)]
+        weights = [
+            (centred[1 - i] - across / own[i] * centred[i]) / norms if tasks[i].grad_a else centred[i]
+            for i in (0, 1)
+        ]
     gradients = []
     for side, known, matrix_of_weights in zip(sides, distances, weights, strict=True):
         sweep = Sweep(side, Dense(*[matrix_of_weights] * 3), None)

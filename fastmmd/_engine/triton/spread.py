@@ -1,6 +1,5 @@
 """Bandwidths from the data: the summed variance of the rows, and the median of their squared distances."""
 
-
 import triton
 import triton.language as tl
 
@@ -19,13 +18,20 @@ def moments_kernel(
 ) -> None:  # fmt: skip
     """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
     problem, split = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(1)
-    sets, k = sets_of(a, b, n, part_rows, draws, features, problem), tl.program_id(0) % chunks * FEATURES + tl.arange(0, FEATURES)
+    sets, k = (
+        sets_of(a, b, n, part_rows, draws, features, problem),
+        tl.program_id(0) % chunks * FEATURES + tl.arange(0, FEATURES),
+    )
     origin = tl.load(sets.a + k, k < features, 0.0).to(tl.float64)[None, :]
     sums, squares = tl.zeros((ROWS, FEATURES), tl.float64), tl.zeros((ROWS, FEATURES), tl.float64)
     for top in range(split * ROWS, sets.count, splits * ROWS):
         rows = top + tl.arange(0, ROWS)
         present = rows < sets.count
-        steps = tl.where(present[:, None], load_rows(row_pointers(sets, rows), present, k, features).to(tl.float64) - origin, 0.0)
+        steps = tl.where(
+            present[:, None],
+            load_rows(row_pointers(sets, rows), present, k, features).to(tl.float64) - origin,
+            0.0,
+        )
         sums += steps
         squares += steps * steps
     targets = moments_ptr + (problem * splits + split) * 2 * features + k
@@ -42,7 +48,13 @@ def write_rates(rates_ptr: tl.tensor, constants: tl.tuple, square: tl.tensor) ->
 
 @triton.jit(do_not_specialize=["count", "splits"])
 def variance_kernel(
-    moments_ptr: tl.tensor, rates_ptr: tl.tensor, constants: tl.tuple, count: tl.tensor, features: tl.tensor, splits: tl.tensor, FEATURES: tl.constexpr
+    moments_ptr: tl.tensor,
+    rates_ptr: tl.tensor,
+    constants: tl.tuple,
+    count: tl.tensor,
+    features: tl.tensor,
+    splits: tl.tensor,
+    FEATURES: tl.constexpr,
 ) -> None:
     problem, total = tl.program_id(0).to(tl.int64), tl.zeros((FEATURES,), tl.float64)
     for start in range(0, features, FEATURES):
@@ -56,7 +68,9 @@ def variance_kernel(
 
 
 @triton.jit
-def descend(counts_ptr: tl.tensor, programs: tl.tensor, count: tl.tensor, passes: tl.tensor, PROGRAMS: tl.constexpr) -> tuple:
+def descend(
+    counts_ptr: tl.tensor, programs: tl.tensor, count: tl.tensor, passes: tl.tensor, PROGRAMS: tl.constexpr
+) -> tuple:
     """From the counts of some passes: the leading bytes of the lower middle value, its rank among the values
     that share them, the last pass's counts, and how many values were skipped as zeros."""
     slots, bins = tl.arange(0, PROGRAMS), tl.arange(0, BINS)
@@ -76,13 +90,23 @@ def descend(counts_ptr: tl.tensor, programs: tl.tensor, count: tl.tensor, passes
 
 @triton.jit(do_not_specialize=["count", "programs", "passes"])
 def count_kernel(
-    t_ptr: tl.tensor, counts_ptr: tl.tensor, count: tl.tensor, programs: tl.tensor, passes: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    t_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    count: tl.tensor,
+    programs: tl.tensor,
+    passes: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found."""
     problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     counts_ptr += problem * PASSES * programs * RECORD
     prefix, shift = descend(counts_ptr, programs, count, passes, ROWS)[0], 8 * (PASSES - 1 - passes)
-    counts, zeros, nans = tl.zeros((BINS,), tl.int32), tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
+    counts, zeros, nans = (
+        tl.zeros((BINS,), tl.int32),
+        tl.zeros((COLUMNS,), tl.int32),
+        tl.zeros((COLUMNS,), tl.int32),
+    )
     beyond = tl.full((COLUMNS,), LARGEST, tl.int32)
     for row in range(program, count, programs):
         for left in range(row + 1, count, COLUMNS):
@@ -102,16 +126,29 @@ def count_kernel(
 
 
 @triton.jit(do_not_specialize=["count", "programs"])
-def median_kernel(counts_ptr: tl.tensor, rates_ptr: tl.tensor, constants: tl.tuple, count: tl.tensor, programs: tl.tensor, ROWS: tl.constexpr) -> None:
+def median_kernel(
+    counts_ptr: tl.tensor,
+    rates_ptr: tl.tensor,
+    constants: tl.tuple,
+    count: tl.tensor,
+    programs: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
     problem, slots, bins = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS), tl.arange(0, BINS)
     counts_ptr += problem * PASSES * programs * RECORD
     lower, rank, counts, skipped = descend(counts_ptr, programs, count, PASSES, ROWS)
     last = counts_ptr + ((PASSES - 1) * programs + slots) * RECORD
     # The upper middle value is the same, or the next in the last counts, or the least beyond those.
-    following = tl.min(tl.where((bins > lower % BINS) & (counts > 0), lower // BINS * BINS + bins, LARGEST), 0)
+    following = tl.min(
+        tl.where((bins > lower % BINS) & (counts > 0), lower // BINS * BINS + bins, LARGEST), 0
+    )
     following = tl.minimum(following, tl.min(tl.load(last + BEYOND, slots < programs, LARGEST), 0))
     repeated = rank + 1 < tl.sum(tl.where(bins == lower % BINS, counts, 0), 0)
     upper = tl.where(repeated | ((skipped + count * (count - 1) // 2) % 2 == 1), lower, following)
-    roots = tl.sqrt(lower.to(tl.float32, bitcast=True).to(tl.float64)) + tl.sqrt(upper.to(tl.float32, bitcast=True).to(tl.float64))
+    roots = tl.sqrt(lower.to(tl.float32, bitcast=True).to(tl.float64)) + tl.sqrt(
+        upper.to(tl.float32, bitcast=True).to(tl.float64)
+    )
     spoilt = (tl.sum(tl.load(last + NANS, slots < programs, 0), 0) > 0) | (upper >= LARGEST)
-    write_rates(rates_ptr + problem * len(constants), constants, tl.where(spoilt, float("nan"), roots * roots / 4))
+    write_rates(
+        rates_ptr + problem * len(constants), constants, tl.where(spoilt, float("nan"), roots * roots / 4)
+    )

@@ -17,15 +17,15 @@ from .distances import (
     add_to_rows,
     are_alike,
     are_near,
-    pairs_inside,
-    rows_from,
-    same_row,
     feature_of,
     float64_residuals,
     halves_of,
     line_of,
+    pairs_inside,
     product_of_halves,
     repair_pulls,
+    rows_from,
+    same_row,
     side_of,
     tile_arguments,
 )
@@ -75,19 +75,40 @@ def of_set(pair: tl.tuple, sets: Sets, part: tl.tensor, problem: tl.tensor) -> t
 
 
 @triton.jit
-def factors_of(weights: Weights, sets: Sets, part: tl.tensor, between: tl.tensor, problem: tl.tensor, local: tl.tensor, present: tl.tensor) -> tl.tensor:
-    source = tl.where(between, of_set(weights.across, sets, part, problem), of_set(weights.within, sets, part, problem))
+def factors_of(
+    weights: Weights,
+    sets: Sets,
+    part: tl.tensor,
+    between: tl.tensor,
+    problem: tl.tensor,
+    local: tl.tensor,
+    present: tl.tensor,
+) -> tl.tensor:
+    source = tl.where(
+        between, of_set(weights.across, sets, part, problem), of_set(weights.within, sets, part, problem)
+    )
     return tl.load(source + local, present, 0.0)
 
 
 @triton.jit
 def tile_weights(
-    weights: Weights, sets: Sets, problem: tl.tensor, row_part: tl.tensor, column_part: tl.tensor, rows: Side, columns: Side, dtype: tl.constexpr
+    weights: Weights,
+    sets: Sets,
+    problem: tl.tensor,
+    row_part: tl.tensor,
+    column_part: tl.tensor,
+    rows: Side,
+    columns: Side,
+    dtype: tl.constexpr,
 ) -> tuple:
     """The weights without the rows' factors, and what rounding took from the columns' factors."""
     row_first, row_count = part_bounds(sets, row_part)
     column_first, column_count = part_bounds(sets, column_part)
-    i, j, between = rows.numbers - row_first, columns.numbers - column_first, (row_part == 0) != (column_part == 0)
+    i, j, between = (
+        rows.numbers - row_first,
+        columns.numbers - column_first,
+        (row_part == 0) != (column_part == 0),
+    )
     w, remainders = tl.where(columns.present, 1.0, 0.0).to(dtype)[None, :], tl.zeros((1, j.shape[0]), dtype)
     if weights.across is not None:
         factors = factors_of(weights, sets, column_part, between, problem, j, columns.present)[None, :]
@@ -96,12 +117,21 @@ def tile_weights(
     if weights.groups is not None:
         own = tl.load(of_set(weights.groups, sets, row_part, problem) + i, rows.present, 0)
         other = tl.load(of_set(weights.groups, sets, column_part, problem) + j, columns.present, 0)
-        w, remainders = tl.where(own[:, None] == other[None, :], w, 0.0), tl.where(own[:, None] == other[None, :], remainders, 0.0)
+        w, remainders = (
+            tl.where(own[:, None] == other[None, :], w, 0.0),
+            tl.where(own[:, None] == other[None, :], remainders, 0.0),
+        )
     if weights.dense is not None:
-        matrix = tl.where(between, weights.dense[2], tl.where(row_part == 0, weights.dense[0], weights.dense[1]))
+        matrix = tl.where(
+            between, weights.dense[2], tl.where(row_part == 0, weights.dense[0], weights.dense[1])
+        )
         matrix += problem * row_count * column_count
         # Within a set only the symmetric part counts, and `b` sees the matrix between the sets transposed.
-        inside, forward, backward = pairs_inside(rows, columns), ~between | (row_part == 0), ~between | (row_part != 0)
+        inside, forward, backward = (
+            pairs_inside(rows, columns),
+            ~between | (row_part == 0),
+            ~between | (row_part != 0),
+        )
         entries = tl.load(matrix + i[:, None] * column_count + j[None, :], inside & forward, 0.0).to(dtype)
         entries += tl.load(matrix + j[None, :] * row_count + i[:, None], inside & backward, 0.0).to(dtype)
         w = entries * tl.where(between, 1.0, 0.5)
@@ -114,7 +144,16 @@ def leading_bits(values: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scales_of(scales: tl.tuple, sets: Sets, row_part: tl.tensor, column_part: tl.tensor, turn: tl.tensor, top: tl.tensor, grad_a: tl.tensor, grad_b: tl.tensor) -> tuple:
+def scales_of(
+    scales: tl.tuple,
+    sets: Sets,
+    row_part: tl.tensor,
+    column_part: tl.tensor,
+    turn: tl.tensor,
+    top: tl.tensor,
+    grad_a: tl.tensor,
+    grad_b: tl.tensor,
+) -> tuple:
     """The float64 factors of a turn's columns in the value, and in the gradient of the rows from `top` on.
 
     A pair adds to the value from the side that is swept for a gradient anyway, or from the earlier side.
@@ -122,18 +161,34 @@ def scales_of(scales: tl.tuple, sets: Sets, row_part: tl.tensor, column_part: tl
     learns = tl.where(row_part == 0, grad_a, grad_b) != 0
     other_learns = tl.where(column_part == 0, grad_a, grad_b) != 0
     between, same = (row_part == 0) != (column_part == 0), row_part == column_part
-    scale = tl.where(between, decoded(scales[2]) / 2, tl.where(row_part == 0, decoded(scales[0]), decoded(scales[1])))
+    scale = tl.where(
+        between, decoded(scales[2]) / 2, tl.where(row_part == 0, decoded(scales[0]), decoded(scales[1]))
+    )
     left_out = (same & (row_part > 0) & (sets.count > sets.n + sets.part_rows)) | (tl.abs(scale) < 1e-200)
     scale = tl.where(left_out, 0.0, scale)
     ahead = tl.where(same, turn - top // TURN, column_part - row_part)
-    copies = tl.where(learns, tl.where(other_learns, 1, 2), tl.where(other_learns | (ahead < 0), 0, tl.where(ahead > 0, 2, 1)))
+    copies = tl.where(
+        learns,
+        tl.where(other_learns, 1, 2),
+        tl.where(other_learns | (ahead < 0), 0, tl.where(ahead > 0, 2, 1)),
+    )
     return scale * copies, tl.where(learns, 2 * scale, 0.0)
 
 
 @triton.jit(
     do_not_specialize=[
         *("n", "part_rows", "draws", "bandwidths", "first_block", "stop_block", "programs", "splits"),
-        *("first_row", "first_column", "stop_column", "first_slot", "slots", "self_pairs", "grad_a", "grad_b", "fresh"),
+        *(
+            "first_row",
+            "first_column",
+            "stop_column",
+            "first_slot",
+            "slots",
+            "self_pairs",
+            "grad_a",
+            "grad_b",
+            "fresh",
+        ),
     ]
 )
 def sweep_kernel(
@@ -154,7 +209,11 @@ def sweep_kernel(
     problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     if gate_ptr is not None:
         stop_block = tl.where(tl.load(gate_ptr + problem) != 0, stop_block, 0)
-    outputs, output, split = tl.num_programs(1) // splits, tl.program_id(1) // splits, tl.program_id(1) % splits
+    outputs, output, split = (
+        tl.num_programs(1) // splits,
+        tl.program_id(1) // splits,
+        tl.program_id(1) % splits,
+    )
     first_term, stop_term = output, tl.where(outputs > 1, output + 1, bandwidths)
     sets = sets_of(a, b, n, part_rows, draws, features, problem)
     buffers = buffers_of(buffers, sets, bandwidths, problem)
@@ -175,12 +234,24 @@ def sweep_kernel(
             if WIDE:
                 pulls = results.pulls[0] + tl.program_id(0).to(tl.int64) * ROWS * features
             else:
-                own_pulls = sets_of(results.pulls[0], results.pulls[1], n, part_rows, draws, features, problem * splits + split)
+                own_pulls = sets_of(
+                    results.pulls[0],
+                    results.pulls[1],
+                    n,
+                    part_rows,
+                    draws,
+                    features,
+                    problem * splits + split,
+                )
                 pulls = row_pointers(own_pulls, rows.first)
             if learns & (fresh != 0):
                 for start in range(0, features, FEATURES):
                     k = start + tl.arange(0, FEATURES)
-                    tl.store(rows_from(pulls, rows, features)[:, None] + k[None, :], 0.0, rows.present[:, None] & (k < features)[None, :])
+                    tl.store(
+                        rows_from(pulls, rows, features)[:, None] + k[None, :],
+                        0.0,
+                        rows.present[:, None] & (k < features)[None, :],
+                    )
             tl.debug_barrier()
         held_pulls = tl.zeros((ROWS, FEATURES), tl.float32)
         mass, anchor_masses = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float32)
@@ -193,7 +264,9 @@ def sweep_kernel(
         turns = tl.cdiv(tl.maximum(n, part_rows), TURN)
         for step in tl.range(tl.cdiv(turns - split, splits) * (1 + draws), disable_licm=True):
             turn, column_part = split + step // (1 + draws) * splits, step % (1 + draws)
-            value_scale, pull_scale = scales_of(scales, sets, row_part, column_part, turn, top, grad_a, grad_b)
+            value_scale, pull_scale = scales_of(
+                scales, sets, row_part, column_part, turn, top, grad_a, grad_b
+            )
             column_first, column_count = part_bounds(sets, column_part)
             start_column = tl.maximum(column_first + turn * TURN, first_column)
             end_column = tl.minimum(column_first + tl.minimum(turn * TURN + TURN, column_count), stop_column)
@@ -218,26 +291,38 @@ def sweep_kernel(
                     products = product_of_halves(own_high, own_low, high.T, low.T) * column_scales
                     products *= line_of(sets, buffers, rows, layout.SCALE)[:, None]
                 elif IN_MEMORY:
-                    places = (rows.numbers - first_row)[:, None] * (stop_column - first_column) + (columns.numbers - first_column)[None, :]
+                    places = (rows.numbers - first_row)[:, None] * (stop_column - first_column) + (
+                        columns.numbers - first_column
+                    )[None, :]
                     products = tl.load(packed_ptr + places, pairs_inside(rows, columns), 0.0)
-                t, norms, is_unusual = tile_arguments(sets, buffers, rows, columns, products, formula.radial, MODE, FEATURES)
+                t, norms, is_unusual = tile_arguments(
+                    sets, buffers, rows, columns, products, formula.radial, MODE, FEATURES
+                )
                 values, slopes = mixture(t, buffers, first_term, stop_term, formula, mix_ptr)
-                w, remainders = tile_weights(weights, sets, problem, row_part, column_part, rows, columns, dtype)
+                w, remainders = tile_weights(
+                    weights, sets, problem, row_part, column_part, rows, columns, dtype
+                )
                 coefficients = slopes * w * in_gradient
 
                 if is_unusual:
                     same = same_row(rows, columns)
                     if not WIDE:
-                        alike += tl.sum(tl.where(same | are_alike(buffers, t, norms, formula.radial), w * in_value, 0.0))
+                        alike += tl.sum(
+                            tl.where(same | are_alike(buffers, t, norms, formula.radial), w * in_value, 0.0)
+                        )
                         own_weight += tl.sum(tl.where(same, tl.abs(w * in_value), 0.0))
                     left_out = same & (self_pairs == 0)
                     values = tl.where(left_out, 0 * values, values)
-                    coefficients = tl.where(t == 0 if formula.radial else left_out, 0.0, coefficients)  # Equal rows do not pull.
+                    coefficients = tl.where(
+                        t == 0 if formula.radial else left_out, 0.0, coefficients
+                    )  # Equal rows do not pull.
                     if GRADIENT and formula.radial and MODE != layout.DIRECT:  # noqa: SIM102
                         if learns:
                             near = are_near(buffers, rows, columns, t, norms) & (t != 0)
                             repair_pulls(sets, rows, columns, coefficients, near, pulls)
-                            squares += tl.sum(tl.where(near, coefficients * t * coefficients, 0.0)).to(tl.float32)
+                            squares += tl.sum(tl.where(near, coefficients * t * coefficients, 0.0)).to(
+                                tl.float32
+                            )
                             coefficients = tl.where(near, 0.0, coefficients)
 
                 terms = values * w
@@ -246,7 +331,11 @@ def sweep_kernel(
                 else:  # Sums of the leading bits are exact, so even equal terms gather no error.
                     leading = leading_bits(terms, -4096)
                     coarse += leading
-                    fine += terms - leading + values * remainders if weights.across is not None else terms - leading
+                    fine += (
+                        terms - leading + values * remainders
+                        if weights.across is not None
+                        else terms - leading
+                    )
                     if weights.dense is not None or weights.across is not None:
                         magnitudes += tl.abs(w)
 
@@ -257,9 +346,13 @@ def sweep_kernel(
                         if formula.radial and MODE != layout.DIRECT:
                             masses += coefficients
                             if not WIDE:
-                                anchor_masses = add_anchor_masses(sets, buffers, columns, coefficients, anchor_masses)
+                                anchor_masses = add_anchor_masses(
+                                    sets, buffers, columns, coefficients, anchor_masses
+                                )
                         if MODE == layout.DIRECT:
-                            held_pulls += pulls_by_features(sets, rows, columns, coefficients, formula.radial, FEATURES)
+                            held_pulls += pulls_by_features(
+                                sets, rows, columns, coefficients, formula.radial, FEATURES
+                            )
                         elif MODE == layout.HALVES:
                             coefficients *= column_scales
                             row_scales = halves_scale(tl.max(tl.abs(coefficients), 1))[:, None]
@@ -271,11 +364,15 @@ def sweep_kernel(
                             for start in range(0, features, FEATURES):
                                 k = start + tl.arange(0, FEATURES)
                                 others = float64_residuals(sets, buffers, columns, k)
-                                more = tl.dot(coefficients, others, input_precision="ieee", out_dtype=tl.float64)
+                                more = tl.dot(
+                                    coefficients, others, input_precision="ieee", out_dtype=tl.float64
+                                )
                                 add_to_rows(rows_from(pulls, rows, features), rows.present, k, features, more)
                             tl.debug_barrier()
             if start_column < end_column:
-                total += value_scale * tl.sum(row_factors * (tl.sum(coarse, 1).to(tl.float64) + tl.sum(fine, 1).to(tl.float64)), 0)
+                total += value_scale * tl.sum(
+                    row_factors * (tl.sum(coarse, 1).to(tl.float64) + tl.sum(fine, 1).to(tl.float64)), 0
+                )
                 mass += tl.sum(masses, 1).to(tl.float64)
                 if not WIDE:
                     size += tl.sum(tl.abs(in_value * coarse))
@@ -287,20 +384,51 @@ def sweep_kernel(
         if GRADIENT:  # noqa: SIM102
             if learns:
                 if WIDE:
-                    gradients = sets_of(results.gradients[0], results.gradients[1], n, part_rows, draws, features, problem)
-                    write_float64_gradient(sets, buffers, rows, pulls, mass, row_pointers(gradients, rows.numbers), formula.radial, FEATURES)
+                    gradients = sets_of(
+                        results.gradients[0], results.gradients[1], n, part_rows, draws, features, problem
+                    )
+                    write_float64_gradient(
+                        sets,
+                        buffers,
+                        rows,
+                        pulls,
+                        mass,
+                        row_pointers(gradients, rows.numbers),
+                        formula.radial,
+                        FEATURES,
+                    )
                 else:
                     if not IN_MEMORY:
-                        add_to_rows(rows_from(pulls, rows, features), rows.present, tl.arange(0, FEATURES), features, held_pulls)
-                    lines = results.masses + (problem * splits + split) * (1 + ANCHORS) * sets.count + rows.numbers
+                        add_to_rows(
+                            rows_from(pulls, rows, features),
+                            rows.present,
+                            tl.arange(0, FEATURES),
+                            features,
+                            held_pulls,
+                        )
+                    lines = (
+                        results.masses
+                        + (problem * splits + split) * (1 + ANCHORS) * sets.count
+                        + rows.numbers
+                    )
                     add_masses(lines, rows.present, sets.count, mass, anchor_masses, fresh)
         sums += tl.where(entries == layout.TOTAL, total, 0.0)
         if not WIDE:
             reach = line_of(sets, buffers, rows, layout.CENTRE_DISTANCE)
             if not formula.radial:  # It is the kernel's values that must fit.
                 largest = mixture(reach, buffers, first_term, stop_term, formula)[0]
-                reach = tl.where(largest > MOST_SIZE, float("inf"), tl.where(largest < LEAST_SIZE, 0.0, reach))
-            for_guard = (size, weight, alike, own_weight, count_of(reach != reach), count_of(reach > MOST_SIZE), count_of(reach >= LEAST_SIZE))
+                reach = tl.where(
+                    largest > MOST_SIZE, float("inf"), tl.where(largest < LEAST_SIZE, 0.0, reach)
+                )
+            for_guard = (
+                size,
+                weight,
+                alike,
+                own_weight,
+                count_of(reach != reach),
+                count_of(reach > MOST_SIZE),
+                count_of(reach >= LEAST_SIZE),
+            )
             for entry in tl.static_range(layout.SIZE, layout.SQUARES):
                 sums += tl.where(entries == entry, for_guard[entry - layout.SIZE], 0.0)
             sums += tl.where(entries == layout.SQUARES + (row_part > 0), squares, 0.0)
@@ -314,27 +442,52 @@ def count_of(marks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_anchor_masses(sets: Sets, buffers: Buffers, columns: Side, coefficients: tl.tensor, masses: tl.tensor) -> tl.tensor:
+def add_anchor_masses(
+    sets: Sets, buffers: Buffers, columns: Side, coefficients: tl.tensor, masses: tl.tensor
+) -> tl.tensor:
     if tl.load(buffers.facts + layout.ANCHOR_COUNT) > 1:
-        one_hot = (line_of(sets, buffers, columns, layout.ANCHOR)[:, None] == tl.arange(0, ANCHORS)[None, :]).to(tl.float32)
+        one_hot = (
+            line_of(sets, buffers, columns, layout.ANCHOR)[:, None] == tl.arange(0, ANCHORS)[None, :]
+        ).to(tl.float32)
         high = leading_bits(coefficients, -8192)  # as many as tf32 holds
-        masses += tl.dot(high, one_hot, tl.dot(coefficients - high, one_hot, input_precision="tf32"), input_precision="tf32")
+        masses += tl.dot(
+            high,
+            one_hot,
+            tl.dot(coefficients - high, one_hot, input_precision="tf32"),
+            input_precision="tf32",
+        )
     return masses
 
 
 @triton.jit
-def pulls_by_features(sets: Sets, rows: Side, columns: Side, coefficients: tl.tensor, RADIAL: tl.constexpr, FEATURES: tl.constexpr) -> tl.tensor:
+def pulls_by_features(
+    sets: Sets,
+    rows: Side,
+    columns: Side,
+    coefficients: tl.tensor,
+    RADIAL: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> tl.tensor:
     pulls = tl.zeros((coefficients.shape[0], FEATURES), tl.float32)
     for k in tl.static_range(FEATURES):
         steps = feature_of(sets, columns, k)[None, :]
         if RADIAL:
             steps -= feature_of(sets, rows, k)[:, None]
-        pulls = tl.where(tl.arange(0, FEATURES)[None, :] == k, tl.sum(coefficients * steps, 1)[:, None], pulls)
+        pulls = tl.where(
+            tl.arange(0, FEATURES)[None, :] == k, tl.sum(coefficients * steps, 1)[:, None], pulls
+        )
     return pulls
 
 
 @triton.jit
-def add_masses(lines: tl.tensor, present: tl.tensor, count: tl.tensor, mass: tl.tensor, anchor_masses: tl.tensor, fresh: tl.tensor) -> None:
+def add_masses(
+    lines: tl.tensor,
+    present: tl.tensor,
+    count: tl.tensor,
+    mass: tl.tensor,
+    anchor_masses: tl.tensor,
+    fresh: tl.tensor,
+) -> None:
     of_anchors = lines[:, None] + (1 + tl.arange(0, ANCHORS))[None, :] * count
     mass += tl.load(lines, present & (fresh == 0), 0.0)
     every = anchor_masses.to(tl.float64) + tl.load(of_anchors, present[:, None] & (fresh == 0), 0.0)
@@ -345,12 +498,21 @@ def add_masses(lines: tl.tensor, present: tl.tensor, count: tl.tensor, mass: tl.
 
 @triton.jit
 def write_float64_gradient(
-    sets: Sets, buffers: Buffers, rows: Side, pulls: tl.tensor, mass: tl.tensor, targets: tl.tensor, RADIAL: tl.constexpr, FEATURES: tl.constexpr
+    sets: Sets,
+    buffers: Buffers,
+    rows: Side,
+    pulls: tl.tensor,
+    mass: tl.tensor,
+    targets: tl.tensor,
+    RADIAL: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:
     for start in range(0, sets.features, FEATURES):
         k = start + tl.arange(0, FEATURES)
         gradient = layout.load_rows(rows_from(pulls, rows, sets.features), rows.present, k, sets.features)
         if RADIAL:
             gradient = 2 * (mass[:, None] * float64_residuals(sets, buffers, rows, k) - gradient)
-        tl.store(targets[:, None] + k[None, :], gradient, rows.present[:, None] & (k < sets.features)[None, :])
+        tl.store(
+            targets[:, None] + k[None, :], gradient, rows.present[:, None] & (k < sets.features)[None, :]
+        )
     tl.debug_barrier()

@@ -2,34 +2,7 @@
 #pragma once
 
 #include "distances.h"
-
-// Half the mean squared distance between distinct rows, which is the summed variance.
-template <class T>
-double summed_variance(Team& team, const Rows<T>& rows) {
-    constexpr Index WIDTH = 256;
-    const Index features = rows.features, count = rows.sets.total_rows();
-    std::vector<double> shares(ceil_div(features, WIDTH));
-    team.for_ranges(features, WIDTH, [&](Index start, Index stop) {
-        Vector<double> sums[WIDTH / LANES<double>] = {}, squares[WIDTH / LANES<double>] = {}, total = {};
-        auto add_rows = [&](auto stored) {
-            using Stored = decltype(stored);
-            const Stored* origin = (const Stored*)rows.source(0);
-            for (Index place = 1; place < count; ++place) {
-                const Stored* row = (const Stored*)rows.source(place);
-                for (Index k = start, v = 0; k < stop; k += LANES<double>, ++v) {
-                    const Vector<double> step = load<double>(row + k, stop - k) - load<double>(origin + k, stop - k);
-                    sums[v] += step, squares[v] += step * step;
-                }
-            }
-        };
-        rows.sets.float64 ? add_rows(0.0) : add_rows(0.0f);
-        for (Index v = 0; v < ceil_div(stop - start, LANES<double>); ++v) total += squares[v] - sums[v] * sums[v] / double(count);
-        shares[start / WIDTH] = sum_lanes<double>(total) / (count - 1);
-    });
-    double total = 0;
-    for (double share : shares) total += share;
-    return total;
-}
+#include "moments.h"
 
 // Sweeps all pairs of rows once, and keeps their t for later sweeps.
 template <class T>
@@ -146,7 +119,7 @@ struct Prepared {
         require_float32_range(rows.largest_norm);
         if (sets.rule != GIVEN) {
             double square = NAN;
-            if (rows.finite && sets.rule == MEAN) square = summed_variance(team, rows);
+            if (rows.finite && sets.rule == MEAN) square = summed_variance(team, sets, problem);
             if (rows.finite && sets.rule == MEDIAN) {
                 keep_distances(team, scratch, distances);
                 square = std::pow(Selection<T>(team, distances).median(), 2);

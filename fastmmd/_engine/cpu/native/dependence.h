@@ -179,17 +179,11 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
     for (int side : {0, 1}) {
         const T* given = (const T*)call.sides[side].set(0, problem);
         const Index width = widths[side];
-        double *means = scratch.zeros<double>(width), *squares = scratch.zeros<double>(width), variance = 0;
-        team.for_ranges(width, 128, [&](Index start, Index stop) {
-            for (Index i = 0; i < n; ++i)
-                for (Index k = start; k < stop; ++k) {
-                    const double moved = double(given[i * width + k]) - given[k];
-                    means[k] += moved, squares[k] += moved * moved;
-                }
-        });
+        const auto [means, squares] = moments_of(team, scratch, call.sides[side], 0, problem);
+        double variance = 0;
         for (Index k = 0; k < width; ++k) variance += squares[k] / n - means[k] / n * means[k] / n, means[k] = means[k] / n + given[k];
         scales[side] = variance > 0 ? std::sqrt(variance) : 1;
-        team.for_ranges(n, step, [&, shrink = 1 / scales[side]](Index start, Index stop) {
+        team.for_ranges(n, step, [&, means = means, shrink = 1 / scales[side]](Index start, Index stop) {
             for (Index i = start; i < stop; ++i) {
                 T* target = &rows(i, starts[side]);
                 for (Index k = 0; k < width; ++k) target[k] = (given[i * width + k] - means[k]) * shrink;

@@ -65,6 +65,8 @@ EXPORT fastmmd_configure(const char* bytes, int) {
 
 EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
     const auto call = unpack<PairSumCall>(bytes);
+    for (int side : {0, 1})
+        prefer_large_pages(call.gradients[side], call.sets.batch * call.sets.rows[side] * call.sets.features * call.sets.item_bytes());
     return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) -> int {
         if (take_shortcut(team, call, problem)) return USED_SHORTCUT;
         return cheapest_first(call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
@@ -73,6 +75,8 @@ EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
 
 EXPORT fastmmd_matrix(const char* bytes, int threads) {
     const auto call = unpack<MatrixCall>(bytes);
+    for (char* result : {call.values, call.distances})
+        prefer_large_pages(result, call.sets.batch * call.sets.rows[0] * call.sets.rows[1] * call.sets.item_bytes());
     return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) {
         return cheapest_first(call.sets, [&](auto zero, bool clustered) {
             return call.sets.float64 ? write_matrix<double, double>(team, call, problem, clustered)
@@ -109,6 +113,7 @@ EXPORT fastmmd_dependence(const char* bytes, int threads) {
 
 EXPORT fastmmd_solve(const char* bytes, int threads) {
     const auto call = unpack<SolveCall>(bytes);
+    prefer_large_pages(call.result, call.batch * call.n * call.width * 8);
     const Index n = call.n, size = n * call.width;
     return each_problem(call.batch, 4. * n * size, threads, [&](Team& team, Index problem) {
         double* rhs = call.rhs ? call.rhs + problem * size : nullptr;

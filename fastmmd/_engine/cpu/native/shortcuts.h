@@ -2,6 +2,7 @@
 #pragma once
 
 #include "mixture.h"
+#include "moments.h"
 
 inline bool shares_dense_weights(const PairSumCall& call) {
     const Weights* weights = call.weights;
@@ -73,37 +74,33 @@ template <class T>
 bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     const Sets& sets = call.sets;
     if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0) return false;
-    constexpr Index WIDTH = 128, STEP = LANES<double>;
     const Index features = sets.features;
     const double rate = sets.rates[problem], left_out = !call.self_pairs;
-    std::vector<double> shares(ceil_div(features, WIDTH));
-    team.for_ranges(features, WIDTH, [&](Index start, Index stop) {
-        // The weights sum to zero, so any origin gives the same result. One amid the rows keeps the digits.
-        Vector<double> sums[2][WIDTH / STEP] = {}, squares[2][WIDTH / STEP] = {}, total = {};
-        const T* origin = (const T*)sets.set(0, problem);
-        auto each_vector = [&](int side, auto use) INLINE {
-            const T* row = (const T*)sets.set(side, problem);
-            for (Index i = 0; i < sets.rows[side]; ++i, row += features)
-                for (Index k = start, v = 0; k < stop; k += STEP, ++v)
-                    use(v, i * features + k, stop - k, load<double>(row + k, stop - k) - load<double>(origin + k, stop - k));
-        };
-        for (int side : {0, 1})
-            each_vector(side, [&](Index v, Index, Index, Vector<double> row) { sums[side][v] += row, squares[side][v] += row * row; });
-        for (Index v = 0; v < ceil_div(stop - start, STEP); ++v) {
-            total += call.scales[AB] * sums[0][v] * sums[1][v];
-            for (int side : {0, 1}) total += call.scales[side] * (sums[side][v] * sums[side][v] - left_out * squares[side][v]);
-        }
-        shares[start / WIDTH] = rate * sum_lanes<double>(total);
-        for (int side : {0, 1})
-            if (T* gradient = (T*)call.gradients[side])
-                each_vector(side, [&](Index v, Index at, Index available, Vector<double> row) {
-                    const Vector<double> pull = 2 * call.scales[side] * (sums[side][v] - left_out * row) + call.scales[AB] * sums[1 - side][v];
-                    store<double>(gradient + problem * sets.rows[side] * features + at, rate * pull, available);
-                });
-    });
+    Scratch scratch;
+    // The weights sum to zero, so the origin does not matter.
+    const Moments moments[] = {moments_of(team, scratch, sets, 0, problem), moments_of(team, scratch, sets, 1, problem)};
+    const T* origin = (const T*)sets.set(0, problem);
     double total = 0;
-    for (double share : shares) total += share;
-    call.set_total(problem, total + 0 * total);
+    for (Index k = 0; k < features; ++k) {
+        total += call.scales[AB] * moments[0].sums[k] * moments[1].sums[k];
+        for (int side : {0, 1}) total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out * moments[side].squares[k]);
+    }
+    call.set_total(problem, rate * total + 0 * total);
+    for (int side : {0, 1}) {
+        if (!call.gradients[side]) continue;
+        T *gradient = (T*)call.gradients[side] + problem * sets.rows[side] * features, *shared = scratch.take<T>(features);
+        const T *rows = (const T*)sets.set(side, problem), own = 2 * rate * call.scales[side] * left_out;
+        for (Index k = 0; k < features; ++k)
+            shared[k] = rate * (2 * call.scales[side] * moments[side].sums[k] + call.scales[AB] * moments[1 - side].sums[k]);
+        team.for_ranges(sets.rows[side], ceil_div(32768, features), [&](Index start, Index stop) {
+            for (Index at = start * features; at < stop * features; at += features)
+                for (Index k = 0; k < features; k += LANES<T>) {
+                    Vector<T> pull = load<T>(shared + k, features - k);
+                    if (own) pull -= own * (load<T>(rows + at + k, features - k) - load<T>(origin + k, features - k));
+                    store<T>(gradient + at + k, pull, features - k);
+                }
+        });
+    }
     return true;
 }
 

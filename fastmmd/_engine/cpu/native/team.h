@@ -133,6 +133,15 @@ private:
     }
 };
 
+// Fresh memory costs a fault for each page that is touched, so large blocks are better off in large pages.
+inline void prefer_large_pages([[maybe_unused]] const void* block, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr Index PAGE = 2 << 20;
+    const Index first = round_up(Index(block), PAGE), length = (Index(block) + bytes - first) / PAGE * PAGE;
+    if (block && length > 0) madvise((void*)first, length, MADV_HUGEPAGE);
+#endif
+}
+
 // Memory that lasts as long as this object. Objects of one thread must end in the reverse order of their start.
 // Each thread keeps one block between calls, as touching fresh pages costs more than a small loss does.
 class Scratch {
@@ -178,9 +187,7 @@ private:
     static char* map(Index bytes) {
         void* block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (block == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-        madvise(block, bytes, MADV_HUGEPAGE);
-#endif
+        prefer_large_pages(block, bytes);
         return (char*)block;
     }
 };

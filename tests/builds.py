@@ -1,0 +1,95 @@
+"""The C++ loops as other compilers and processors build them: by clang, and for ARM under `qemu-aarch64`."""
+
+import ctypes
+import functools
+import hashlib
+import platform
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import filelock
+import pytest
+
+from fastmmd._engine.cpu import library, route
+
+NATIVE = Path(library.__file__).parent / "native"
+NAMES = ["installed", "avx2", "clang", "arm"]
+FLAGS = ["-std=gnu++17", "-O1", "-pthread", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi"]
+
+
+def has_compiler():
+    return platform.system() != "Windows" and any(map(shutil.which, ("g++", "clang++")))
+
+
+def load(name, monkeypatch):
+    """A build's functions by name. Skips the test if this machine cannot run it."""
+    if library.loops is None:
+        pytest.skip("the C++ loops were not built")
+    if name == "installed":
+        return library.loops
+    if library.instruction_set() == "neon" or (name, library.instruction_set()) == ("avx2", "avx2"):
+        pytest.skip("the installed build is this one, or the processor is not x86")
+    if name == "avx2":
+        return library.load("avx2")
+    if name == "clang":  # With threads of its own, as where torch has no OpenMP.
+        return library.load_file(
+            _compiled("clang++", "-mavx2", "-mfma", "-shared", "-fPIC", NATIVE / "exports.cpp"), False
+        )
+    if not shutil.which("qemu-aarch64"):
+        pytest.skip("qemu-aarch64 is not installed")
+    return _Emulated(monkeypatch).functions
+
+
+def _compiled(compiler, *arguments):
+    """Kept between runs, and shared by the workers of one."""
+    if not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    sources = [*sorted(NATIVE.iterdir()), Path(__file__), Path(__file__).with_name("serve_calls.cpp")]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    target = Path(tempfile.gettempdir()) / f"fastmmd-{compiler}-{digest}"
+    with filelock.FileLock(f"{target}.lock"):
+        if not target.exists():
+            subprocess.run([compiler, *FLAGS, *arguments, "-o", f"{target}.partial"], check=True)
+            Path(f"{target}.partial").rename(target)
+    return str(target)
+
+
+@functools.cache
+def _server():
+    program = _compiled(
+        "aarch64-linux-gnu-g++", "-static", f"-I{NATIVE}", Path(__file__).with_name("serve_calls.cpp")
+    )
+    return subprocess.Popen(["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+class _Emulated:
+    """Sends each call, with the memory of the tensors whose addresses it holds, to serve_calls.cpp."""
+
+    def __init__(self, monkeypatch):
+        self.storages, address = {}, route.address
+
+        def noted(tensor):
+            if tensor is not None:
+                self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return address(tensor)
+
+        monkeypatch.setattr(route, "address", noted)
+        self.functions = {
+            name: functools.partial(self.call, index) for index, name in enumerate(library.FUNCTIONS)
+        }
+        self.functions["configure"](bytes(32) + library.TOLERANCES, 0)
+
+    def call(self, function, arguments, threads):
+        server, storages, self.storages = _server(), self.storages, {}
+        server.stdin.write(struct.pack("4q", function, threads, len(arguments), len(storages)) + arguments)
+        for start, storage in storages.items():
+            server.stdin.write(
+                struct.pack("2q", start, storage.nbytes()) + ctypes.string_at(start, storage.nbytes())
+            )
+        server.stdin.flush()
+        for start, storage in storages.items():
+            ctypes.memmove(start, server.stdout.read(storage.nbytes()), storage.nbytes())
+        return struct.unpack("q", server.stdout.read(8))[0]
