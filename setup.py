@@ -5,7 +5,7 @@ from setuptools import Extension, find_packages, setup
 
 TRAIN = ["torchvision", "scikit-learn", "matplotlib", "pillow>=10.1", "timm", "filelock>=3.14", "gdown"]
 EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "safetensors"]
-TABLES = ["pandas>=2.2", "pyarrow", "matplotlib", "safetensors"]
+TABLES = ["pandas>=2.2", "pyarrow", "openpyxl", "matplotlib", "safetensors"]
 METRICS = ["torchmetrics"]
 
 NATIVE = "fastmmd/_engine/cpu/native"
@@ -63,10 +63,12 @@ setup(
             "hyppo",
             "rke-score",
             "ckatorch",
+            "prdc",
+            "torch-fidelity",
             *METRICS,
             *TABLES,
         ],
-        "test": [*TRAIN, *EVAL, *METRICS, *TABLES, "polars", "pytest", "pytest-xdist", "pytest-benchmark"],
+        "test": [*TRAIN, *EVAL, *METRICS, *TABLES, "polars", "prdc", "pytest", "pytest-xdist"],
         "lint": ["ruff", "mypy"],
     },
 )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import secrets
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from typing import Any
 import torch
 
 from . import iteration, ops, report
+from .case import Case
 from .cases import Catalogue
+from .draw import draw
 from .measure import ceilings, environment
 
 Job = tuple[str, str, Callable[[], Any]]  # name, section of the results, work
@@ -29,52 +32,40 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
             partial(iteration.compare_loops, preset, device, rounds, switches),
         )
 
+    def timed(section: str, case: Case, budget: float, compiled: bool = True) -> Job:
+        return case.name, section, partial(ops.run_case, case, device, peak, budget, compiled)
+
     if args.targets:
-        cases, early, late = (
-            [(case, 0.5, True) for case in catalogue.card_targets()],
-            [],
-            [loops("paper", 3, False)],
-        )
+        jobs = [*(timed("ops", case, 0.5) for case in catalogue.gpu_targets()), loops("paper", 3, False)]
     elif args.quick:  # Compiling takes most of the time, so only the first case has that rival.
-        cases = [(case, 0.5, index == 0) for index, case in enumerate(catalogue.quick())]
-        early, late = [loops("small", 10, False)], []
+        jobs = [loops("small", 10, False)]
+        jobs += [timed("ops", case, 0.5, index == 0) for index, case in enumerate(catalogue.quick())]
     else:
-        cases = [(case, 0.5 if cuda else 1.5, True) for case in catalogue.full()]
-        early = [loops("paper", 3, True)] if cuda else []
-        late = [
-            loops("tiny", 100, False),
-            loops("small", 40, True),
-            *([] if cuda else [loops("paper", 2, False)]),
-        ]
-        late.append(("scaling", "scaling", partial(ops.scaling, device, 16_384 if cuda else 4096)))
-        late.append(
-            (
-                "loss curves",
-                "loss_curves",
-                partial(iteration.loss_curves, "small" if cuda else "tiny", device, 200),
-            )
-        )
-    timed: list[Job] = [
-        (case.name, "ops", partial(ops.run_case, case, device, peak, budget, compiled))
-        for case, budget, compiled in cases
-    ]
-    return [job for job in early + timed + late if re.search(args.only, job[0])]
+        paper = loops("paper", 3, cuda)
+        jobs = [paper] if cuda else []
+        jobs += [timed("drawn", case, 0.5) for case in draw(args.seed, args.problems, device, args.data)]
+        jobs += [timed("ops", case, 0.5 if cuda else 1.0) for case in catalogue.full()]
+        jobs += [loops("tiny", 100, False), loops("small", 40, True), *([] if cuda else [paper])]
+        jobs.append(("scaling", "scaling", partial(ops.scaling, device, 16_384 if cuda else 4096)))
+        curves = partial(iteration.loss_curves, "small" if cuda else "tiny", device, 200)
+        jobs.append(("loss curves", "loss_curves", curves))
+    return [job for job in jobs if re.search(args.only, job[0])]
 
 
-def _merged(known: Any, found: Any, section: str) -> Any:
+def _merged(known: Any, measured: Any, section: str) -> Any:
     """A record that is measured again keeps its place."""
     if section == "loss_curves":
-        return found
-    records = known + ([found] if section == "ops" else found)
-    return list(
-        {tuple(map(record.get, ("name", "rows", "preset", "loop"))): record for record in records}.values()
-    )
+        return measured
+    records = known + ([measured] if isinstance(measured, dict) else measured)
+    return list({tuple(map(record.get, ("name", "preset", "loop"))): record for record in records}.values())
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few cases, in under two minutes")
-    parser.add_argument("--targets", action="store_true", help="only the targets for a card")
+    parser.add_argument("--targets", action="store_true", help="only the targets for a GPU")
+    parser.add_argument("--problems", type=int, default=60, help="how many to draw (default: 60)")
+    parser.add_argument("--seed", type=int, help="of the draw (default: a new one)")
     parser.add_argument(
         "--out", type=Path, help="default: bench/results/DEVICE, or runs/bench for a partial run"
     )
@@ -94,7 +85,8 @@ def main(argv: list[str] | None = None) -> None:
     results["images"] = (
         "/".join(args.data.parts[-2:]) if args.data else "crops of scikit-learn's two sample photographs"
     )
-    results |= {"ops": [], "scaling": [], "iterations": [], "loss_curves": {}, "failures": {}}
+    results["seed"] = secrets.randbelow(10**6) if args.seed is None else args.seed
+    results |= {"drawn": [], "ops": [], "scaling": [], "iterations": [], "loss_curves": {}, "failures": {}}
     slug = re.sub(r"\W+", "-", results["environment"]["device"].lower())
     folder = args.out or (
         Path("runs/bench")
@@ -104,6 +96,7 @@ def main(argv: list[str] | None = None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if args.update:
         results = json.loads((folder / "results.json").read_text())
+    args.seed = results["seed"]
 
     for name, section, work in _jobs(args, device, results["ceilings"]):
         results["failures"].pop(name, None)

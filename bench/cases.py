@@ -1,7 +1,5 @@
-"""The rows of the benchmark."""
+"""The named rows of the benchmark: those that the generator needs, and those with a public peer."""
 
-import dataclasses
-import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +12,8 @@ from fastmmd import kernels
 
 from . import regimes, rivals
 from .case import Case, Function
+from .draw import TARGET
 from .inputs import two_sets
-
-CPU_TARGET = 1.2
 
 
 class Catalogue:
@@ -36,30 +33,24 @@ class Catalogue:
         kernel: str = "gaussians",
         **options: Any,
     ) -> Case:
-        sigma = math.sqrt(features)
         ours: Function = fastmmd.mmd2
         textbook: Function = rivals.mmd2
         packages: dict[str, tuple[str, Function]] = {
-            "KeOps": ("pykeops", partial(rivals.keops_mmd2, kernel=kernel, sigma=sigma)),
-            "GeomLoss": ("geomloss", partial(rivals.geomloss_mmd2, kernel=kernel, sigma=sigma)),
+            "KeOps": ("pykeops", partial(rivals.keops_mmd2, kernel=kernel)),
+            "GeomLoss": ("geomloss", partial(rivals.geomloss_mmd2, kernel=kernel)),
         }
         if kernel == "energy":
             ours, textbook = (
                 partial(ours, kernel=kernels.Energy()),
                 partial(textbook, kernel=rivals.energy_gram),
             )
-        elif kernel == "laplace":
-            ours = partial(ours, kernel=kernels.Laplace(sigma))
-            textbook = partial(textbook, kernel=partial(rivals.laplace_gram, sigma=sigma))
-        elif kernel == "polynomial":
-            ours = partial(ours, kernel=kernels.Polynomial(), unbiased=True)
-            textbook = partial(rivals.unbiased_mmd2, kernel=rivals.polynomial_gram)
-            packages = {"torchmetrics": ("torchmetrics", rivals.torchmetrics_kid)}
         left_out = {}
         if rows * rows * features > (1 << 34 if self.device.type == "cuda" else 1 << 28):
             reasons = {"KeOps": "it uses no matrix product, and is far behind at this size"}
             reasons |= (
-                {"GeomLoss": "it takes one pass for each of seven widths"} if kernel == "gaussians" else {}
+                {"GeomLoss": "it takes one pass for each of seven bandwidths"}
+                if kernel == "gaussians"
+                else {}
             )
             left_out = {name: why for name, why in reasons.items() if packages.pop(name, None)}
         op, flops = (
@@ -119,14 +110,16 @@ class Catalogue:
         op = f"cmmd_weights, {systems} system{'s' * (systems > 1)}"
         return Case(op, 64, 64, "random", inputs, ours, rivals.cmmd_weights, flops, gradient, **options)
 
-    def gram(self, rows: int, features: int, gradient: bool) -> Case:
-        inputs, flops = (
-            partial(self.sets, "random", rows, features),
-            2 * rows * rows * features * (1 + gradient),
-        )
-        return Case(
-            "rbf_gram", rows, features, "random", inputs, fastmmd.rbf_gram, rivals.gram, flops, gradient
-        )
+    def precision_recall(self, rows: int, **options: Any) -> Case:
+        def ours(real: Tensor, generated: Tensor, **how: Any) -> Tensor:
+            return torch.tensor(fastmmd.precision_recall(real, generated, **how)[:2])
+
+        options["packages"] = {
+            "prdc": ("prdc", rivals.prdc_scores),
+            "torch-fidelity": ("torch_fidelity", rivals.torch_fidelity_scores),
+        }
+        inputs, flops = partial(self.sets, "embedded", rows, 768), 4 * rows * rows * 768
+        return Case("precision_recall", rows, 768, "embedded", inputs, ours, None, flops, **options)
 
     def rke(self, rows: int, **options: Any) -> Case:
         def inputs(seed: int) -> tuple[Tensor, ...]:
@@ -229,39 +222,28 @@ class Catalogue:
 
     def quick(self) -> list[Case]:
         first = [self.cmmd(kind, True) for kind in ("dense", "diagonal")]
-        return [*first, self.mmd2(1024, 768), self.weights(100), self.gram(512, 64, False)]
+        return [*first, self.mmd2(1024, 768), self.weights(100)]
 
-    def card_targets(self) -> list[Case]:
+    def gpu_targets(self) -> list[Case]:
         return [
             self.cmmd("dense", True, target=10, versus="eager"),
             self.cmmd("dense", True, graphed=True, target=2, versus="torch.compile", most_ms=0.025),
-            *(self.weights(781, target=2), self.weights(1, target=1)),
+            self.weights(781, target=2),
+            self.weights(1, target=1),
             *(self.mmd2(16_384, features, target=2, most_megabytes=256) for features in (64, 768, 3072)),
         ]
 
     def full(self) -> list[Case]:
-        """On a card, the cases with a target come first, in case time runs out."""
-        shapes = ((64, 3072), (1024, 3072), (4096, 64), (4096, 768))
+        """On a GPU, the cases with a target come first, in case time runs out."""
         cases = [
-            *(self.mmd2(*shape, data) for shape in shapes for data in ("random", "images")),
-            *(self.mmd2(*shape) for shape in ((32, 8), (64, 16), (256, 128), (2048, 3))),
-            *(self.mmd2(2000, 96, data) for data in ("random", "equal means", "clusters")),
-            *(self.mmd2(*shape, "untrained") for shape in ((64, 3072), (1024, 3072))),
-            *(
-                self.mmd2(*shape, kernel=kernel)
-                for kernel in ("energy", "laplace", "polynomial")
-                for shape in ((64, 16), (2048, 64))
-            ),
-            *(self.cmmd(kind, True, data) for kind in ("dense", "diagonal") for data in ("random", "images")),
-            *(self.cmmd(kind, False) for kind in ("dense", "diagonal")),
-            *(self.cmmd("dense", True, gradient=False), self.cmmd("dense", True, shape=(512, 768))),
-            *(self.mmd2(1024, 3072, gradient=False), self.mmd2(2048, 64, gradient=False)),
-            *(self.gram(64, 3072, False), self.gram(2048, 256, False), self.gram(2048, 256, True)),
-            *(self.weights(781), self.weights(1), self.weights(100, gradient=True), self.rke(10_000)),
+            self.cmmd("dense", True, "images", target=TARGET),
+            self.cmmd("diagonal", True, "images", target=TARGET),
+            self.weights(781, target=TARGET),
+            self.mmd2(2048, 3, target=TARGET),
+            self.mmd2(2048, 64, kernel="energy", target=TARGET),
+            self.rke(10_000, target=TARGET),
+            self.test(2000, target=5),
+            *self.statistics(4000, target=2),
+            self.precision_recall(10_000, target=2),
         ]
-        if self.device.type == "cuda":
-            first = self.card_targets()
-            cases = first + [case for case in cases if case.name not in {known.name for known in first}]
-        else:
-            cases = [dataclasses.replace(case, target=CPU_TARGET) for case in cases]
-        return [*cases, self.test(2000, target=5), *self.statistics(4000, target=2)]
+        return self.gpu_targets() + cases if self.device.type == "cuda" else cases

@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +15,9 @@ from torch import Tensor
 
 import fastmmd
 from fastmmd import kernels, reference
+from fastmmd._engine.dispatch import steered
 
 from . import regimes
-from .accuracy import tiled_beyond
 
 FUNCTIONS = (
     *(
@@ -224,11 +223,12 @@ def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     scale = 1.0 if name == "kid" or regime == "outlier" else scale
     a, b = (_stored(rows * scale, dtype, pick) for rows in (a, b))
     width = scale * a.shape[1] ** 0.5 * (50 if regime == "pixels" else 1)
-    problem, tiled = _problem(name, a.double(), b.double(), width, width, pick), pick.random() < 0.6
+    problem = _problem(name, a.double(), b.double(), width, width, pick)
+    avoided = ["triton-direct", "triton-fused"][: pick.randrange(3)]  # so that short rows meet every route
     # The gradient of a half-precision input is rounded to its type.
     differentiate = problem.gradient and dtype in (torch.float32, torch.float64)
     leaves = [rows.detach().requires_grad_(differentiate) for rows in (b, b.double())]
-    with tiled_beyond(0, "cpu", backend, side=pick.choice([128, 1024])) if tiled else nullcontext():
+    with steered(without=avoided):
         found, truth = problem.ours(a, leaves[0], backend=backend), problem.exact(a.double(), leaves[1])
         gradients = (
             [torch.autograd.grad(*pair)[0] for pair in zip((found, truth), leaves, strict=True)] * 1

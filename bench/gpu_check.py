@@ -77,7 +77,14 @@ def run_stage(stage: Stage, folder: Path, environment: dict[str, str]) -> str:
         return f"not run: {stage.command}"
     with (log_path := folder / f"{stage.name}.log").open("w") as log:
         process = subprocess.Popen(
-            stage.command, stdout=log, stderr=log, cwd=ROOT, env=environment, start_new_session=True
+            stage.command,
+            stdout=log,
+            stderr=log,
+            cwd=ROOT,
+            env=environment,
+            start_new_session=True,
+            # A script's background job ignores Ctrl-C, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         try:
             outcome = "passed" if process.wait(stage.seconds) == 0 else "failed"

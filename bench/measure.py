@@ -29,6 +29,8 @@ PACKAGES = (
     "geomloss",
     "rke-score",
     "hyppo",
+    "prdc",
+    "torch-fidelity",
     "alibi-detect",
 )
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fastmmd
 from fastmmd._engine.recorder import recording
 from fastmmd_train._step import capture, on_side_stream
 
@@ -102,14 +101,17 @@ def run_case(
     return facts | {"results": results, "left_out": left_out, "rival": rival, "ratio": ratio}
 
 
-def scaling(device: torch.device, rows: int) -> list[dict[str, Any]]:
-    """`mmd2` with its gradient at n and 10n: time should grow at most a hundredfold, and memory tenfold."""
-    records = []
-    for count, repeats in ((rows, 3), (10 * rows, 1)):
-        case = Catalogue(device).mmd2(count, 64)
-        work = functools.partial(case.call, fastmmd.mmd2, case.inputs(0))
+def scaling(device: torch.device, rows: int, searched_rows: int = 50_000) -> list[dict[str, Any]]:
+    """At n and 10n, time should grow at most a hundredfold, and memory tenfold."""
+    catalogue, records = Catalogue(device), []
+    for case, repeats in (
+        (catalogue.mmd2(rows, 64), 3),
+        (catalogue.mmd2(10 * rows, 64), 1),
+        (catalogue.precision_recall(searched_rows), 1),
+    ):
+        work = functools.partial(case.call, case.ours, case.inputs(0))
         times: list[float] = []
         for _ in range(repeats):
             megabytes = peak_megabytes(lambda: times.append(seconds(work, device)), device)  # noqa: B023
-        records.append({"rows": count, "megabytes": megabytes, **summary(times)})
+        records.append({"name": case.name, "megabytes": megabytes, **summary(times)})
     return records

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from .draw import MEAN_TARGET, OPS, TARGET
 from .iteration import OURS, PHASES, PLAIN, PLAIN_WITH_OUR_LOSS
-from .ops import OPS_ONLY
 
 PAPER_MS = 250
+LARGE_FLOPS = 1e9  # From here, a problem's products should set its time.
 METHOD = (
     "Times are medians in ms, with quartiles and the number of samples. Contenders take turns on rotating "
     "inputs; a rival far behind the others is timed once. Gradients are in the generated set. Memory is the "
@@ -50,48 +51,51 @@ def verdict(case: dict[str, Any]) -> str:
     )
 
 
-def _ratio_without_loops(case: dict[str, Any]) -> float | None:
-    results = case["results"]
-    return (
-        results[case["rival"]]["ms"] / results[OPS_ONLY]["ms"]
-        if case["rival"] and OPS_ONLY in results
-        else None
+def overview(drawn: list[dict[str, Any]]) -> str:
+    """The table of the random draw: each op, and all together."""
+
+    def row(name: str, cases: list[dict[str, Any]]) -> list[Any]:
+        ratios = [case["ratio"] for case in cases]
+        speed_ups = [f"{ratio:.2f}×" for ratio in (statistics.geometric_mean(ratios), min(ratios))]
+        under = [sum(ratio < bound for ratio in ratios) for bound in (TARGET, 1)]
+        return [name, len(cases), *speed_ups, *under]
+
+    by_op = {op: [case for case in drawn if case["op"] == op] for op in OPS}
+    rows = [row(f"`{op}`", cases) for op, cases in by_op.items() if cases] + [row("**all**", drawn)]
+    return table(
+        ["value and gradient", "problems", "geometric mean", "worst", f"under {TARGET}×", "slower"], rows
     )
 
 
-def with_gradients(cases: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [case for case in cases if case["gradient"] and case["ratio"]]
+def ceiling_share(case: dict[str, Any]) -> str | None:
+    return f"{case['results']['fastmmd']['ceiling_share']:.0%}" if case["flops"] >= LARGE_FLOPS else None
 
 
-def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
-    loops = any(OPS_ONLY in case["results"] for case in cases)
+def fastest_rival(case: dict[str, Any]) -> str | None:
+    if case["rival"] and case["results"][case["rival"]]["wrong"]:
+        return f"{case['rival']} (**wrong result**)"
+    return case["rival"]
+
+
+def _ops(cases: list[dict[str, Any]]) -> list[str]:
     rows = [
         (
-            c["name"],
-            ", ".join(c["routes"]),
-            c["results"]["fastmmd"]["ms"],
-            c["rival"] and c["rival"] + " (**wrong result**)" * c["results"][c["rival"]]["wrong"],
-            c["rival"] and c["results"][c["rival"]]["ms"],
-            c["ratio"],
-            verdict(c),
-            *([_ratio_without_loops(c)] if loops else []),
+            case["name"],
+            ", ".join(case["routes"]),
+            case["results"]["fastmmd"]["ms"],
+            ceiling_share(case),
+            fastest_rival(case),
+            case["rival"] and case["results"][case["rival"]]["ms"],
+            case["ratio"],
+            verdict(case),
         )
-        for c in cases
+        for case in cases
     ]
-    header = ["case", "routes", "fastmmd ms", "rival", "rival ms", "speed-up", "target"]
-    parts = ["## Ops", table(header + ["speed-up without C++"] * loops, rows)]
-    headline = with_gradients(cases)
-    if headline and kind == "cpu":
-        mean = statistics.geometric_mean(case["ratio"] for case in headline)
-        parts.append(
-            f"Geometric mean over the {len(headline)} rows with a gradient: **{mean:.2f}×** (target 2×)."
-        )
-        if loops:
-            mean = statistics.geometric_mean(filter(None, map(_ratio_without_loops, headline)))
-            parts[-1] += f" Without the C++ loops it is {mean:.2f}×."
-    if kind == "cpu" and not any(OPS_ONLY in case["results"] for case in cases):
-        parts.append("fastmmd's optional C++ loops were not built.")
-    parts += [case["note"] for case in cases if case["note"]]
+    header = ["case", "routes", "fastmmd ms", "of ceiling", "rival", "rival ms", "speed-up", "target"]
+    return [table(header, rows), *(case["note"] for case in cases if case["note"])]
+
+
+def _every_contender(cases: list[dict[str, Any]]) -> list[str]:
     details = [
         (
             case["name"] if name == "fastmmd" else "",
@@ -105,7 +109,7 @@ def _ops(cases: list[dict[str, Any]], kind: str) -> list[str]:
         for name, r in case["results"].items()
     ]
     header = ["case", "contender", "ms", "MB", "value error", "gradient error", "of ceiling"]
-    parts += ["![Speed-up in each case](ops.png)", "### Every contender", METHOD, table(header, details)]
+    parts = ["## Every contender", METHOD, table(header, details)]
     absent = sorted({f"{name} ({why})" for case in cases for name, why in case["left_out"].items()})
     return [*parts, "Left out: " + "; ".join(absent) + "."] if absent else parts
 
@@ -156,11 +160,19 @@ def markdown(results: dict[str, Any]) -> str:
         f"{peak['gigabytes_per_second']:,.0f} GB/s in copies. "
         f"Images: {results['images']}.",
     ]
+    if results["drawn"]:
+        parts += [
+            "## Problems drawn at random",
+            f"Seed {results['seed']}. The targets are {TARGET}× for every problem and {MEAN_TARGET:g}× for the mean.",
+            overview(results["drawn"]),
+            "![Speed-up against size](drawn.png)",
+            *_ops(sorted(results["drawn"], key=lambda case: case["ratio"])),
+        ]
     if results["ops"]:
-        parts += _ops(results["ops"], machine["kind"])
+        parts += ["## Named rows", *_ops(results["ops"])]
     if results["scaling"]:
-        rows = [(f"{record['rows']:,}", _time(record), record["megabytes"]) for record in results["scaling"]]
-        parts += ["## Scaling", "`mmd2` with its gradient at D = 64.", table(["n", "ms", "MB"], rows)]
+        rows = [(record["name"], _time(record), record["megabytes"]) for record in results["scaling"]]
+        parts += ["## Scaling", table(["case", "ms", "MB"], rows)]
     if results["iterations"]:
         parts += _iterations(results["iterations"], machine["device"])
     if results["loss_curves"]:
@@ -171,6 +183,8 @@ def markdown(results: dict[str, Any]) -> str:
         parts.append(
             table(["run", "loss"], [(name, f"{loss:.4g}") for name, loss in results["loss_curves"].items()])
         )
+    if cases := results["drawn"] + results["ops"]:
+        parts += _every_contender(cases)
     if results["failures"]:
         parts += [
             "## Not measured",
@@ -182,19 +196,32 @@ def markdown(results: dict[str, Any]) -> str:
 def plot(results: dict[str, Any], folder: Path) -> None:
     from matplotlib.figure import Figure
 
-    if cases := [case for case in results["ops"] if case["ratio"]][::-1]:
-        figure = Figure(figsize=(9, 1 + 0.25 * len(cases)), layout="constrained")
-        figure.suptitle(results["environment"]["device"])
-        axes = figure.add_subplot(xscale="log", xlabel="rival's time / fastmmd's time")
-        ratios = [case["ratio"] for case in cases]
-        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios]
-        bars = axes.barh(
-            [case["name"] for case in cases], [ratio - 1 for ratio in ratios], left=1, color=colours
+    if drawn := results["drawn"]:
+        figure, ratios = Figure(figsize=(8, 4.5), layout="constrained"), [case["ratio"] for case in drawn]
+        mean, slower = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios) / len(ratios)
+        axes = figure.add_subplot(
+            xscale="log",
+            yscale="log",
+            xlabel="size: rows² × features",
+            ylabel="speed-up over the fastest rival",
+            title=f"{results['environment']['device']}\n"
+            f"{len(drawn)} random problems: mean {mean:.2f}×, worst {min(ratios):.2f}×, {slower:.0%} slower",
         )
-        axes.bar_label(bars, [f"{ratio:.2f}×" for ratio in ratios], padding=2, fontsize=8)
-        axes.set_xlim(min(*ratios, 1) / 1.6, max(*ratios, 1) * 1.6)
-        axes.tick_params(axis="y", labelsize=8)
-        figure.savefig(folder / "ops.png")
+        for op, marker in zip(OPS, "os^DvP", strict=True):
+            cases = [case for case in drawn if case["op"] == op]
+            axes.scatter(
+                [case["size"] for case in cases], [case["ratio"] for case in cases], marker=marker, label=op
+            )
+        axes.axhline(1, color="black", linewidth=1)
+        axes.axhline(mean, color="grey", linewidth=1, linestyle="--", label="geometric mean")
+        ticks = [
+            2.0**power
+            for power in range(math.floor(math.log2(min(*ratios, 1))), math.ceil(math.log2(max(ratios))) + 1)
+        ]
+        axes.set_yticks(ticks, [f"{tick:g}×" for tick in ticks])
+        axes.set_yticks([], minor=True)
+        figure.legend(loc="outside right center")
+        figure.savefig(folder / "drawn.png")
     if presets := list(dict.fromkeys(record["preset"] for record in results["iterations"])):
         figure = Figure(figsize=(9, 2 * len(presets)), layout="constrained")
         for index, preset in enumerate(presets):

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from fastmmd import PAPER_SIGMAS
 
-LEAST_EXPONENT = (
-    -50.0
-)  # Subnormal numbers are slow on Intel processors, so a careful user keeps clear of them.
+# Subnormal numbers are slow on Intel processors, so a careful user keeps clear of them.
+LEAST_EXPONENT = -50.0
 Gram = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -22,7 +21,7 @@ def squared_distances(a: Tensor, b: Tensor, least: float = 0) -> Tensor:
 
 
 def gaussians(distances: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor:
-    # Only narrow widths can reach the subnormal range on these data, so only they pay for the clamp.
+    # Only narrow bandwidths can reach the subnormal range on these data, so only they pay for the clamp.
     exponents = ((distances * (-0.5 / sigma**2), sigma < 16) for sigma in sigmas)
     first, *others = ((x.clamp(min=LEAST_EXPONENT) if narrow else x).exp() for x, narrow in exponents)
     return sum(others, first)
@@ -34,14 +33,6 @@ def gram(a: Tensor, b: Tensor, sigmas: Sequence[float] = PAPER_SIGMAS) -> Tensor
 
 def energy_gram(a: Tensor, b: Tensor) -> Tensor:
     return -squared_distances(a, b, 1e-12).sqrt()
-
-
-def laplace_gram(a: Tensor, b: Tensor, sigma: float) -> Tensor:
-    return (squared_distances(a, b, 1e-12).sqrt() * (-1 / sigma)).exp()
-
-
-def polynomial_gram(a: Tensor, b: Tensor) -> Tensor:
-    return (a @ b.mT / a.shape[-1] + 1) ** 3
 
 
 def mmd2(a: Tensor, b: Tensor, kernel: Gram = gram) -> Tensor:
@@ -85,7 +76,7 @@ def rke(a: Tensor, sigma: float) -> Tensor:
     return -gram(a, a, (sigma / 2**0.5,)).mean().log()
 
 
-def keops_mmd2(a: Tensor, b: Tensor, kernel: str, sigma: float) -> Tensor:
+def keops_mmd2(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     with contextlib.redirect_stdout(io.StringIO()):  # it reports each compilation
         from pykeops.torch import LazyTensor
 
@@ -95,19 +86,16 @@ def keops_mmd2(a: Tensor, b: Tensor, kernel: str, sigma: float) -> Tensor:
                 factors = LazyTensor(left.new_tensor([-0.5 / sigma**2 for sigma in PAPER_SIGMAS]))
                 values = (x.sqdist(y) * factors).exp().sum(-1)
             else:
-                values = (
-                    -x.sqdist(y).sqrt() if kernel == "energy" else (x.sqdist(y).sqrt() * (-1 / sigma)).exp()
-                )
+                values = -x.sqdist(y).sqrt()
             return values.sum(1).mean() / len(right)
 
         return mean(a, a) + mean(b, b) - 2 * mean(a, b)
 
 
-def geomloss_mmd2(a: Tensor, b: Tensor, kernel: str, sigma: float) -> Tensor:
+def geomloss_mmd2(a: Tensor, b: Tensor, kernel: str) -> Tensor:
     from geomloss import SamplesLoss
 
-    name = {"gaussians": "gaussian", "laplace": "laplacian"}.get(kernel, kernel)
-    blurs = PAPER_SIGMAS if kernel == "gaussians" else (sigma,)
+    name, blurs = ("gaussian", PAPER_SIGMAS) if kernel == "gaussians" else (kernel, (1.0,))
     return 2 * torch.stack([SamplesLoss(name, blur=blur)(a, b) for blur in blurs]).sum()
 
 
@@ -145,6 +133,21 @@ def torch_fidelity_kid(a: Tensor, b: Tensor) -> Tensor:
     from torch_fidelity.metric_kid import kernel_mmd
 
     return torch.tensor(kernel_mmd(a.cpu().numpy(), b.cpu().numpy(), kid_kernel="poly"))
+
+
+def prdc_scores(real: Tensor, generated: Tensor) -> Tensor:
+    from prdc import compute_prdc
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        scores = compute_prdc(real.cpu().numpy(), generated.cpu().numpy(), nearest_k=5)
+    return torch.tensor([scores["precision"], scores["recall"]])
+
+
+def torch_fidelity_scores(real: Tensor, generated: Tensor) -> Tensor:
+    from torch_fidelity.metric_prc import prc_features_to_metric
+
+    scores = prc_features_to_metric(generated, real, prc_neighborhood=5, verbose=False)
+    return torch.tensor([scores["precision"], scores["recall"]])
 
 
 def witness(a: Tensor, b: Tensor, sigma: float) -> Tensor:

@@ -2,99 +2,59 @@
 
 import json
 import re
-import statistics
 from pathlib import Path
 from typing import Any
 
 from .iteration import OURS, PLAIN
-from .report import table, verdict, with_gradients
+from .report import ceiling_share, fastest_rival, overview, table, verdict
 
 ROOT = Path(__file__).parent.parent
-HEADLINES = (
-    "mmd2, 32 × 8, random, value and gradient",
-    "mmd2, 1024 × 3072, images, value and gradient",
-    "mmd2, 4096 × 64, random, value and gradient",
-    "mmd2, energy, 2048 × 64, random, value and gradient",
-    "cmmd, cached dense W, 64 × 3072, images, value and gradient",
-    "rbf_gram, 2048 × 256, random, value and gradient",
-)
 
 
-def _span(numbers: list[float], unit: str) -> str:
-    low, high = (
-        f"{number:.3g}" if unit != "×" else f"{number:.2f}" for number in (min(numbers), max(numbers))
-    )
-    return f"{low}{unit}" if low == high else f"{low}–{high}{unit}"
+def _speed_ups(cases: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            case["name"].removesuffix(", value and gradient").removesuffix(", value"),
+            case["results"]["fastmmd"]["ms"],
+            ceiling_share(case),
+            fastest_rival(case),
+            f"{case['ratio']:.2f}×",
+            verdict(case),
+        ]
+        for case in cases
+        if case["ratio"]
+    ]
+    return table(["problem", "fastmmd, ms", "of ceiling", "fastest rival", "speed-up", "target"], rows)
+
+
+def _iterations(records: list[dict[str, Any]]) -> str:
+    rows = []
+    for preset in dict.fromkeys(record["preset"] for record in records):
+        times = {record["loop"]: record["ms"] for record in records if record["preset"] == preset}
+        rows.append([preset, times[OURS], times[PLAIN], f"{times[PLAIN] / times[OURS]:.2f}×"])
+    return table(["preset", "ours, ms", "plain loop, ms", "speed-up"], rows)
 
 
 def sections() -> dict[str, str]:
-    runs = {
-        path.parent.name: json.loads(path.read_text())
-        for path in sorted(ROOT.glob("bench/results/*/results.json"))
+    """Each has a table for every device that has results."""
+    parts: dict[str, list[str]] = {
+        name: [] for name in ("headline", "reports", "missed", "named", "iterations")
     }
-    processors = [run for run in runs.values() if run["environment"]["kind"] == "cpu"]
-    names = [run["environment"]["device"] for run in processors]
-
-    def measured(name: str) -> list[dict[str, Any]]:
-        return [case for run in processors for case in run["ops"] if case["name"] == name]
-
-    headline = [
-        [
-            name.removesuffix(", value and gradient"),
-            _span([c["results"]["fastmmd"]["ms"] for c in cases], " ms"),
-            _span([c["ratio"] for c in cases], "×"),
-        ]
-        for name in HEADLINES
-        if (cases := measured(name))
-    ]
-    means = [
-        statistics.geometric_mean(case["ratio"] for case in with_gradients(run["ops"])) for run in processors
-    ]
-    headline.append(
-        [
-            f"geometric mean of all {len(with_gradients(processors[0]['ops']))} such rows",
-            "",
-            _span(means, "×"),
-        ]
-    )
-    missed = [
-        [
-            run["environment"]["device"],
-            case["name"],
-            case["rival"],
-            f"{case['ratio']:.2f}×",
-            f"{case['target']:g}×",
-        ]
-        for run in runs.values()
-        for case in run["ops"]
-        if "missed" in verdict(case)
-    ]
-    loops = [
-        [
-            run["environment"]["device"],
-            preset,
-            times[OURS],
-            times[PLAIN],
-            f"{times[PLAIN] / times[OURS]:.2f}×",
-        ]
-        for run in runs.values()
-        for preset in dict.fromkeys(record["preset"] for record in run["iterations"])
-        if (
-            times := {
-                record["loop"]: record["ms"] for record in run["iterations"] if record["preset"] == preset
-            }
+    for path in sorted(ROOT.glob("bench/results/*/results.json")):
+        run, folder = json.loads(path.read_text()), f"../bench/results/{path.parent.name}"
+        device = run["environment"]["device"]
+        missed = sorted(
+            (case for case in run["drawn"] if "missed" in verdict(case)), key=lambda case: case["ratio"]
         )
-    ]
-    summary = table(["value and gradient", "fastmmd", "over the fastest rival"], headline)
-    links = [
-        f"- [{run['environment']['device']}](../bench/results/{name}/report.md)" for name, run in runs.items()
-    ]
-    return {
-        "headline": f"{summary}\n\nMeasured on: {'; '.join(names)}.",
-        "reports": "\n".join(links),
-        "missed": table(["device", "row", "fastest rival", "speed-up", "target"], missed),
-        "iterations": table(["device", "preset", "ours, ms", "plain loop, ms", "speed-up"], loops),
-    }
+        parts["headline"] += [overview(run["drawn"]), f"Measured on: {device}."]
+        parts["reports"] += [
+            f"![Speed-up against size]({folder}/drawn.png)",
+            f"[The full report for {device}]({folder}/report.md), drawn with seed {run['seed']}.",
+        ]
+        parts["missed"] += [f"{device}:", _speed_ups(missed)]
+        parts["named"] += [f"{device}:", _speed_ups(run["ops"])]
+        parts["iterations"] += [f"{device}:", _iterations(run["iterations"])]
+    return {name: "\n\n".join(texts) for name, texts in parts.items()}
 
 
 def pages() -> dict[Path, str]:
@@ -103,7 +63,7 @@ def pages() -> dict[Path, str]:
     return {
         page: re.sub(
             r"(<!-- (\w+) -->\n).*?(<!-- end -->)",
-            lambda found: f"{found[1]}{generated[found[2]]}\n{found[3]}",
+            lambda match: f"{match[1]}{generated[match[2]]}\n{match[3]}",
             page.read_text(encoding="utf-8"),
             flags=re.DOTALL,
         )

@@ -7,11 +7,13 @@ from ._statistics.conditional_test import cmmd_test
 from ._statistics.dependence import cka, hsic
 from ._statistics.diversity import mode_count, rke, rrke, vendi
 from ._statistics.estimates import Estimate, kid, mmd_estimate, witness
+from ._statistics.fidelity import frechet_distance, nearest, precision_recall
 from ._statistics.gram import gram, kernel_matmul, rbf_gram
 from ._statistics.independence_test import hsic_test
 from ._statistics.mmd import mmd2
 from ._statistics.modules import CMMDLoss, MMDLoss
-from ._statistics.two_sample import MMDTestResult, mmd_test
+from ._statistics.results import MMDTestResult
+from ._statistics.two_sample import mmd_test
 
 __version__ = "0.2.0"
 
@@ -26,6 +28,7 @@ __all__ = [
     "cmmd_test",
     "cmmd_weights",
     "distributed",
+    "frechet_distance",
     "gram",
     "hsic",
     "hsic_test",
@@ -37,6 +40,8 @@ __all__ = [
     "mmd_estimate",
     "mmd_test",
     "mode_count",
+    "nearest",
+    "precision_recall",
     "rbf_gram",
     "reference",
     "rke",

@@ -6,12 +6,13 @@ import torch
 
 from . import _progress
 from ._cli import check, drift, rank, score
-from ._cli.failures import Parser, one_line_errors
+from ._failures import Parser, one_line_errors, print_any_character
 
 COMMANDS = {"score": score, "test": drift, "rank": rank, "check": check}
 
 
 def main(argv: list[str] | None = None) -> None:
+    print_any_character()
     parser = Parser(prog="python -m fastmmd")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():

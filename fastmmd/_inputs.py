@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ._engine.torch_compat import is_transformed
+from ._frames import frame_values, is_frame, with_matched_columns
 
 Array = Tensor | np.ndarray | Sequence[Any]
+Seed = int | torch.Generator | None
 
 DENSE_ENTRIES = 1 << 30
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
@@ -53,6 +55,8 @@ def can_sync(tensor: Tensor) -> bool:
 
 
 def as_tensor(name: str, value: Array) -> Tensor:
+    if not isinstance(value, Tensor) and is_frame(value):
+        value = frame_values(name, value)
     if isinstance(value, list | tuple):
         try:
             parsed = torch.tensor(value)
@@ -87,6 +91,8 @@ def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
         layout = Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
         return [t.reshape(t.shape[0] if batch_dims else 1, t.shape[batch_dims], -1) for t in given], layout
     check_count("batch_dims", batch_dims, least=0)
+    if not all(isinstance(value, Tensor) for value in given):
+        named = with_matched_columns(named)
     tensors = {name: as_tensor(name, value) for name, value in named.items()}
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
@@ -190,6 +196,14 @@ def random_source(seed: Any) -> torch.Generator | None:
     """None stands for torch's global generator."""
     if seed is None:
         return None
+    if isinstance(
+        seed, torch.Generator
+    ):  # Draws are made on the CPU, so another device's generator gives the seed.
+        if seed.device.type == "cpu":
+            return seed
+        seed = int(torch.randint(1 << 62, (), generator=seed, device=seed.device))
+    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or a torch.Generator, got {seed!r}")
     check_count("seed", seed, least=-(1 << 63))
     return torch.Generator().manual_seed(int(seed))
 

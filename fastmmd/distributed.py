@@ -45,7 +45,25 @@ def mmd2(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """`fastmmd.mmd2` of the shards joined in rank order. Sample weights are sharded like their sets."""
+    """`fastmmd.mmd2` of all ranks' shards, joined in rank order.
+
+    Args:
+        a_shard, b_shard: This rank's rows, of shapes (n, ...) and (m, ...). They may be none.
+        a_weights, b_weights: The weights of this rank's rows.
+        sigmas, kernel, unbiased, per_sigma, batch_dims, backend, precision: See `fastmmd.mmd2`.
+        group: The process group; by default, all ranks.
+
+    Returns:
+        The whole set's value, on every rank.
+
+    Raises:
+        RuntimeError: Without a process group, or for a second derivative.
+        ValueError: On every rank, if the shards differ in more than their rows.
+
+    Example:
+        >>> fastmmd.distributed.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)  # on one rank
+        tensor(0.9943)
+    """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     whole, _ = _gather(
         group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
@@ -76,10 +94,25 @@ def cmmd(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """`fastmmd.cmmd` of the shards joined in rank order.
+    """`fastmmd.cmmd` of all ranks' shards, joined in rank order.
 
-    Every rank solves for W. To skip that, give each the same `weights`, those of the whole set.
-    With `draws`, each rank stacks the draws for its own conditions.
+    Args:
+        x_shard, y_shard, x_gen_shard, y_gen_shard: This rank's rows of what `fastmmd.cmmd` takes.
+        weights: Those of the whole set, the same on every rank. Without them, every rank solves for W.
+        draws: Each rank stacks the draws for its own conditions.
+        sigmas, kernel, y_sigmas, y_kernel, ridge, batch_dims, backend, precision: See `fastmmd.cmmd`.
+        group: The process group; by default, all ranks.
+
+    Returns:
+        The whole set's value, on every rank.
+
+    Raises:
+        RuntimeError: Without a process group, or for a second derivative.
+        ValueError: On every rank, if the shards differ in more than their rows.
+
+    Example:
+        >>> fastmmd.distributed.cmmd([0.0, 1.0], [0.0, 10.0], [1.0, 0.0], sigmas=1)  # on one rank
+        tensor(1.5429)
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     check_count("draws", draws, least=1)
@@ -108,7 +141,24 @@ def rke(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """`fastmmd.rke` of the shards joined."""
+    """`fastmmd.rke` of all ranks' shards, joined in rank order.
+
+    Args:
+        a_shard: This rank's rows, of shape (n, ...). They may be none.
+        sigma, kernel, batch_dims, backend, precision: See `fastmmd.rke`.
+        group: The process group; by default, all ranks.
+
+    Returns:
+        The whole set's value, on every rank.
+
+    Raises:
+        RuntimeError: Without a process group, or for a second derivative.
+        ValueError: On every rank, if the shards differ in more than their rows.
+
+    Example:
+        >>> fastmmd.distributed.rke(torch.tensor([0.0, 0.0, 10.0, 10.0]), sigma=1)  # on one rank
+        tensor(0.6931)
+    """
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)[0]["a_shard"])
     return (

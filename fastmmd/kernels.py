@@ -12,13 +12,23 @@ from torch import Tensor
 
 from ._inputs import check_count, check_positive
 
-__all__ = ["Energy", "Gaussian", "Kernel", "Laplace", "Linear", "Matern", "Polynomial", "RationalQuadratic"]
+__all__ = [
+    "Energy",
+    "Gaussian",
+    "Kernel",
+    "Laplace",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "Radial",
+    "RationalQuadratic",
+]
 
 Sigmas = float | Sequence[float] | np.ndarray | Tensor | str
 
 
 class Kernel:
-    """The base of all kernels."""
+    """The base of all kernels, for type checks. For a kernel of your own, use `Radial`."""
 
     def _profile(self) -> "_Profile":
         raise NotImplementedError
@@ -33,11 +43,11 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class _WithWidths(Kernel):
+class _WithBandwidths(Kernel):
     sigmas: Sigmas
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "sigmas", _plain_widths("sigmas", self.sigmas))
+        object.__setattr__(self, "sigmas", _checked_bandwidths("sigmas", self.sigmas))
 
     def _is_constant(self) -> bool:
         widths = self.sigmas
@@ -45,8 +55,19 @@ class _WithWidths(Kernel):
 
 
 @dataclass(frozen=True)
-class Gaussian(_WithWidths):
-    """Σ exp(−r² / 2σ²)."""
+class Gaussian(_WithBandwidths):
+    """Σ exp(−r² / 2σ²), for the Euclidean distance r.
+
+    Args:
+        sigmas: The bandwidths to sum over: a number, a sequence, a tensor, "median" or "ladder".
+
+    Raises:
+        ValueError: For a bandwidth that is not positive and finite.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Gaussian(2.0))
+        tensor([[0.6065]])
+    """
 
     def _profile(self) -> "_Profile":
         return _Profile("gaussian")
@@ -56,16 +77,39 @@ class Gaussian(_WithWidths):
 
 
 @dataclass(frozen=True)
-class Laplace(_WithWidths):
-    """Σ exp(−r / σ), for the Euclidean distance r."""
+class Laplace(_WithBandwidths):
+    """Σ exp(−r / σ), for the Euclidean distance r.
+
+    Args:
+        sigmas: The bandwidths to sum over: a number, a sequence, a tensor, "median" or "ladder".
+
+    Raises:
+        ValueError: For a bandwidth that is not positive and finite.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Laplace(2.0))
+        tensor([[0.3679]])
+    """
 
     def _profile(self) -> "_Profile":
         return _Profile("laplace")
 
 
 @dataclass(frozen=True)
-class Matern(_WithWidths):
-    """Σ (1 + s) exp(−s) for ν = 1.5, and Σ (1 + s + s²/3) exp(−s) for ν = 2.5, with s = √(2ν) r / σ."""
+class Matern(_WithBandwidths):
+    """Σ (1 + s) exp(−s) for ν = 1.5, and Σ (1 + s + s²/3) exp(−s) for ν = 2.5, with s = √(2ν) r / σ.
+
+    Args:
+        sigmas: The bandwidths to sum over: a number, a sequence, a tensor, "median" or "ladder".
+        nu: The smoothness, 1.5 or 2.5.
+
+    Raises:
+        ValueError: For a bandwidth that is not positive and finite, or another `nu`.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Matern(2.0))
+        tensor([[0.4834]])
+    """
 
     nu: float = 1.5
 
@@ -82,8 +126,20 @@ class Matern(_WithWidths):
 
 
 @dataclass(frozen=True)
-class RationalQuadratic(_WithWidths):
-    """Σ (1 + r² / 2ασ²)^−α."""
+class RationalQuadratic(_WithBandwidths):
+    """Σ (1 + r² / 2ασ²)^−α, for the Euclidean distance r.
+
+    Args:
+        sigmas: The bandwidths to sum over: a number, a sequence, a tensor, "median" or "ladder".
+        alpha: The smaller, the heavier its tail; ½ gives the inverse multiquadric.
+
+    Raises:
+        ValueError: For a bandwidth that is not positive and finite, or such an `alpha`.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.RationalQuadratic(1.0))
+        tensor([[0.3333]])
+    """
 
     alpha: float = 1
 
@@ -100,7 +156,18 @@ class RationalQuadratic(_WithWidths):
 
 @dataclass(frozen=True)
 class Energy(Kernel):
-    """−r^power, for 0 < power ≤ 2. With it, `mmd2` is the energy distance."""
+    """−r^power, for the Euclidean distance r. It has no bandwidth, and with it `mmd2` is the energy distance.
+
+    Args:
+        power: Above 0, and at most 2.
+
+    Raises:
+        ValueError: For another `power`, or as a `y_kernel` of `cmmd` or in a diversity score.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Energy())
+        tensor([[-2.]])
+    """
 
     power: float = 1
 
@@ -114,7 +181,20 @@ class Energy(Kernel):
 
 @dataclass(frozen=True)
 class Polynomial(Kernel):
-    """(γ a·b + coef0)^degree. By default γ is one over the number of features, as in KID."""
+    """(γ a·b + coef0)^degree. The defaults are those of KID.
+
+    Args:
+        degree: A positive integer.
+        gamma: Positive; by default one over the number of features.
+        coef0: At least 0.
+
+    Raises:
+        ValueError: For a value outside these ranges.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Polynomial())
+        tensor([[64.]])
+    """
 
     degree: int = 3
     gamma: float | None = None
@@ -136,13 +216,50 @@ class Polynomial(Kernel):
 
 @dataclass(frozen=True)
 class Linear(Kernel):
-    """a·b."""
+    """The dot product a·b.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Linear())
+        tensor([[3.]])
+    """
 
     def _profile(self) -> "_Profile":
         return _Profile("polynomial", 1.0)
 
 
-def _plain_widths(name: str, sigmas: Any) -> Any:
+@dataclass(frozen=True)
+class Radial(Kernel):
+    """A kernel of your own: k(a, b) = profile(‖a − b‖²).
+
+    It works wherever a kernel does, in linear memory. It is not fused, so it is several times slower than the others.
+    Whether it is positive definite is up to you.
+
+    Args:
+        profile: An elementwise torch function. It is given float64 squared distances, on the data's device.
+            Gradients reach the tensors that it closes over. A pair at distance 0 may meet a cusp, as with `t.sqrt()`.
+
+    Raises:
+        TypeError: If `profile` cannot be called. A result of another shape raises ValueError on use.
+
+    Example:
+        >>> scale = torch.tensor(2.0, requires_grad=True)
+        >>> cauchy = fastmmd.kernels.Radial(lambda t: 1 / (1 + t / scale))
+        >>> fastmmd.mmd2(torch.randn(50, 3), torch.randn(60, 3), kernel=cauchy).backward()
+        >>> scale.grad is None
+        False
+    """
+
+    profile: Callable[[Tensor], Tensor]
+
+    def __post_init__(self) -> None:
+        if not callable(self.profile):
+            raise TypeError(f"profile must be a function of the squared distance, got {self.profile!r}")
+
+    def _profile(self) -> Any:
+        return _CustomProfile(self.profile)
+
+
+def _checked_bandwidths(name: str, sigmas: Any) -> Any:
     """A checked number, tuple or name of a rule. Tensors are checked when they meet the data."""
     if type(sigmas) is float:
         return check_positive(name, sigmas)
@@ -220,6 +337,36 @@ class _Profile(NamedTuple):
         if order and self.radial:  # A cusp adds nothing to a derivative.
             total.masked_fill_((t == 0) & ~total.isfinite(), 0)
         return total
+
+
+class _CustomProfile(NamedTuple):
+    """Stands in for a `_Profile`. No route knows it, so the engine applies it to tiles of squared distances."""
+
+    function: Callable[[Tensor], Tensor]
+    squared: bool = False
+    radial: bool = True
+
+    @property
+    def traits(self) -> "_Formula":
+        return _FORMULAS["energy"]  # which assumes neither a bound nor a finite slope
+
+    def identity(self) -> _Profile:
+        return _Profile("squared_distance")
+
+    def evaluate(self, t: Tensor, rates: Tensor) -> Tensor:
+        """The function never sees a zero that has a derivative, as a cusp would make that NaN."""
+        step = 1e-8 * t.detach().double().mean().nan_to_num(0, 0, 0).clamp(min=1e-30)
+        values = self.function(torch.where(t == 0, step, t.double()))
+        if not isinstance(values, Tensor) or values.shape != t.shape:
+            raise ValueError(
+                f"profile must be elementwise, but turned a tensor of shape {tuple(t.shape)} into {getattr(values, 'shape', values)}"
+            )
+        at_zero, near, farther = self.function(torch.stack([0 * step + 1e-100, step, 2 * step]))
+        # A smooth profile's slope at zero matters to the second derivatives of equal rows.
+        slope, other = (near - at_zero) / step, (farther - at_zero) / (2 * step)
+        slope = torch.where((slope - other).abs() < 0.01 * slope.abs(), 2 * slope - other, 0).detach()
+        values = torch.where(t == 0, at_zero + slope * t, values)
+        return (values.square() if self.squared else values).to(t.dtype)
 
 
 _Terms = tuple[Any, Tensor | None]  # (factor, decay): the value is factor · exp(−decay)

@@ -49,7 +49,7 @@ class _RowMetric(Metric):
         self, names: str, reference: Array | None, backend: str, precision: str, **metric_options: Any
     ) -> None:
         super().__init__(**metric_options)
-        self._options, self._names, self._in_batch = check_options(backend, precision), names.split(), False
+        self._options, self._names = check_options(backend, precision), names.split()
         self.register_buffer(
             "reference", None if reference is None else _kept("reference", reference), persistent=False
         )
@@ -82,33 +82,33 @@ class _RowMetric(Metric):
 
     @torch.no_grad()
     def compute(self) -> Tensor:
-        try:
-            return self._score()
-        except ValueError:
-            if not self._in_batch:
-                raise
-            return self._undefined()  # such as one row for an unbiased estimate
+        return self._score()
 
     def _undefined(self) -> Any:
         return torch.full((), math.nan, device=self.device)
 
+    @torch.no_grad()
     def forward(self, *batches: Any, **named: Any) -> Any:
-        """Adds the batch, and returns its own value: NaN if it is too small to have one."""
-        held = {name: list(getattr(self, name)) for name in self._names}
-        attributes = dict(vars(self))
-        self._in_batch = True
+        """Adds the batch, and returns its own value: NaN if it is too small to have one.
+
+        The base class would copy every earlier batch on each call.
+        """
+        held = {name: getattr(self, name) for name in self._names}
+        counts = {name: len(state) for name, state in held.items()}
+        self.update(*batches, **named)
+        vars(self).update({name: state[counts[name] :] for name, state in held.items()})
         try:
-            return super().forward(*batches, **named)
-        except BaseException:  # torchmetrics sets the state aside while it scores the batch.
-            vars(self).update(attributes | held)
-            raise
+            with self.sync_context(self.dist_sync_fn, should_sync=self.dist_sync_on_step):
+                self._forward_cache = self._score()
+        except ValueError:  # such as one row for an unbiased estimate
+            self._forward_cache = self._undefined()
         finally:
-            self._in_batch = False
+            vars(self).update(held)
+        return self._forward_cache
 
     def reset(self) -> None:
         super().reset()
-        if not self._in_batch:
-            self._features = None
+        self._features = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Any = "") -> torch.nn.Module:
         def moved(tensor: Tensor) -> Tensor:
@@ -138,10 +138,26 @@ class _RowMetric(Metric):
 
 
 class MMD(_RowMetric):
-    """MMD² between all rows given as `a` and all given as `b`.
+    """`fastmmd.mmd2` between all rows given to `update` as `a` and all given as `b`, each of shape (rows, ...).
 
-    With a fixed `reference` in place of `b`, the reference's own term is computed once and survives `reset`.
-    `sigmas="median"` or `"ladder"` then comes from the reference alone, so that values stay comparable.
+    Calling the metric adds a batch and returns that batch's own value, or NaN if it is too small to have one.
+
+    Args:
+        reference: A fixed set in place of `b`. Its own term is computed once and survives `reset`, and "median" or
+            "ladder" comes from it alone, so that values stay comparable.
+        sigmas, kernel, unbiased: See `fastmmd.mmd2`.
+        backend, precision: See `fastmmd.mmd2`.
+        **metric_options: For `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+
+    Example:
+        >>> metric = fastmmd.metrics.MMD(reference=torch.tensor([2.0, 4.0]), sigmas=1)
+        >>> for batch in torch.tensor([[0.0], [1.0]]):
+        ...     metric.update(batch)
+        >>> metric.compute()
+        tensor(0.9943)
     """
 
     higher_is_better = False
@@ -190,8 +206,37 @@ class MMD(_RowMetric):
         return layout.restore(total if unbiased else without_negative_rounding(total))
 
 
+class _TrackedEstimate(Estimate):
+    """Stands for its value in torch functions, so that `MetricTracker` can find the best one."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.stack:
+            return torch.stack([estimate.value for estimate in args[0]], *args[1:], **(kwargs or {}))
+        return function(
+            *(tuple(given) if isinstance(given, cls) else given for given in args), **(kwargs or {})
+        )
+
+
 class KID(_RowMetric):
-    """`fastmmd.kid`, with its error, of all features given as `a` against `b` or a fixed `reference`."""
+    """`fastmmd.kid` of all features given to `update` as `a` and as `b`. It computes an `Estimate` of two tensors.
+
+    Args:
+        reference: A fixed set of features in place of `b`, of shape (m, ...).
+        backend, precision: See `fastmmd.mmd2`.
+        **metric_options: For `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+
+    Example:
+        >>> metric = fastmmd.metrics.KID()
+        >>> metric.update(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]))
+        >>> metric.compute().value
+        tensor(653.)
+    """
 
     higher_is_better = False
 
@@ -214,14 +259,29 @@ class KID(_RowMetric):
             self._rows("b") if self.reference is None else self.reference.to(a.device),
             **self._options._asdict(),
         )
-        return Estimate(*(torch.tensor(number, device=self.device) for number in found))  # type: ignore[arg-type]
+        return _TrackedEstimate(*(torch.tensor(number, device=self.device) for number in found))  # type: ignore[arg-type]
 
     def _undefined(self) -> Any:
-        return Estimate(*[super()._undefined()] * 2)
+        return _TrackedEstimate(*[super()._undefined()] * 2)
 
 
 class ModeCount(_RowMetric):
-    """`fastmmd.mode_count` of all rows given."""
+    """`fastmmd.mode_count` of all rows given to `update`, each batch of shape (rows, ...).
+
+    Args:
+        sigma, kernel: See `fastmmd.rke`.
+        backend, precision: See `fastmmd.mmd2`.
+        **metric_options: For `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+
+    Example:
+        >>> metric = fastmmd.metrics.ModeCount(sigma=1)
+        >>> metric.update(torch.tensor([0.0, 0.0, 10.0, 10.0]))
+        >>> metric.compute()
+        tensor(2.)
+    """
 
     higher_is_better = True
 

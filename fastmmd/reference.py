@@ -15,12 +15,13 @@ from . import kernels
 from ._statistics.bandwidths import PAPER_SIGMAS
 from .kernels import Kernel
 
-Widths = float | Sequence[float] | Tensor
+Bandwidths = float | Sequence[float] | Tensor
 
 __all__ = ["cmmd", "cmmd_weights", "gram", "hsic", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
 
 
 def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
+    """`fastmmd.gram` of one problem, by its dense float64 formula."""
     a, b = (rows.double().reshape(len(rows), -1) for rows in (a, a if b is None else b))
     if isinstance(kernel, kernels.Linear):
         return a @ b.T
@@ -31,6 +32,10 @@ def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
     r = torch.where(t == 0, 0, torch.where(t == 0, 1, t).sqrt())  # A cusp adds nothing to a gradient.
     if isinstance(kernel, kernels.Energy):
         return -t if kernel.power == 2 else -torch.where(t == 0, 0, torch.where(t == 0, 1, r) ** kernel.power)
+    if isinstance(kernel, kernels.Radial):
+        return torch.where(
+            t == 0, kernel.profile(t.new_full((1,), 1e-100)), kernel.profile(torch.where(t == 0, 1, t))
+        )
     sigmas = torch.as_tensor(kernel.sigmas, dtype=torch.float64, device=a.device).reshape(-1, 1, 1)  # type: ignore[attr-defined]
     if isinstance(kernel, kernels.Gaussian):
         return torch.exp(-t / (2 * sigmas**2)).sum(0)
@@ -47,7 +52,8 @@ def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
     raise TypeError(f"fastmmd.reference has no formula for {kernel!r}")
 
 
-def rbf_gram(a: Tensor, b: Tensor | None = None, *, sigmas: Widths = PAPER_SIGMAS) -> Tensor:
+def rbf_gram(a: Tensor, b: Tensor | None = None, *, sigmas: Bandwidths = PAPER_SIGMAS) -> Tensor:
+    """`fastmmd.rbf_gram` of one problem, by its dense float64 formula."""
     return gram(a, b, kernel=kernels.Gaussian(sigmas))
 
 
@@ -55,12 +61,14 @@ def mmd2(
     a: Tensor,
     b: Tensor,
     *,
-    sigmas: Widths = PAPER_SIGMAS,
+    sigmas: Bandwidths = PAPER_SIGMAS,
     kernel: Kernel | None = None,
     unbiased: bool = False,
     a_weights: Tensor | None = None,
     b_weights: Tensor | None = None,
 ) -> Tensor:
+    """`fastmmd.mmd2` of one problem, by its dense float64 formula."""
+
     def mean(left: Tensor, right: Tensor, u: Tensor, v: Tensor, self_pairs: bool) -> Tensor:
         weights = torch.outer(u, v)
         if not self_pairs:
@@ -90,8 +98,9 @@ def _sandwich(y: Tensor, other: Tensor, kernel: Kernel, ridge: float) -> Tensor:
 
 
 def cmmd_weights(
-    y: Tensor, *, y_sigmas: Widths = 1.0, y_kernel: Kernel | None = None, ridge: float = 0.01
+    y: Tensor, *, y_sigmas: Bandwidths = 1.0, y_kernel: Kernel | None = None, ridge: float = 0.01
 ) -> Tensor:
+    """`fastmmd.cmmd_weights` of one problem, by its dense float64 formula."""
     y = y.double() if y.is_floating_point() else y
     return _sandwich(y, y, y_kernel or kernels.Gaussian(y_sigmas), ridge)
 
@@ -102,13 +111,15 @@ def cmmd(
     x_gen: Tensor,
     y_gen: Tensor | None = None,
     *,
-    sigmas: Widths = PAPER_SIGMAS,
+    sigmas: Bandwidths = PAPER_SIGMAS,
     kernel: Kernel | None = None,
-    y_sigmas: Widths = 1.0,
+    y_sigmas: Bandwidths = 1.0,
     y_kernel: Kernel | None = None,
     ridge: float = 0.01,
     draws: int = 1,
 ) -> Tensor:
+    """`fastmmd.cmmd` of one problem, by its dense float64 formula."""
+
     def term(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> Tensor:
         weights = _sandwich(left[1], right[1], y_kernel or kernels.Gaussian(y_sigmas), ridge)
         return (weights * gram(left[0], right[0], kernel=kernel or kernels.Gaussian(sigmas))).sum()
@@ -122,6 +133,7 @@ def cmmd(
 
 
 def hsic(x: Tensor, y: Tensor, *, kernel: Kernel, y_kernel: Kernel, unbiased: bool = False) -> Tensor:
+    """`fastmmd.hsic` of one problem, by its dense float64 formula."""
     first, second, n = gram(x, kernel=kernel), gram(y, kernel=y_kernel), len(x)
     if not unbiased:
         centring = torch.eye(n, dtype=torch.float64, device=x.device) - 1 / n
@@ -147,12 +159,14 @@ def _similarities(a: Tensor, b: Tensor, sigma: float | Tensor | None, kernel: Ke
 
 
 def rke(a: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None) -> Tensor:
+    """`fastmmd.rke` of one problem, by its dense float64 formula."""
     return -_similarities(a, a, sigma, kernel).square().mean().log()
 
 
 def rrke(
     a: Tensor, b: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None
 ) -> Tensor:
+    """`fastmmd.rrke` of one problem, by its dense float64 formula."""
     return (
         -2 * torch.linalg.svdvals(_similarities(a, b, sigma, kernel) / math.sqrt(len(a) * len(b))).sum().log()
     )
@@ -161,6 +175,7 @@ def rrke(
 def vendi(
     a: Tensor, *, sigma: float | Tensor | None = None, kernel: Kernel | None = None, order: float = 1
 ) -> Tensor:
+    """`fastmmd.vendi` of one problem, by its dense float64 formula."""
     shares = torch.linalg.eigvalsh(_similarities(a, a, sigma, kernel) / len(a)).clamp(min=0)
     if order == 1:
         return torch.exp(-torch.xlogy(shares, shares).sum())

@@ -6,7 +6,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from fastmmd._cli.failures import Parser, one_line_errors
+from fastmmd._failures import Parser, one_line_errors, print_any_character
 
 from . import Config, evaluate, interpolate, sample, train
 from ._config import DATASETS, FIELDS, flag
@@ -105,6 +105,7 @@ def _run(command: str, options: dict[str, Any]) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
+    print_any_character()
     options = vars(_parser().parse_args(argv))
     try:
         with one_line_errors(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastmmd import PAPER_SIGMAS
-from fastmmd._cli.kernel_names import KERNEL_HELP, named_kernel
+from fastmmd._kernel_names import KERNEL_HELP, named_kernel
 from fastmmd._readers.pixels import RANGES
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
@@ -61,7 +61,16 @@ def _setting(text: str, default: Any = None, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """Settings of a run; each is also a flag. Those left at None take the paper's or the preset's value."""
+    """The settings of a run. Those left at None take their defaults from the preset, the recipe or a resumed run.
+
+    Args:
+        dataset: "digits", "mnist", "cifar10", "celeba" or "images".
+        **settings: One for each flag that `python -m fastmmd_train cifar10 --help` describes. `train` checks them.
+
+    Example:
+        >>> fastmmd_train.Config("cifar10", preset="small", minutes=5).steps is None
+        True
+    """
 
     dataset: str = _setting("the data set", choices=DATASETS)
     data: str | Path = _setting(
@@ -152,6 +161,13 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def seed_number(seed: int | torch.Generator) -> int:
+    """Draws are seeded by a number and their purpose, so a generator gives that number."""
+    if isinstance(seed, torch.Generator):
+        return int(torch.randint(1 << 31, (), generator=seed, device=seed.device))
+    return seed
+
+
 def given_settings(config: Config) -> dict[str, Any]:
     """The settings that are not None, checked, and in the form that is stored."""
     given = {}
@@ -159,6 +175,8 @@ def given_settings(config: Config) -> dict[str, Any]:
         value, limits = getattr(config, name), field.metadata
         if value is None:
             continue
+        if name == "seed":
+            value = seed_number(value)
         if isinstance(value, np.generic | np.ndarray):
             value = value.tolist()
         if "choices" in limits and value not in limits["choices"]:

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.nn.functional import interpolate as resize
 
 import fastmmd
+from fastmmd._statistics.estimates import CONFIDENCE
 from fastmmd.features import Extractor, ModelUnavailable
 
+from ._config import seed_number
 from ._datasets import Dataset, load_dataset, read_images, resized, to_bytes, to_float
-from ._pictures import save_grid
+from ._pictures import save_labelled_rows
 from ._run_folder import write_text
 from ._sampling import Sampler
-from ._scores import RRKE_ROWS, inception_scores, nearest, set_scores
+from ._scores import RRKE_ROWS, inception_scores, set_scores
 
 BANDWIDTHS = (0.0, 0.08, 0.15, 0.3)
 SPACES = ("dinov2", "inception", "pixels")  # first those that blur cannot win
@@ -27,10 +29,10 @@ HEADINGS = {
     "rrke": "RRKE",
     "mmd2": "MMD²",
     "kid": "KID",
-    "kid_stderr": "±",
+    "kid_stderr": "± 95%",
     "frechet": "Fréchet",
     "inception_score": "Inception Score",
-    "inception_score_std": "±",
+    "inception_score_std": "deviation over splits",
     "fid": "FID",
     "distance_ratio": "distance ratio",
     "own_image_share": "nearest is its own image",
@@ -58,7 +60,7 @@ def evaluate(
     sampler = Sampler.open(folder, device)
     features = [features] if isinstance(features, str) else features
     bandwidths = [bandwidths] if isinstance(bandwidths, int | float) else [float(h) for h in bandwidths]
-    seed = int(seed)
+    seed = int(seed_number(seed))
     extractors = [
         Extractor(name, model=model, device=str(sampler.device), logits=True)
         for name in dict.fromkeys(("pixels", *features))
@@ -85,26 +87,31 @@ def evaluate(
             hint = '; pip install ".[eval]"' if isinstance(error, ModuleNotFoundError) else ""
             report["skipped"][extractor.name] = f"{error}{hint}"
 
-    baseline = nearest(real.to(sampler.device), dataset.images)[0].median().item()
+    training = dataset.images.to(sampler.device, torch.float32)
+    baseline = fastmmd.nearest(real.to(sampler.device), training).distances.median().item()
     pairs = []
     for row, images, own in zip(rows, sets, sources, strict=True):
         if row["source"] == "training images":
             row["novelty"] = {"distance_ratio": 0.0, "own_image_share": 1.0}  # by definition
             continue
         distances, indices = (
-            found[:, 0].cpu() for found in nearest(images.to(sampler.device), dataset.images)
+            part[:, 0].cpu() for part in fastmmd.nearest(images.to(sampler.device), training)
         )
         row["novelty"] = {
             "distance_ratio": distances.median().item() / baseline if baseline else None,
             "own_image_share": None if own is None else (indices == own).double().mean().item(),
         }
         if row["source"] == "generator":
-            pairs += [images[:SHOWN], dataset.images[indices[:SHOWN]]]
-    save_grid(folder / "neighbours.png", torch.cat(pairs), len(pairs[0]))
-    save_grid(
+            pairs += [
+                (_name(row), images[:SHOWN]),
+                ("nearest training image", dataset.images[indices[:SHOWN]]),
+            ]
+    save_labelled_rows(folder / "neighbours.png", pairs, "sample")
+    shown = [(_name(row), images[:SHOWN]) for row, images in zip(rows, sets, strict=True)]
+    save_labelled_rows(
         folder / "bandwidths.png",
-        torch.cat([images[: len(sets[-1][:SHOWN])] for images in sets]),
-        len(sets[-1][:SHOWN]),
+        shown,
+        "draw" if sources[0] is None else "training image that gave the code",
     )
     write_text(folder / "evaluation.json", json.dumps(report, indent=2) + "\n")
     write_text(folder / "evaluation.md", markdown(report))
@@ -177,12 +184,16 @@ def _score(
             row[extractor.name] = set_scores(extractor(images).to(device), reference.to(device), sigma)
 
 
+def _name(row: dict[str, Any]) -> str:
+    return row["source"] + ("" if row["bandwidth"] is None else f", h = {row['bandwidth']:g}")
+
+
 def table(rows: list[dict[str, Any]], section: str) -> str:
     keys = list(rows[0][section])
     lines = [["images", *(HEADINGS.get(key, key) for key in keys)], ["---"] * (len(keys) + 1)]
     for row in rows:
-        name = row["source"] + ("" if row["bandwidth"] is None else f", h = {row['bandwidth']:g}")
-        lines.append([name, *("–" if value is None else f"{value:.4g}" for value in row[section].values())])
+        scores = [CONFIDENCE * value if key == "kid_stderr" else value for key, value in row[section].items()]
+        lines.append([_name(row), *("–" if score is None else f"{score:.4g}" for score in scores)])
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
@@ -191,7 +202,7 @@ def markdown(report: dict[str, Any]) -> str:
     parts = [
         "# Evaluation",
         f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out "
-        "images. Scores depend on these counts. Training images show what real data scores, and "
+        "images. Scores depend on these counts, and ± is a 95% interval. Training images show what real data scores, and "
         "grey blur shows "
         "which scores can be won without good pictures: in pixels, it often has the best RRKE and precision. "
         "Go by the Fréchet distance, KID and recall in a network's features.",

@@ -21,6 +21,7 @@ from ._state import Checkpoint
 from ._step import Step
 
 ENDING_SECONDS = 1.5  # for the pictures at the end, beside the last checkpoint
+TRIAL_SECONDS = 30  # in which a run that replaces another can still be taken back
 PREVIEW_GROWTH, MOST_PREVIEWS = 1.25, 24
 
 
@@ -51,13 +52,15 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 class Loop:
-    """If it `replaces` a run, it writes nothing until its first steps have gone well."""
+    """If it `replaces` a run, it writes nothing until it has trained a while, or a checkpoint is due, or it is done."""
 
     def __init__(self, folder: Path, step: Step, state: Checkpoint, clock: Clock, replaces: bool) -> None:
         self.folder, self.step, self.state, self.clock, self.replaces = folder, step, state, clock, replaces
         self.config, self.ranks, self.done = step.config, step.ranks, state.step
         self.pace, self.ending, self.previewed = 0.0, ENDING_SECONDS, state.step
         self.unspent = clock.elapsed() if state.step == 0 else 0.0  # The schedule starts after the set-up.
+        self.trial_end = clock.elapsed() + TRIAL_SECONDS
+        self.unwritten: list[dict[str, float]] = []
 
     def run(self) -> None:
         config, ranks = self.config, self.ranks
@@ -71,8 +74,12 @@ class Loop:
                 losses = self._take(window, signals)
                 bar.set_postfix(loss=f"{losses.mean():.4g}", refresh=False)
                 bar.update(len(losses))
-                ranks.on_first(lambda: self._record(losses))  # noqa: B023
                 stopping = bool(ranks.total(torch.tensor(len(signals), device=ranks.device)))
+                if stopping and self.done < config.steps and ranks.on_first(lambda: self.replaces):
+                    raise KeyboardInterrupt(
+                        f"stopped at step {self.done:,}, and kept the old run in {self.folder}"
+                    )
+                ranks.on_first(lambda: self._record(losses))  # noqa: B023
             ranks.on_first(self._end)
             if stopping and self.done < config.steps:
                 raise KeyboardInterrupt(f"stopped at step {self.done:,} with a checkpoint in {self.folder}")
@@ -109,21 +116,30 @@ class Loop:
         return losses
 
     def _record(self, losses: Tensor) -> None:
+        numbered = enumerate(losses.tolist(), self.done - len(losses) + 1)
+        self.unwritten += [
+            {"step": step, "loss": loss, "seconds_per_step": self.pace} for step, loss in numbered
+        ]
+        due = self.done % self.config.checkpoint_every == 0
+        if self.replaces and not due and self.clock.elapsed() < self.trial_end:
+            return
+        self._write_metrics()
+        if due:
+            self._checkpoint()
+        if self.done >= PREVIEW_GROWTH * self.previewed + 10:
+            self._preview()
+
+    def _write_metrics(self) -> None:
         if self.replaces:
             self._checkpoint()
             self.replaces = False
             files.clear_results(self.folder)
             files.write_settings(self.folder, self.state.config)
-        numbered = enumerate(losses.tolist(), self.done - len(losses) + 1)
-        files.append_metrics(
-            self.folder, [{"step": i, "loss": x, "seconds_per_step": self.pace} for i, x in numbered]
-        )
-        if self.done % self.config.checkpoint_every == 0:
-            self._checkpoint()
-        if self.done >= PREVIEW_GROWTH * self.previewed + 10:
-            self._preview()
+        files.append_metrics(self.folder, self.unwritten)
+        self.unwritten = []
 
     def _end(self) -> None:
+        self._write_metrics()
         if self.done != self.state.step:
             self._checkpoint()
         if self.done != self.previewed:

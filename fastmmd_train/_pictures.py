@@ -13,17 +13,52 @@ from torchvision.utils import make_grid
 from ._run_folder import replacing
 
 CELL = 64  # Smaller images are enlarged by whole pixels.
+GUTTER = 160
 MOST_IN_GRID = 10_000
 
 
-def save_grid(path: Path, images: Tensor, columns: int | None = None) -> None:
+def _grid(images: Tensor, columns: int | None = None) -> np.ndarray:
+    """The gutters are grey and a whole pixel of the data wide, so that no stroke seems to run across them."""
     zoom = max(1, CELL // max(images.shape[1:3]))
     enlarged = images.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2).permute(0, 3, 1, 2)
-    grid = make_grid(enlarged, columns or math.ceil(math.sqrt(len(images))), pad_value=255)
+    grid = make_grid(
+        enlarged, columns or math.ceil(math.sqrt(len(images))), padding=max(2, zoom), pad_value=GUTTER
+    )
+    return grid.permute(1, 2, 0).numpy()
+
+
+def save_grid(path: Path, images: Tensor, columns: int | None = None) -> None:
     with replacing(path) as file:
-        Image.fromarray(grid.permute(1, 2, 0).numpy()).save(
-            file, Image.registered_extensions()[path.suffix.lower()]
-        )
+        Image.fromarray(_grid(images, columns)).save(file, Image.registered_extensions()[path.suffix.lower()])
+
+
+def _save_figure(path: Path, figure: Figure) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format="png")
+
+
+def save_side_by_side(path: Path, titled: dict[str, Tensor]) -> None:
+    figure = Figure(figsize=(6 * len(titled), 6.3), layout="constrained")
+    for index, (title, images) in enumerate(titled.items(), 1):
+        axes = figure.add_subplot(1, len(titled), index, title=title)
+        axes.imshow(_grid(images))
+        axes.set_axis_off()
+    _save_figure(path, figure)
+
+
+def save_labelled_rows(path: Path, rows: list[tuple[str, Tensor]], columns_are: str) -> None:
+    count = min(len(images) for _, images in rows)
+    figure = Figure(figsize=(2.5 + 0.7 * count, 0.8 + 0.7 * len(rows)), layout="constrained")
+    axes = figure.add_subplot(xlabel=columns_are)
+    grid = _grid(torch.cat([images[:count] for _, images in rows]), count)
+    axes.imshow(
+        grid,
+        extent=(0.5, count + 0.5, len(rows) - 0.5, -0.5),
+        aspect=rows[0][1].shape[1] / rows[0][1].shape[2],
+    )
+    axes.set_xticks(range(1, count + 1))
+    axes.set_yticks(range(len(rows)), [label for label, _ in rows])
+    _save_figure(path, figure)
 
 
 def check_destination(path: Path, count: int) -> str:
@@ -70,5 +105,4 @@ def plot_losses(path: Path, records: list[dict[str, float]], name: str) -> None:
     figure.add_subplot(xlabel="step", ylabel=name).plot(
         *smoothed(records), marker="." if len(records) < 20 else ""
     )
-    with replacing(path) as file:
-        figure.savefig(file, format="png")
+    _save_figure(path, figure)

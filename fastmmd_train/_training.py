@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from fastmmd._cli.failures import check_fits_memory
+from fastmmd._failures import check_fits_memory
 
 from . import _run_folder as files
 from ._config import Config, given_settings, pick_device, resolve, resumed
 from ._datasets import Dataset, load_dataset
 from ._loop import Clock, Loop
 from ._partition import partition
-from ._pictures import plot_losses, save_grid
+from ._pictures import plot_losses, save_side_by_side
 from ._ranks import Ranks, join
 from ._recipes import recipe_for
 from ._sampling import Sampler
@@ -57,7 +57,7 @@ def train(asked: Config, resume: bool, overwrite: bool, began: float) -> Path:
                 settings, facts, ranks.count, parts, step.learned(), saved.step if saved else 0
             )
             Loop(folder, step, state, clock, replaces).run()
-        ranks.on_first(lambda: _finish(folder, config, ranks))
+        ranks.on_first(lambda: _finish(folder, config, dataset, ranks))
     return folder
 
 
@@ -78,7 +78,11 @@ def _open(
             )
     if not resume:
         return resolve(given, ranks.device), None, bool(present)
-    if files.CHECKPOINT not in present:  # stopped before the partition was done
+    if files.CHECKPOINT not in present:  # It may have stopped before the partition was done.
+        if files.read_metrics(folder) or set(present) & set(files.DERIVED):
+            raise FileNotFoundError(
+                f"{folder} has trained, but its {files.CHECKPOINT} is missing; put it back, or start anew with --overwrite"
+            )
         return resumed(files.read_settings(folder), given), None, False
     saved = files.load_checkpoint(folder)
     config = resumed(saved.config, given)
@@ -125,11 +129,11 @@ def _introduce(config: Config, dataset: Dataset, saved: Checkpoint | None, ranks
     )
 
 
-def _finish(folder: Path, config: Config, ranks: Ranks) -> None:
+def _finish(folder: Path, config: Config, dataset: Dataset, ranks: Ranks) -> None:
     records = files.read_metrics(folder)
-    save_grid(
-        folder / "samples.png", Sampler.open(folder, str(ranks.device)).sample(64, config.bandwidth, 0, None)
-    )
+    samples = Sampler.open(folder, str(ranks.device)).sample(64, config.bandwidth, 0, None)
+    real = dataset.images[torch.linspace(0, len(dataset.images) - 1, 64).long()]
+    save_side_by_side(folder / "samples.png", {"generated": samples, "real": real})
     if records:
         plot_losses(
             folder / "loss.png",

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import json
 import os
 import socket
 import tempfile
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fastmmd.__main__ import main
 from fastmmd._engine import dispatch
 from fastmmd._engine.recorder import recording
 
@@ -25,10 +27,24 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
-    """The interpreter patches Triton's language again at every helper call; once a launch is enough."""
+def kernels_on_numpy():
+    """Without a GPU, quick_triton.py runs the kernels. Gives the launcher's own way to run them."""
     if CUDA or not importlib.util.find_spec("triton"):
-        return
+        return None
+    import quick_triton
+
+    from fastmmd._engine.triton import launch
+
+    real, launch.run = launch.run, quick_triton.run
+    return real
+
+
+@pytest.fixture
+def interpreter(kernels_on_numpy, monkeypatch):
+    """Triton's own interpreter. It patches the language again at every helper call; once a launch is enough."""
+    if kernels_on_numpy is None:
+        pytest.skip("the kernels are not interpreted here")
+    monkeypatch.setattr("fastmmd._engine.triton.launch.run", kernels_on_numpy)
     from triton.runtime import interpreter
 
     # It also tests each integer operation for overflow, and outside its debug mode drops the answer.
@@ -44,7 +60,7 @@ def quick_interpreter():
         patched_modules.add(function.__module__)
         return patch(function)
 
-    interpreter._patch_lang = patch_once
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
 
 @pytest.fixture
@@ -157,3 +173,15 @@ def stand_in_inception(monkeypatch):
             return tuple(torch.nn.functional.pad(pooled, (0, widths[name] - 12)) for name in self.layers)
 
     monkeypatch.setattr(utils, "create_feature_extractor", StandIn)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `python -m fastmmd` on the CPU, and gives its output, parsed if it is JSON."""
+
+    def run(*arguments):
+        main([*map(str, arguments), "--device", "cpu"])
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return run

@@ -40,3 +40,18 @@ def test_the_penalty_brings_codes_to_the_prior(capsys):
 def test_layers_are_most_like_their_neighbours(capsys):
     similarity = np.loadtxt(output_of("layer_similarity", capsys).splitlines())
     assert (similarity.diagonal() == 1).all() and (np.diff(similarity[0]) < 0).all()
+
+
+def test_a_learned_kernel_finds_what_the_plain_one_misses(capsys):
+    plain, learned = map(float, re.findall(r"\d\.\d+", output_of("deep_kernel_test", capsys)))
+    assert learned <= 0.01 and plain > 0.05
+
+
+def test_chosen_rows_represent_better_than_random_ones(capsys):
+    random, chosen = map(float, re.findall(r"\d\.\d+", output_of("representative_rows", capsys)))
+    assert chosen < 0.7 * random
+
+
+def test_reweighting_corrects_a_mean(capsys):
+    sample, weighted, target = map(float, re.findall(r"-?\d\.\d+", output_of("reweighting", capsys)))
+    assert abs(weighted - target) < 0.1 < abs(sample - target) / 10

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import fastmmd
-from fastmmd_train._scores import manifold_scores
 
 from ..report import table
 from .common import arguments, labelled_pixels, write_report
@@ -31,7 +30,7 @@ def dropped_classes(pool: Tensor, labels: Tensor, real: Tensor, sigma: float) ->
     rows = []
     for classes in range(10, 0, -1):
         kept = pool[labels < classes][: len(real)]
-        scores = manifold_scores(kept, real)
+        scores = fastmmd.precision_recall(real, kept)._asdict()
         entropies = fastmmd.mode_count(kept, sigma=sigma), fastmmd.rrke(kept, real, sigma=sigma)
         rows.append([classes, *(value.item() for value in entropies), scores["recall"], scores["coverage"]])
     return rows
@@ -40,7 +39,7 @@ def dropped_classes(pool: Tensor, labels: Tensor, real: Tensor, sigma: float) ->
 def convergence(samples: Tensor, real: Tensor, sigma: float) -> Rows:
     rows = []
     for count in (len(real) >> shift for shift in range(5, -1, -1)):
-        scores = manifold_scores(samples[:count], real[:count])
+        scores = fastmmd.precision_recall(real[:count], samples[:count])._asdict()
         modes = fastmmd.mode_count(samples[:count], sigma=sigma).item()
         rows.append([count, modes, scores["recall"], scores["coverage"]])
     return rows

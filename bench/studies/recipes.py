@@ -12,11 +12,12 @@ from torch import Tensor
 
 import fastmmd
 import fastmmd_train
+from fastmmd import nearest
 from fastmmd.features import Extractor
 from fastmmd_train import Config
 from fastmmd_train._datasets import Dataset, load_dataset
 from fastmmd_train._sampling import Sampler
-from fastmmd_train._scores import nearest, set_scores
+from fastmmd_train._scores import set_scores
 
 from ..report import table
 from .common import arguments, write_report

@@ -2,41 +2,47 @@
 
 import argparse
 import json
+import math
 import sys
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from .. import MMDTestResult, mmd_test, witness
-from .._frames import Table, columns_named, pooled_table
-from .._inputs import random_source, shuffled
-from .._readers import tables
-from ..kernels import Gaussian, Kernel
+from .._inputs import Options
+from .._kernel_names import named_kernel
+from .._statistics.two_sample import JOINT_SHARE, compare
+from .._tables.table import group_labels
 from . import sets as reading
-from .kernel_names import named_kernel
+from . import table_sets
+from .verdict import Verdict
 
 DRIFT_STATUS = 3
-TYPICAL = 8
-CANDIDATE_ROWS, WITNESS_ROWS = 10_000, 4000  # of each set
+PERMUTATIONS, MOST_CHOSEN_PERMUTATIONS = 999, 1_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", type=Path, help=f"a CSV, TSV or Parquet table, {reading.SET_HELP}")
+    parser.add_argument("a", metavar="A", type=Path, help=f"{table_sets.TABLE_HELP}; or {reading.SET_HELP}")
     parser.add_argument("b", metavar="B", type=Path)
     reading.add_arguments(parser)
+    table_sets.add_arguments(parser)
     parser.add_argument("--level", type=float, default=0.05, help="the rate of false alarms (default: 0.05)")
-    parser.add_argument("--permutations", type=int, default=999)
+    parser.add_argument(
+        "--min-size",
+        type=float,
+        metavar="S",
+        help="call it drift only if a change is surely larger than S, from 0 to 1",
+    )
+    dependent = parser.add_mutually_exclusive_group()
+    dependent.add_argument(
+        "--group", metavar="COLUMN", help="permute whole groups of rows, such as each customer's"
+    )
+    dependent.add_argument(
+        "--block", type=int, metavar="N", help="permute runs of N consecutive rows, for a series"
+    )
+    parser.add_argument(
+        "--permutations", type=int, help=f"default: {PERMUTATIONS}, or as many as --level needs"
+    )
     parser.add_argument(
         "--pairs", type=float, default=1e8, help="the most pairs of rows to compare (default: 1e8)"
     )
-    parser.add_argument("--ignore", nargs="+", default=[], metavar="COLUMN", help="columns to leave out")
-    parser.add_argument(
-        "--categories", nargs="+", default=[], metavar="COLUMN", help="columns to read as text"
-    )
-    parser.add_argument("--decimal", choices=["point", "comma"], help="where a file leaves it open")
-    parser.add_argument("--dates", choices=["dmy", "mdy"], help="where a file leaves it open")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw the columns, rows or pictures that differ"
     )
@@ -45,139 +51,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _permutations(args: argparse.Namespace) -> int:
+    if not 0 < args.level < 1:
+        raise ValueError(f"--level must be above 0 and below 1, got {args.level:g}")
+    if args.permutations is None:  # Twice as many as let a table's joint test reach its share of the level.
+        if (needed := math.ceil(2 / JOINT_SHARE / args.level)) > MOST_CHOSEN_PERMUTATIONS:
+            raise ValueError(
+                f"--level {args.level:g} needs about {needed:,} permutations; ask for them with --permutations"
+            )
+        return max(PERMUTATIONS, needed - 1)
+    if args.permutations < 1:
+        raise ValueError(f"--permutations must be at least 1, got {args.permutations}")
+    if 1 / (args.permutations + 1) > args.level:
+        raise ValueError(f"--level must be at least 1 / (--permutations + 1); got {args.level:g}")
+    return int(args.permutations)
+
+
 def run(args: argparse.Namespace) -> None:
-    paths = [args.a, args.b]
-    if not 1 / (args.permutations + 1) <= args.level < 1:
-        raise ValueError(
-            f"--level must be below 1, and at least 1 / (--permutations + 1); got {args.level:g}"
-        )
-    if args.plot and not args.plot.parent.is_dir():
-        raise FileNotFoundError(f"the folder of --plot {args.plot} does not exist")
-    frames, table, sets = _read(paths, args)
+    paths, permutations = [args.a, args.b], _permutations(args)
+    if args.min_size is not None and not 0 <= args.min_size < 1:
+        raise ValueError(f"--min-size must be at least 0 and below 1, got {args.min_size:g}")
+    if args.block is not None and args.block < 1:
+        raise ValueError(f"--block must be at least 1, got {args.block}")
+    reading.check_plot_path(args.plot)
+    tables = table_sets.load_tables(paths, args, also_ignored=[args.group] if args.group else [])
+    if args.group and not tables:
+        raise ValueError("--group names a column, so A and B must be tables; for runs of rows, give --block")
+    sets = [] if tables else reading.load_sets(paths, args)
     kernel = (
         named_kernel(args.kernel or "gaussian", args.sigma or "median") if args.kernel or args.sigma else None
     )
-    options = {
-        "kernel": kernel,
-        "permutations": args.permutations,
-        "pairs": int(min(args.pairs, 1e18)),
-        "seed": args.seed,
-    }
-    result = mmd_test(table, table, **options) if table else mmd_test(sets[0].rows, sets[1].rows, **options)
-    heights = _witness([found.rows for found in sets], result, kernel, args.seed)
-    typical = [
-        places[(values * sign).argsort(descending=True)[:TYPICAL]].tolist()
-        for (places, values), sign in zip(heights, (1, -1), strict=True)
-    ]
-    labels: list[list[Any]] = [
-        frames[side].index[rows].tolist()
-        if frames
-        else [str(files[row]) for row in rows]
-        if (files := sets[side].files)
-        else rows
-        for side, rows in enumerate(typical)
-    ]
-    drifted = result.pvalue <= args.level
-    if args.json:
-        report = {
-            "pvalue": result.pvalue,
-            "statistic": result.statistic,
-            "rows": [len(s.rows) for s in sets],
-            "drift": drifted,
-        }
-        report["typical"] = dict(zip("ab", labels, strict=True))
-        if table:
-            report |= {"columns": [column._asdict() for column in result.columns], "left_out": table.left_out}
-        print(json.dumps(report))
-    else:
-        _describe(args, result, [len(found.rows) for found in sets], table, frames, labels)
+    findings = compare(
+        data=tables.table if tables else (sets[0].rows, sets[1].rows),
+        kernel=kernel,
+        permutations=permutations,
+        pairs=int(min(args.pairs, 1e18)),
+        groups=group_labels(tables.frames, args.group) if tables and args.group else None,
+        block=args.block,
+        seed=args.seed,
+        options=Options("auto", "float32"),
+        device=args.device,
+    )
+    verdict = Verdict(args, findings, tables, sets)
+    print(json.dumps(verdict.as_json()) if args.json else "\n".join(verdict.lines()))
     if args.plot:
         from .plots import plot_differences
 
-        pictures = [
-            found.pictures[rows]
-            for found, rows in zip(sets, typical, strict=True)
-            if found.pictures is not None
-        ]
-        plot_differences(args.plot, paths, result, frames, pictures, [values for _, values in heights])
-    if drifted and args.fail_on_drift:
+        plot_differences(args.plot, verdict)
+    if verdict.drift and args.fail_on_drift:
         sys.exit(DRIFT_STATUS)
-
-
-def _read(
-    paths: list[Path], args: argparse.Namespace
-) -> tuple[list[Any], Table | None, list[reading.Loaded]]:
-    tabular = [path.suffix.lower() in tables.SUFFIXES and not path.is_dir() for path in paths]
-    if not any(tabular):
-        return [], None, reading.load_sets(paths, args)
-    if not all(tabular):
-        raise ValueError(
-            f"{paths[tabular.index(True)]} is a table but {paths[tabular.index(False)]} is not; "
-            f"give two of a kind"
-        )
-    mark, text = {"point": ".", "comma": ",", None: None}[args.decimal], (*args.categories, *args.ignore)
-    frames = [tables.load_table(path, mark, args.dates, text) for path in paths]
-    names = str(paths[0]), str(paths[1]) + " again" * (paths[0] == paths[1])
-    try:
-        table = pooled_table(dict(zip(names, frames, strict=True)), tuple(args.ignore))
-    except ValueError as error:
-        raise ValueError(f"{error}{' with --ignore' * str(error).endswith(' out')}") from None
-    return frames, table, [reading.Loaded(rows) for rows in table.rows()]
-
-
-def _witness(
-    sets: list[Tensor], result: MMDTestResult, kernel: Kernel | None, seed: int
-) -> list[tuple[Tensor, Tensor]]:
-    """For each set, some rows' numbers and how much more typical they are of the first set."""
-    source = random_source(seed)
-    places = [shuffled(len(rows), source)[:CANDIDATE_ROWS] for rows in sets]
-    chosen = [rows[order.to(rows.device)] for rows, order in zip(sets, places, strict=True)]
-    if result.statistic == 0 and not result.sigmas:  # All rows are equal.
-        return [(order, torch.zeros(len(order))) for order in places]
-    a, b = (rows[:WITNESS_ROWS] for rows in chosen)
-    kernel = kernel or Gaussian(result.sigmas[2:])
-    return [
-        (order, witness(a, b, rows, kernel=kernel).cpu()) for order, rows in zip(places, chosen, strict=True)
-    ]
-
-
-def _describe(
-    args: argparse.Namespace,
-    result: MMDTestResult,
-    counts: list[int],
-    table: Table | None,
-    frames: list[Any],
-    labels: list[list[Any]],
-) -> None:
-    sizes = f"p = {result.pvalue:.3g}; {counts[0]:,} and {counts[1]:,} rows"
-    if result.pvalue <= args.level:
-        print(f"{args.a} and {args.b} differ ({sizes}).")
-    else:
-        print(f"No difference was found between {args.a} and {args.b} ({sizes}).")
-    for name, why in table.left_out.items() if table else ():
-        print(f"Left out the column {name!r}: {why}.")
-    if sum(counts) ** 2 > 2 * args.pairs:
-        print(f"Rows were compared in random blocks, to stay within --pairs {args.pairs:g}.")
-    if result.pvalue > args.level:
-        return
-    changed = [column for column in result.columns if column.pvalue <= args.level]
-    if table:
-        print(
-            f"\nColumns that changed (p corrected for {len(table.names)} columns):"
-            if changed
-            else "\nNo single column stands out; how the columns go together may have changed."
-        )
-    for column in changed:
-        print(f"  {column.name!r}: p = {column.pvalue:.3g}")
-    for side, path in enumerate((args.a, args.b)):
-        if table:
-            shown = columns_named(frames[side], [column.name for column in (changed or result.columns)[:6]])
-            print(
-                f"\nRows most typical of "
-                f"{path}:\n{shown.loc[labels[side][:5]].rename_axis(columns='row').to_string()}"
-            )
-        else:
-            print(
-                f"\nMost typical of {path}: "
-                f"{'rows ' * isinstance(labels[side][0], int)}{', '.join(map(str, labels[side]))}"
-            )

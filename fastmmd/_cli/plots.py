@@ -1,5 +1,8 @@
-"""The picture that `test --plot` draws."""
+"""The pictures that `test --plot` and `rank --plot` draw."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,69 +11,177 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .. import MMDTestResult
-from .._frames import columns_named
+from .._tables.columns import BLANK, PRESENT, REPEATED, Column
+from .verdict import SHOWN_COLUMNS, Verdict, printable
 
-MOST_COLUMNS, MOST_BARS = 6, 10
+MOST_BARS, MOST_POINTS = 10, 2000
+LABEL_NAMES = {BLANK: "(blank)", PRESENT: "(filled)", REPEATED: "(repeated)"}
 
 
-def plot_differences(
-    path: Path,
-    sources: list[Path],
-    result: MMDTestResult,
-    frames: list[Any],
-    pictures: list[Tensor],
-    heights: list[Tensor],
-) -> None:
-    names = [f"{letter}: {source.name}" for letter, source in zip("AB", sources, strict=True)]
-    with matplotlib.rc_context({"text.parse_math": False}):  # Names are text, also with dollar signs.
-        figure = Figure(figsize=(10, 6 if frames else 3.5), layout="constrained")
-        figure.suptitle(f"p = {result.pvalue:.3g}")
-        if frames:
-            shown = result.columns[:MOST_COLUMNS]
-            for index, column in enumerate(shown):
-                axes = figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1)
-                _column(axes, [columns_named(frame, [column.name]).iloc[:, 0] for frame in frames], names)
-                axes.set_title(f"{column.name[:32]} (p = {column.pvalue:.3g})")
-            figure.axes[0].legend()
-        elif len(pictures) == 2:
-            for index, (name, row) in enumerate(zip(names, pictures, strict=True)):
-                axes = figure.add_subplot(
-                    2, 1, index + 1, title=f"most typical of {name}", xticks=[], yticks=[]
-                )
-                axes.imshow(np.hstack(list(row.expand(-1, -1, -1, 3).numpy())))
-        else:
-            axes = figure.add_subplot(
-                xlabel="witness: more like B on the left, more like A on the right", ylabel="density"
-            )
-            axes.hist([values.numpy() for values in heights], 40, density=True, histtype="step", label=names)
-            axes.legend()
+@contextlib.contextmanager
+def figure_in(path: Path, width: float, height: float) -> Iterator[Figure]:
+    with (
+        matplotlib.rc_context({"text.parse_math": False}),
+        warnings.catch_warnings(),
+    ):  # Names are text, also with "$".
+        warnings.filterwarnings("ignore", "Glyph")
+        yield (figure := Figure(figsize=(width, height), layout="constrained"))
         figure.savefig(path)
 
 
-def _column(axes: Any, parts: list[Any], names: list[str]) -> None:
-    import pandas as pd
+def strip(pictures: Tensor) -> np.ndarray:
+    """N×H×W×C images side by side, with a white line between them."""
+    gap = max(1, pictures.shape[2] // 32)
+    padded = np.pad(
+        pictures.expand(-1, -1, -1, 3).numpy(), [(0, 0), (0, 0), (0, gap), (0, 0)], constant_values=255
+    )
+    return np.hstack(list(padded))[:, :-gap]
 
-    pooled = pd.concat(parts)
-    if pooled.dtype.kind in "fiuM" and pooled.nunique() > MOST_BARS:
-        for part, name in zip(parts, names, strict=True):
-            if len(present := part.dropna()):
-                axes.step(
-                    present.sort_values(),
-                    np.arange(1, len(present) + 1) / len(present),
-                    where="post",
-                    label=name + f" ({part.isna().mean():.0%} missing)" * bool(pooled.isna().any()),
+
+def plot_differences(path: Path, verdict: Verdict) -> None:
+    names = [
+        f"{letter}: {printable(source.name, 40)}" for letter, source in zip("AB", verdict.paths, strict=True)
+    ]
+    shown = verdict.result.columns[: max(3, min(SHOWN_COLUMNS, len(verdict.changed)))]
+    with figure_in(path, 11, 6.5 if len(shown) > 3 and not verdict.pair else 3.8) as figure:
+        figure.suptitle(
+            f"p = {verdict.result.pvalue:.3g}" + f", size {verdict.result.size:.2f}" * verdict.differ
+        )
+        if verdict.tables:
+            table = verdict.tables.table
+            columns = dict(zip(table.names, table.columns, strict=True))
+            if verdict.pair:
+                _pair(figure, [columns[name] for name in verdict.pair], table.counts[0], names)
+                return
+            for index, found in enumerate(shown):
+                axes = figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1)
+                _column(axes, columns[found.name], verdict, names)
+                axes.set_title(
+                    f"{printable(found.name, 36)}\nsize {found.size:.2f}, p = {found.pvalue:.3g}", fontsize=10
                 )
-        axes.set_ylabel("share of rows below")
-        axes.tick_params(axis="x", labelrotation=30 * (pooled.dtype.kind == "M"))
+            figure.axes[0].legend(fontsize=8)
+        elif all(found.pictures is not None for found in verdict.sets):
+            for side, (name, found) in enumerate(zip(names, verdict.sets, strict=True)):
+                title = (
+                    f"most typical of {name}"
+                    if verdict.typical[side]
+                    else f"the first of {name}; none is more typical of it"
+                )
+                axes = figure.add_subplot(2, 1, side + 1, title=title, xticks=[], yticks=[])
+                axes.imshow(strip(found.pictures[verdict.typical[side] or slice(8)]))  # type: ignore[index]
+        else:
+            _heights(figure.add_subplot(), verdict.separation, names)
+            figure.axes[0].legend()
+
+
+def _heights(axes: Any, apart: Any, names: list[str]) -> None:
+    heights = (
+        [each.numpy() for each in apart.heights] if apart and len(apart.heights[0]) else [np.zeros(1)] * 2
+    )
+    axes.hist(heights, 40, density=True, histtype="step", label=names)
+    axes.set(xlabel="more like B on the left, more like A on the right", ylabel="density")
+
+
+def _on_axis(column: Column) -> np.ndarray:
+    assert column.numbers is not None
+    if column.kind == "dates":
+        return np.where(
+            np.isnan(column.numbers),
+            np.datetime64("NaT", "s"),
+            np.nan_to_num(column.numbers).astype("datetime64[s]"),
+        )
+    return column.numbers / 3600 if column.kind == "times" else column.numbers
+
+
+def _column(axes: Any, column: Column, verdict: Verdict, names: list[str]) -> None:
+    n = verdict.counts[0]
+    if column.kind == "text" and "content" in verdict.findings.changes[column.name].description:
+        _heights(axes, verdict.separation_of_text(column), names)
         return
-    shares = pd.concat(
-        [part.astype(object).fillna("(missing)").map(str).value_counts(normalize=True) for part in parts],
-        axis=1,
-    ).fillna(0)
-    shares = shares.loc[(shares.iloc[:, 0] - shares.iloc[:, 1]).abs().nlargest(MOST_BARS).index[::-1]]
-    places = np.arange(len(shares))
+    if column.numbers is not None and len(np.unique(column.numbers)) > MOST_BARS:
+        for values, codes, name in zip(
+            np.split(_on_axis(column), [n]), np.split(column.codes, [n]), names, strict=True
+        ):
+            present = np.sort(values[values == values])
+            other = 1 - len(present) / len(codes)
+            axes.step(
+                present,
+                np.arange(1, len(present) + 1) / max(1, len(present)),
+                where="post",
+                label=name + f" ({other:.0%} blank or text)" * bool(other),
+            )
+        axes.set(ylabel="share of rows below", xlabel="hours" * (column.kind == "times"))
+        axes.tick_params(axis="x", labelrotation=30 * (column.kind == "dates"))
+        return
+    codes, labels = _as_labels(column)
+    shares = np.array([np.bincount(part, minlength=len(labels)) / len(part) for part in np.split(codes, [n])])
+    gaps = np.where(shares.any(0), np.abs(shares[0] - shares[1]), -1)
+    order = np.argsort(-gaps, kind="stable")[: min(MOST_BARS, np.count_nonzero(gaps >= 0))][::-1]
     for side, name in enumerate(names):
-        axes.barh(places + 0.2 - 0.4 * side, shares.iloc[:, side], 0.4, label=name)
-    axes.set_yticks(places, [label[:20] for label in shares.index])
+        axes.barh(np.arange(len(order)) + 0.2 - 0.4 * side, shares[side, order], 0.4, label=name)
+    axes.set_yticks(np.arange(len(order)), [labels[code] for code in order])
     axes.set_xlabel("share of rows")
+
+
+def _as_labels(column: Column) -> tuple[np.ndarray, list[str]]:
+    """A column's labels for an axis, with each of its numbers as one more."""
+    labels = [LABEL_NAMES.get(label, printable(label, 20)) for label in column.labels]
+    if column.numbers is None:
+        return column.codes, labels
+    values, index = np.unique(_on_axis(column), return_inverse=True)
+    spelled = [str(value) if column.kind == "dates" else f"{value:g}" for value in values]
+    return np.where(np.isnan(column.numbers), column.codes, len(labels) + index), labels + spelled
+
+
+def _pair(figure: Figure, columns: list[Column], n: int, names: list[str]) -> None:
+    source, coordinates = np.random.default_rng(0), []
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for column, axis in zip(columns, (panels[0].xaxis, panels[0].yaxis), strict=True):
+        if column.numbers is not None and len(np.unique(column.numbers)) > MOST_BARS:
+            coordinates.append(_on_axis(column))
+            continue
+        codes, labels = _as_labels(column)
+        sizes = np.bincount(codes, minlength=len(labels))
+        order = np.argsort(-sizes, kind="stable")
+        ticks = [labels[code] for code in order[: np.count_nonzero(sizes)]]
+        ticks = ticks if len(ticks) <= MOST_BARS else [*ticks[:MOST_BARS], "(others)"]
+        coordinates.append(
+            np.argsort(order)[codes].clip(max=MOST_BARS) + source.uniform(-0.3, 0.3, len(codes))
+        )
+        axis.set_ticks(range(len(ticks)), ticks)
+    for side, (axes, name) in enumerate(zip(panels, names, strict=True)):
+        rows = source.permutation(np.split(np.arange(len(coordinates[0])), [n])[side])[:MOST_POINTS]
+        axes.scatter(
+            *(values[rows] for values in coordinates), s=8, alpha=0.5, color=f"C{side}", linewidths=0
+        )
+        axes.set(title=name, xlabel=printable(columns[0].name, 50), ylabel=printable(columns[1].name, 36))
+
+
+def plot_copies(path: Path, names: list[str], pairs: list[tuple[Any, Any]]) -> None:
+    """For each model, its likeliest copies above their nearest training rows: images, vectors or lines of text."""
+    with figure_in(path, 11, 0.4 + 2.6 * len(names)) as figure:
+        for panel, name, (samples, originals) in zip(
+            figure.subfigures(len(names), 1, squeeze=False)[:, 0], names, pairs, strict=True
+        ):
+            panel.suptitle(name, x=0.01, ha="left")
+            if isinstance(samples, list):
+                axes = panel.add_subplot(xticks=[], yticks=[])
+                lines = [
+                    f"sample    {sample}\ntraining  {original}"
+                    for sample, original in zip(samples[:4], originals, strict=False)
+                ]
+                axes.text(0.01, 0.95, "\n\n".join(lines), family="monospace", fontsize=8, va="top")
+            elif samples.ndim == 4:
+                for axes, label, pictures in zip(
+                    panel.subplots(2), ("sample", "nearest\ntraining"), (samples, originals), strict=True
+                ):
+                    axes.imshow(strip(pictures))
+                    axes.set(xticks=[], yticks=[], ylabel=label)
+            else:
+                for axes, sample, original in zip(
+                    panel.subplots(1, 4, sharey=True), samples, originals, strict=False
+                ):
+                    axes.plot(original[:64], "o-", markersize=3, label="nearest training row")
+                    axes.plot(sample[:64], "x--", markersize=3, label="sample")
+                    axes.set_xlabel("feature")
+                panel.axes[0].legend(fontsize=8)

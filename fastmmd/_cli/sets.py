@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._failures import check_fits_memory
 from .._inputs import check_finite
+from .._kernel_names import KERNEL_HELP
 from .._readers import images, pixels
 from .._readers.arrays import load_array
 from ..features import Extractor
-from .failures import check_fits_memory
-from .kernel_names import KERNEL_HELP
 
-NETWORK_SIDES = {"dinov2": 224, "inception": 299}
 SET_HELP = "a .npy, .npz, .pt or .safetensors file, or a folder of images"
 AS_THEY_ARE = (
     "give --features pixels to read both as images, or --features none to compare the numbers as they are"
@@ -30,9 +29,12 @@ class Loaded(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--features",
-        help="pixels, dinov2, inception or a DINOv2 folder; without it, or with none, arrays are features",
+        help="for images: pixels, dinov2, inception or a model's folder; text compares sentences by meaning; without it, or with none, arrays are features",
     )
-    parser.add_argument("--model", help="the name or folder of the DINOv2 model")
+    parser.add_argument(
+        "--model",
+        help="the name or folder of an image encoder, or for text of a sentence model, that transformers can load",
+    )
     parser.add_argument(
         "--key", nargs="+", default=[None], help="the array to take from an archive: one name, or one each"
     )
@@ -70,18 +72,24 @@ def _for_each(flag: str, given: list[Any] | None, count: int) -> list[Any]:
     return ((given or [None]) * count)[:count]
 
 
+def check_plot_path(path: Path | None) -> None:
+    if path and not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder of --plot {path} does not exist")
+
+
 def load_sets(paths: list[Path], args: argparse.Namespace) -> list[Loaded]:
     keys = _for_each("--key", args.key, len(paths))
     arrays = [None if path.is_dir() else _array(path, key) for path, key in zip(paths, keys, strict=True)]
-    as_pictures = args.features not in (None, "none") or any(array is None for array in arrays)
+    features = args.features or (args.model and "dinov2")
+    as_pictures = features not in (None, "none") or any(array is None for array in arrays)
     as_pictures |= args.features is None and bool(args.layout or args.value_range or args.size)
     if as_pictures:
         extractor = Extractor(
-            "pixels" if args.features in (None, "none") else args.features,
+            "pixels" if features in (None, "none") else features,
             model=args.model,
             device=args.device,
         )
-        sets = _pictures(paths, arrays, args, NETWORK_SIDES.get(extractor.name))
+        sets = _pictures(paths, arrays, args, extractor._side)
         channels = max((found.pictures.shape[3] for found in sets if found.pictures is not None), default=1)
         sets = [
             s if s.pictures is None else s._replace(rows=extractor(s.pictures.expand(-1, -1, -1, channels)))

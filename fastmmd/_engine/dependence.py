@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from .._inputs import Options
 from . import torch_compat
+from .custom import recomputed
 from .dispatch import choose, run
 from .ops import AnyKernel, BoundKernel, LazyKernel, matrix, multiply, resolved, scattered_rows
 from .primitive import is_eager, scaled
 from .task import EXACT_MEDIAN_ROWS, Profile, Task, spans, tile_pairs
-from .torch_compat import is_differentiated
 
 TILE_SIDE, FLOAT64_ROWS = 1024, 256
 _LINEAR = Profile("polynomial", 1.0)
@@ -204,19 +203,12 @@ def _by_tiles(
             torch.stack([first.double(), second.double()]) for first, second in zip(*each, strict=True)
         )
 
-    # A tile is formed again for its gradient, and not kept. `torch.func` does not allow that.
-    learns = torch.is_grad_enabled() and any(
-        t.requires_grad for t in (*sets, *(kernel.rates for kernel in kernels))
-    )
-    again = learns and len(pieces) > 1 and (torch.compiler.is_compiling() or not is_differentiated())
+    learns = any(rows.requires_grad for rows in sets) or any(kernel.learned for kernel in kernels)
+    summed = recomputed(tile, len(pieces)) if learns else tile
     zero, diagonals = kernels[0].rates.new_zeros(()), []
     inner, sums = zero, {piece.start: zero for piece in pieces}
     for rows, columns in tile_pairs(pieces, pieces, True):
-        total, down, across, diagonal = (
-            checkpoint(tile, rows, columns, use_reentrant=False, preserve_rng_state=False)
-            if again
-            else tile(rows, columns)
-        )
+        total, down, across, diagonal = summed(rows, columns)
         inner, sums[rows.start] = inner + total * (1 if rows == columns else 2), sums[rows.start] + down
         if rows == columns:
             diagonals.append(diagonal)

@@ -5,6 +5,7 @@ Float64 needs no anchors and no guard, and no global setting makes its products 
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,12 +115,17 @@ def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tenso
     return resolved / median_root(torch.cat(squares)).square()
 
 
-def median_root(squares: Tensor) -> Tensor:
-    """The median root of each row; that of its positive entries where the plain median is zero."""
-    ordered, count = squares.sort(1).values, squares.shape[1]
+def median_root(squares: Tensor, counted: Tensor | None = None) -> Tensor:
+    """The median root of each row's `counted` entries; that of the positive ones where the plain median is zero."""
+    count: Any = squares.shape[1]
+    if counted is not None:
+        squares, count = squares.where(counted, torch.finfo(squares.dtype).max), counted.sum(1, keepdim=True)
+    ordered = squares.sort(1).values
     zeros = (squares == 0).sum(1, keepdim=True)
     skipped = torch.where(zeros > count // 2, zeros, 0)
-    middle = torch.cat([(skipped + count - 1) // 2, (skipped + count) // 2], 1).clamp(max=count - 1)
+    middle = (
+        torch.cat([(skipped + count - 1) // 2, (skipped + count) // 2], 1).clamp(max=count - 1).clamp(min=0)
+    )
     return ordered.gather(1, middle).sqrt().mean(1, keepdim=True) + 0 * ordered[:, -1:]  # which keeps a NaN
 
 

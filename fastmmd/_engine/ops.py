@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._inputs import Options, checked
-from . import tiles
+from . import custom, tiles
 from .derivatives import (
     MATRIX,
     MULTIPLY,
@@ -25,7 +25,7 @@ from .derivatives import (
 )
 from .fallback import constant_rates
 from .primitive import is_eager
-from .task import Profile, Task, no_spread
+from .task import Profile, Task, is_custom, no_spread
 from .torch_compat import is_differentiated
 from .weights import UNIFORM, PairWeights
 
@@ -38,7 +38,7 @@ class BoundKernel(NamedTuple):
 
     profile: Profile
     rates: Tensor  # float64 (batch, bandwidths)
-    learned: bool = False  # the rates may have derivatives
+    learned: bool = False  # the rates, or what a custom profile closes over, may have derivatives
 
     @property
     def bandwidths(self) -> int:
@@ -103,6 +103,10 @@ def pair_sum(
 
     A caller that would reshape it can give that `shape`, which the usual call then has at no cost.
     """
+    if isinstance(kernel, BoundKernel) and is_custom(kernel.profile):
+        return custom.pair_sum(
+            Task(kernel.profile, *options, blocks, **settings), a, b, kernel.rates, weights
+        )
     eager, recorded = is_eager((a, b, *weights)), torch.is_grad_enabled()
     if isinstance(kernel, LazyKernel) and eager:
         rule, constants, rates = kernel.rule, kernel.constants, None
@@ -126,15 +130,13 @@ def pair_sum(
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
     early = recorded and not transformed and not per_bandwidth
     task = Task(
-        *(
-            kernel.profile,
-            options.backend,
-            options.precision,
-            blocks,
-            rule,
-            constants,
-            type(weights).__name__,
-        ),
+        profile=kernel.profile,
+        backend=options.backend,
+        precision=options.precision,
+        blocks=blocks,
+        rule=rule,
+        constants=constants,
+        weights=type(weights).__name__,
         per_bandwidth=per_bandwidth,
         grad_a=early and a.requires_grad,
         grad_b=early and b.requires_grad and blocks != "own",
@@ -161,6 +163,8 @@ def matrix(
         task = Task(kernel.profile, *options, blocks, kernel.rule, kernel.constants, keep_distances=keep)
         return MATRIX.eagerly(task, shape, a, sets[-1])
     kernel = resolved(kernel, sets, options)
+    if is_custom(kernel.profile):
+        return custom.matrix(Task(kernel.profile, *options, blocks), a, sets[-1], kernel.rates).to(a.dtype)
     if kernel.learned:
         each = [
             matrix(unit, x, rest[0] if rest else None, options)
@@ -174,6 +178,8 @@ def matrix(
 
 def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options: Options) -> Tensor:
     """K(a, b) @ vectors."""
+    if is_custom(kernel.profile):
+        return custom.product(Task(kernel.profile, *options), a, b, kernel.rates, vectors).to(a.dtype)
     if kernel.learned:
         each = [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.as_scaled_sets(a, b)]
         return total_of(each).to(a.dtype)

@@ -19,8 +19,8 @@ SUMMED_ENTRIES = 1 << 22
 
 def quadratic_forms(
     kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_bandwidth: bool, options: Options
-) -> tuple[Tensor, Tensor]:
-    """vᵀKv and 1ᵀKv for each column v, without self-pairs: (bandwidths, columns), summed over the batch."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """vᵀKv, 1ᵀKv and 1ᵀK1 for each column v, without self-pairs: (bandwidths, columns), summed over the batch."""
     task = Task(kernel.profile, *options, "own", self_pairs=False)
     outputs = kernel.rates.split(1, 1) if per_bandwidth else [kernel.rates]
     quadratic = kernel.rates.new_zeros(len(outputs), vectors.shape[1])
@@ -36,7 +36,7 @@ def quadratic_forms(
             if down != across:
                 row_sums[index, across] += gram.sum(0, dtype=torch.float64)
     linear = [row_sums[:, span] @ vectors[span].double() for span in spans(len(vectors), side)]
-    return quadratic, torch.stack(linear).sum(0)
+    return quadratic, torch.stack(linear).sum(0), row_sums.sum(1, keepdim=True)
 
 
 def _summed_grams(task: Task, left: Tensor, right: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:

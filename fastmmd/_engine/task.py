@@ -18,10 +18,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..kernels import _CustomProfile
 from ..kernels import _Profile as Profile
 
 AA, BB, AB = range(3)
 EXACT_MEDIAN_ROWS = 4096  # A route takes a median over all pairs, so it is given no more rows than this.
+
+
+def is_custom(profile: object) -> bool:
+    return type(profile) is _CustomProfile
 
 
 class Block(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._progress import tracked
 from .dispatch import choose, run
-from .task import MatrixResult, Task, spans, tile_pairs
+from .task import MatrixResult, Task, is_custom, spans, tile_pairs
 from .weights import BlockWeights
 
 CPU_TILE_BYTES, GPU_TILE_BYTES = 4 << 20, 64 << 20
@@ -23,9 +23,9 @@ def tile_side(rows: Tensor) -> int:
 def matrix(
     task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None
 ) -> MatrixResult:
-    """Routes know a kernel's value and slope. Higher derivatives are applied here, to the route's t."""
+    """Routes know a kernel's value and slope. Higher derivatives, and users' profiles, are applied here, to the route's t."""
     a, b, rates = a.contiguous(), b.contiguous(), rates if rates is None else rates.contiguous()
-    if task.profile.order <= 1:
+    if not is_custom(task.profile) and task.profile.order <= 1:
         return run("matrix", task, a, b, rates, known)
     assert rates is not None
     return MatrixResult(task.profile.evaluate(arguments(task, a, b), rates), None, None)
@@ -43,7 +43,9 @@ def each_tile(
 ) -> Iterator[tuple[slice, slice, Task]]:
     """Each tile's rows, its columns, and its task, whose blocks are "own" on the diagonal of a set."""
     side = side or tile_side(a)
-    for rows, columns in tracked(list(tile_pairs(spans(a.shape[1], side), spans(b.shape[1], side), upper))):
+    for rows, columns in tracked(
+        list(tile_pairs(spans(a.shape[1], side, 16), spans(b.shape[1], side, 16), upper))
+    ):
         yield rows, columns, task if rows == columns else task._replace(blocks="cross")
 
 
@@ -76,7 +78,8 @@ def product(
 
 def margins(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of the gram matrix's rows and of its columns."""
-    own, fused = task.blocks == "own", choose("margins", task.backend, a) is not None
+    own = task.blocks == "own"
+    fused = not is_custom(task.profile) and choose("margins", task.backend, a) is not None
     row_sums = rates.new_zeros(a.shape[:2])
     column_sums = row_sums if own else rates.new_zeros(b.shape[:2])
     for rows, columns, tile_task in each_tile(task, a, b, own, FUSED_TILE_SIDE if fused else None):

@@ -1,6 +1,7 @@
 """Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower fallback."""
 
 import contextlib
+import ctypes
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -89,6 +90,12 @@ def forward_mode_on() -> Any:
 def quick_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which costs as much as a small loss."""
     return function.apply if _BASE_APPLY is None else super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def openmp_parallel() -> Any:
+    """The entry to torch's own pool of threads, if it has one."""
+    extension = _private("torch", "_C.__file__", None)
+    return extension and getattr(ctypes.CDLL(extension), "GOMP_parallel", None)
 
 
 def run_while_tracing(function: Any) -> Any:

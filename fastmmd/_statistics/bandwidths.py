@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._engine.fallback import constant_rates
-from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, resolved
+from .._engine.fallback import constant_rates, median_root
+from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, resolved
 from .._engine.task import EXACT_MEDIAN_ROWS, Profile, no_spread
 from .._engine.torch_compat import is_differentiated
 from .._inputs import (
@@ -25,7 +25,7 @@ from .._inputs import (
     for_backend,
     one_or_two_sets,
 )
-from ..kernels import Gaussian, Kernel, Sigmas, _plain_widths, _WithWidths
+from ..kernels import Gaussian, Kernel, Radial, Sigmas, _checked_bandwidths, _WithBandwidths
 
 PAPER_SIGMAS = (1, 4, 8, 16, 24, 32, 64)
 PAPER_KERNEL, MEDIAN_KERNEL = Gaussian(PAPER_SIGMAS), Gaussian("median")
@@ -42,10 +42,24 @@ def median_sigma(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The median distance between distinct rows of `a` and `b`, pooled. It carries no gradient.
+    """The median distance between distinct rows of `a` and `b`, pooled. `sigmas="median"` uses it.
 
-    Exact up to 4,096 rows. Beyond that it is the median of a fixed, evenly spread choice of 4,096.
-    If most rows are equal, it is the median of the distances that are not zero.
+    It is exact up to 4,096 rows, and beyond that is the median of a fixed, evenly spread 4,096. If most rows are
+    equal, it is the median of the distances that are not zero.
+
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...).
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A tensor of the batch's shape, with no gradient.
+
+    Raises:
+        ValueError: If all rows are equal, or hold NaN or infinity.
+
+    Example:
+        >>> fastmmd.median_sigma(torch.tensor([0.0, 1.0, 3.0]))
+        tensor(2.)
     """
     sets, layout = one_or_two_sets(batch_dims, a, b)
     check_finite(**dict(zip("ab", sets, strict=False)))
@@ -64,10 +78,25 @@ def sigma_ladder(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """`count` bandwidths whose squares grow by `ratio`, around a width of the pooled data. No gradient.
+    """Several bandwidths around the spread of `a` and `b`, pooled. `sigmas="ladder"` uses its defaults.
 
-    With `around="mean"` the middle one has 2σ² equal to the mean squared distance, as in the usual
-    domain-adaptation loss; with `"median"` it is `median_sigma`.
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...).
+        count: How many bandwidths.
+        ratio: Of each one's square to the last one's.
+        around: With "mean", the middle one has 2σ² equal to the mean squared distance, as in the usual
+            domain-adaptation loss. With "median", it is `median_sigma`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A (*batch, count) tensor, with no gradient.
+
+    Raises:
+        ValueError: If all rows are equal.
+
+    Example:
+        >>> fastmmd.sigma_ladder(torch.tensor([0.0, 2.0]), count=3, ratio=4, around="median")
+        tensor([1., 2., 4.])
     """
     check_count("count", count, least=1)
     if around not in ("mean", "median"):
@@ -88,7 +117,7 @@ def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, defau
     if sigmas is not None and kernel is not None:
         raise ValueError(f"{name} and {other} were both given; a kernel holds its own widths")
     if sigmas is not None:
-        return Gaussian(_plain_widths(name, sigmas))
+        return Gaussian(_checked_bandwidths(name, sigmas))
     kernel = default if kernel is None else kernel
     if kernel is None:
         raise TypeError(f"give {name}, or a {other} from fastmmd.kernels")
@@ -107,7 +136,9 @@ def bind(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigm
 def bind_lazily(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas") -> AnyKernel:
     """For a kernel that is used once, on just these sets, so that the same call can find its bandwidths."""
     rate = kernel._rate(sets[0].shape[2])
-    if not isinstance(kernel, _WithWidths):
+    if isinstance(kernel, Radial):
+        return BoundKernel(kernel._profile(), constant_rates((1.0,), sets[0]), learned=True)
+    if not isinstance(kernel, _WithBandwidths):
         return LazyKernel(kernel._profile(), (rate,))
     sigmas: Any = kernel.sigmas
     if kernel._is_constant():
@@ -117,6 +148,46 @@ def bind_lazily(kernel: Kernel, sets: list[Tensor], options: Options, name: str 
         rule, squares = RULES[sigmas]
         return LazyKernel(kernel._profile(), tuple([rate / square for square in squares]), rule)
     return _bind_tensors(kernel, sets, options, name)
+
+
+def bind_to_rows(kernel: Kernel, sets: list[Tensor], kept: list[Tensor], options: Options) -> AnyKernel:
+    """As `bind_lazily`, but bandwidths from the data come from the rows that the (batch, rows) masks keep."""
+    sigmas = getattr(kernel, "sigmas", None)
+    if not isinstance(sigmas, str) or (can_sync(kept[0]) and all(mask.all() for mask in kept)):
+        return bind_lazily(kernel, sets, options)
+    if can_sync(kept[0]):
+        each = [
+            bind(
+                kernel,
+                [rows[index, mask[index]][None] for rows, mask in zip(sets, kept, strict=True)],
+                options,
+            ).rates
+            for index in range(len(sets[0]))
+        ]
+        return BoundKernel(kernel._profile(), torch.cat(each))
+    rule, squares = RULES[sigmas]
+    spread = _nonzero(_masked_spread(torch.cat(sets, 1).detach(), torch.cat(kept, 1), rule, options), rule)
+    rates = constant_rates(tuple(kernel._rate(1) / square for square in squares), spread)
+    return BoundKernel(kernel._profile(), rates / spread.square())
+
+
+def _masked_spread(rows: Tensor, kept: Tensor, rule: str, options: Options) -> Tensor:
+    """`_spread` of the kept rows, in shapes that do not depend on how many they are."""
+    count = kept.sum(1, keepdim=True)
+    if rule == "mean":
+        mean = rows.double().where(kept[:, :, None], 0).sum(1, keepdim=True) / count[:, :, None]
+        return ((rows - mean).square().sum(2).where(kept, 0).sum(1, keepdim=True) / (count - 1)).sqrt()
+    taken = min(rows.shape[1], EXACT_MEDIAN_ROWS)
+    positions = torch.arange(taken, device=rows.device) * count.clamp(min=taken) // taken
+    chosen = (~kept).byte().argsort(dim=1, stable=True).gather(1, positions)
+    rows, kept = rows.take_along_dim(chosen[:, :, None], 1), kept.gather(1, chosen)
+    squares = matrix(
+        LazyKernel(Profile("squared_distance"), (1.0,)),
+        rows.where(kept[:, :, None], rows[:, :1]),
+        None,
+        options,
+    )
+    return median_root(squares.flatten(1), (kept[:, :, None] & kept[:, None]).triu(1).flatten(1)).double()
 
 
 def _bind_tensors(kernel: Any, sets: list[Tensor], options: Options, name: str) -> BoundKernel:
@@ -145,6 +216,11 @@ def _as_tensor(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) 
         -1, widths.shape[-1] if widths.ndim else 1
     )
     return widths.expand(like.shape[0], -1)
+
+
+def bandwidths_of(kernel: Kernel, bound: BoundKernel) -> tuple[float, ...]:
+    rates = bound.rates[0].tolist() if hasattr(kernel, "sigmas") else []
+    return tuple(math.sqrt(kernel._rate(1) / rate) for rate in rates)
 
 
 def score_shape(sigma: Sigmas | None, bandwidths: int) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ from .._inputs import (
     weights_for,
 )
 from ..kernels import Energy, Gaussian, Kernel, Sigmas
+from .advice import check_default_scale, warn_once
 from .bandwidths import PAPER_KERNEL, bind, bind_lazily, chosen_kernel
 from .mmd import PairSum
 
@@ -41,8 +42,6 @@ LABELS = (
     "y is a vector of integers, so it is read as class labels and y_sigmas or y_kernel has no effect; "
     "pass floats to compare the conditions by their values"
 )
-
-_warned: set[str] = set()
 
 
 class Conditioning(NamedTuple):
@@ -76,15 +75,37 @@ def cmmd(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """Squared conditional MMD between the pairs (x, y) and (x_gen, y_gen); `y_gen` defaults to `y`.
+    """The squared conditional MMD between the pairs (x, y) and (x_gen, y_gen).
 
-    With shared conditions it is Σ W ∘ (L_xx + L_x′x′ − 2 L_xx′), and `weights=cmmd_weights(y)` skips the
-    solve; `y` may then be None. A 1-D integer or boolean `y` holds class labels, which need no solve and
-    linear memory. Other conditions may have up to 8,192 rows. By default the kernels are Gaussians, of
-    `PAPER_SIGMAS` on the samples and of width 1 on the conditions.
+    With shared conditions it is Σ W ∘ (L_xx + L_x′x′ − 2 L_xx′), where L is the samples' gram matrix and W is
+    `cmmd_weights(y)`. The defaults are the paper's, which reward a generator for having no spread. To learn
+    p(x | y), call it as in the example.
 
-    With `draws=k`, `x_gen` stacks k sets drawn for the same `y`, as `generator(y.repeat(k, 1))` does.
-    From two draws on, the loss is least at the true conditional distribution.
+    Args:
+        x: Real samples, of shape (n, ...).
+        y: Their conditions, of shape (n, ...), with up to 8,192 rows. A vector of integers or booleans holds class
+            labels, which need no solve and have no limit. It may be None if `weights` is given.
+        x_gen: Generated samples, of shape (draws · n, ...), or (m, ...) with `y_gen`.
+        y_gen: The conditions of `x_gen`, of shape (m, ...), if they are not `y`.
+        sigmas, kernel: The kernel on the samples, as in `mmd2`.
+        y_sigmas, y_kernel: The kernel on the conditions; by default a Gaussian of bandwidth 1.
+        ridge: The λ of (K + λI)⁻¹. It is not multiplied by n.
+        weights: A cached (n, n) result of `cmmd_weights`, which skips the solve.
+        draws: How many sets `x_gen` stacks, each drawn for all of `y`, as `generator(y.repeat(draws, 1))` gives.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A tensor of the batch's shape, with derivatives in samples, conditions, weights and tensor bandwidths.
+
+    Raises:
+        ValueError, TypeError: For rows that do not match, too many rows, `y_gen` with `draws` or `weights`, or a
+            `ridge` that is not positive. One too small for the solve raises on CPU, and gives NaN on CUDA.
+
+    Example:
+        >>> x, y, x_gen = torch.randn(64, 3), torch.randn(64, 2), torch.randn(128, 3, requires_grad=True)
+        >>> fastmmd.cmmd(x, y, x_gen, draws=2, kernel=fastmmd.kernels.Energy(), ridge=1).backward()
+        >>> x_gen.grad.shape
+        torch.Size([128, 3])
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
@@ -120,10 +141,12 @@ def cmmd_by(
         y_gen = None if y_gen is None else conditions_for("y_gen", y_gen, "x_gen", x_gen.shape[1], layout)
         weights = pair_weights(y, y_gen, len(layout.batch_shape), conditioning, options)  # type: ignore[arg-type]
         if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen):  # type: ignore[arg-type]
-            _warn_once(COLLAPSE)
+            warn_once("collapse", COLLAPSE)
     else:
         check_dense("weights", x.shape[0] * n * n, "use mini-batches")
         weights = Dense(*[weights_for("weights", cached, "x", layout, n, n)] * 3)
+    if kernel is PAPER_KERNEL:
+        check_default_scale(x, x_gen)
     total = summed(
         bind_lazily(kernel, sets, options),
         x,
@@ -150,14 +173,30 @@ def cmmd_weights(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """Pair weights W = (K + λI)⁻¹ K (K + λI)⁻¹, where K is the gram matrix of `y`.
+    """The pair weights of `cmmd`, W = (K + λI)⁻¹ K (K + λI)⁻¹, where K is the gram matrix of `y`.
 
-    W depends on the conditions alone: with fixed mini-batches, compute it once and pass it to `cmmd`.
-    It is always solved in float64, for up to 8,192 rows.
+    W depends on the conditions alone, so with fixed mini-batches it can be computed once. It is solved in float64.
+
+    Args:
+        y: Conditions of shape (n, ...), or a vector of class labels.
+        y_sigmas, y_kernel, ridge: See `cmmd`.
+        batch_dims, backend, precision: See `mmd2`. With `batch_dims=1`, one call solves every mini-batch.
+
+    Returns:
+        A (*batch, n, n) tensor.
+
+    Raises:
+        ValueError: Past 8,192 rows or 2²⁸ entries, or for a `ridge` that is too small.
+
+    Example:
+        >>> weights = fastmmd.cmmd_weights(torch.randn(10, 64, 8), batch_dims=1)
+        >>> fastmmd.cmmd(torch.randn(64, 3), None, torch.randn(64, 3), weights=weights[0]).shape
+        torch.Size([])
     """
     options, conditioning = check_options(backend, precision), Conditioning.of(y_sigmas, y_kernel, ridge)
     (rows,), layout = sample_sets(batch_dims, y=y)
-    (problems, n, _), y = rows.shape, as_tensor("y", y)
+    problems, n = rows.shape[:2]
+    y = as_tensor("y", y)
     _check_solve("y", rows)
     if holds_labels(y, batch_dims):
         return layout.restore(pair_weights(y, None, batch_dims, conditioning, options).block(0).dense(), n, n)  # type: ignore[arg-type]
@@ -218,13 +257,6 @@ def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
 @run_while_tracing
 def warn_of_labels() -> None:
     warnings.warn(LABELS, stacklevel=4)
-
-
-@run_while_tracing
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, stacklevel=4)
 
 
 def conditions_for(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:

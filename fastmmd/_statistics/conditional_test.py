@@ -7,20 +7,22 @@ from torch import Tensor
 
 from .._engine.resampling import signed_contrasts
 from .._frames import as_rows
-from .._inputs import Options, as_tensor, check_count, check_finite, check_options, random_source, sample_sets
+from .._inputs import Options, Seed, as_tensor, check_finite, check_options, random_source, sample_sets
 from ..kernels import Gaussian, Kernel, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel, ladder
+from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
 from .cmmd import conditions_for, holds_labels, label_rows, warn_of_labels
 from .mmd import check_two_rows
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,
-    in_chunks,
     kernel_size,
-    largest_standardised,
-    pvalues,
+    permute,
+    result_of,
+    result_without_spread,
 )
-from .two_sample import MMDTestResult, widths_of
+from .results import MMDTestResult
+
+STATISTIC = "mean over distinct pairs of the MMD contrast times the conditions' kernel"
 
 
 @torch.no_grad()
@@ -34,22 +36,38 @@ def cmmd_test(
     y_sigmas: Sigmas | None = None,
     y_kernel: Kernel | None = None,
     permutations: int = 999,
-    seed: int | None = None,
+    seed: Seed = None,
     backend: str = "auto",
     precision: str = "float32",
 ) -> MMDTestResult:
     """Test whether each row of `x_gen` is an independent draw from p(x | y) for its row of `y`.
 
-    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. Its statistic is the mean over
-    i ≠ j of k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, which needs no solve and linear memory. By
-    default L mixes three Gaussians up to the median distance, and three widths for `y` are tried as in
-    `mmd_test`.
+    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. It needs no solve, and linear memory.
+
+    Args:
+        x, x_gen: Real and generated samples, each of shape (n, ...), or data frames.
+        y: Their conditions, of shape (n, ...); a vector of integers holds class labels.
+        sigmas, kernel: The kernel L on the samples; by default a sum of three Gaussians up to the median distance.
+        y_sigmas, y_kernel: The kernel k on the conditions; by default three bandwidths are tried, as in `mmd_test`.
+        permutations, seed: See `mmd_test`.
+        backend, precision: See `mmd2`.
+
+    Returns:
+        An `MMDTestResult`. Its statistic is not `cmmd`, but the mean over i ≠ j of
+        k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, summed over the bandwidths that were tried.
+
+    Raises:
+        ValueError: If the rows do not match, or hold NaN or infinity.
+
+    Example:
+        >>> y = torch.randn(200, 1)
+        >>> fastmmd.cmmd_test(y + torch.randn(200, 1), y, -y + torch.randn(200, 1), seed=0).pvalue
+        0.001
     """
     options, source = check_options(backend, precision), random_source(seed)
-    check_count("permutations", permutations, least=1)
-    sets, layout = sample_sets(0, **as_rows(x=x, x_gen=x_gen)[0])
+    sets, layout = sample_sets(0, **as_rows(x=x, x_gen=x_gen))
     n = sets[0].shape[1]
-    y = conditions_for("y", as_tensor("y", as_rows(y=y)[0]["y"]), "x", n, layout)
+    y = conditions_for("y", as_tensor("y", as_rows(y=y)["y"]), "x", n, layout)
     if sets[1].shape[1] != n:
         raise ValueError(
             f"x has {n} rows but x_gen has {sets[1].shape[1]}; there must be one draw for each condition"
@@ -61,8 +79,8 @@ def cmmd_test(
         chosen_kernel("y_sigmas", y_sigmas, y_kernel, MEDIAN_KERNEL),
     )
     if has_no_spread(chosen, *sets):
-        return MMDTestResult(0.0, 1.0, ())
-    chosen = _three_widths(sets, options) if sigmas is None and kernel is None else chosen
+        return result_without_spread(permutations, STATISTIC)
+    chosen = _three_bandwidths(sets, options) if sigmas is None and kernel is None else chosen
     bound, y_given = bind(chosen, sets, options), y_sigmas is not None or y_kernel is not None
     real, generated = exact_where_ties_are_likely(bound, torch.cat(sets, 1)).split(n, 1)
     if holds_labels(y, 0):
@@ -77,7 +95,7 @@ def cmmd_test(
             if has_no_spread(y_chosen, conditions)
             else y_chosen
             if y_given
-            else _three_widths([conditions], options)
+            else _three_bandwidths([conditions], options)
         )
         y_bound = bind(y_chosen, [conditions], options, "y_sigmas")
         y_kernels, y_size = (
@@ -90,9 +108,8 @@ def cmmd_test(
         signs[:, : int(first)] = 1
         return signed_contrasts(bound, real, generated, conditions, y_kernels, signs, options) / (n * (n - 1))
 
-    found = in_chunks(statistics, permutations, n)
-    scores = largest_standardised(found, 1e-6 * kernel_size(bound, torch.cat(sets, 1)) * y_size / n)
-    return MMDTestResult(found[:, 0].sum().item(), pvalues(scores)[0].item(), widths_of(chosen, bound))
+    noise = 1e-6 * kernel_size(bound, torch.cat(sets, 1)) * y_size / n
+    return result_of(permute(statistics, permutations, n), noise, STATISTIC, bandwidths_of(chosen, bound))
 
 
 def _random_signs(rows: int, columns: int, source: torch.Generator | None) -> Tensor:
@@ -102,5 +119,5 @@ def _random_signs(rows: int, columns: int, source: torch.Generator | None) -> Te
     return table.index_select(0, picks).view(-1)[: rows * columns].view(rows, columns)
 
 
-def _three_widths(sets: list[Tensor], options: Options) -> Kernel:
+def _three_bandwidths(sets: list[Tensor], options: Options) -> Kernel:
     return Gaussian(ladder(sets, options, 3, 9.0, "median")[0] / 3)

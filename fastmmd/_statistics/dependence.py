@@ -26,8 +26,24 @@ def hsic(
 ) -> Tensor:
     """The Hilbert–Schmidt independence criterion of paired rows, tr(K H L H) / n², in linear memory.
 
-    By default each kernel is a Gaussian at its median distance. `unbiased` is the estimator of Song and
-    others (2012), which needs four rows and may be negative.
+    Args:
+        x, y: Paired samples, each of shape (n, ...). Their features may differ.
+        sigmas, kernel: The kernel on `x`, in the forms of `mmd2`; by default a Gaussian at the median distance.
+        y_sigmas, y_kernel: The same for `y`.
+        unbiased: Use the estimator of Song and others (2012), which may be negative.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the batch's shape. It is near 0 if the two are independent.
+
+    Raises:
+        ValueError: If the rows are not paired, are under four with `unbiased`, or are all equal where a bandwidth
+            is to come from them.
+
+    Example:
+        >>> x = torch.randn(200, 1)
+        >>> fastmmd.hsic(x, x.square()) > fastmmd.hsic(x, torch.randn(200, 1))
+        tensor(True)
     """
     sets, layout = paired_sets(batch_dims, x, y)
     kernels = (
@@ -52,9 +68,25 @@ def cka(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) HSIC(y, y)). It is NaN if a side is constant.
+    """Centred kernel alignment, HSIC(x, y) / √(HSIC(x, x) HSIC(y, y)): how alike two representations are.
 
-    The kernel is `Linear()` by default, and serves `y` too unless that is given its own.
+    Args:
+        x, y: Two representations of the same inputs, each of shape (n, ...).
+        sigmas, kernel: In the forms of `mmd2`; by default `Linear()`. It serves both sides.
+        y_sigmas, y_kernel: Another kernel for `y`.
+        unbiased: See `hsic`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the batch's shape, at most 1. It is NaN if a side is constant.
+
+    Raises:
+        ValueError: If the rows are not paired, or are under four with `unbiased`.
+
+    Example:
+        >>> x = torch.randn(100, 8)
+        >>> round(fastmmd.cka(x, 3 * x + 1).item(), 4)
+        1.0
     """
     sets, layout = paired_sets(batch_dims, x, y)
     kernel = chosen_kernel("sigmas", sigmas, kernel, LINEAR_KERNEL)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from .._inputs import (
     Array,
     Layout,
     Options,
+    Seed,
     check_count,
     check_options,
     check_positive,
@@ -20,7 +22,7 @@ from .._inputs import (
     sample_sets,
     shuffled,
 )
-from ..kernels import Kernel, Sigmas
+from ..kernels import Kernel, Radial, Sigmas
 from .bandwidths import bind_lazily, chosen_kernel, score_shape
 from .mmd import PairSum
 from .spectra import nuclear_norm
@@ -38,9 +40,24 @@ def rke(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """Rényi kernel entropy of order 2, −log mean(k²): exact, differentiable, in linear memory.
+    """The Rényi kernel entropy of order 2, −log mean(k²): how diverse a set is. Exact, and in linear memory.
 
-    A sequence of bandwidths gives one score for each. A `kernel` gives one score, scaled to a unit diagonal.
+    Args:
+        a: Samples of shape (n, ...).
+        sigma: The bandwidth of a Gaussian, in the forms of `mmd2`'s `sigmas`. A sequence gives one score for each.
+        kernel: In place of `sigma`, an object from `fastmmd.kernels`. It is scaled to k(z, z) = 1, so `Linear()` is
+            the cosine similarity.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the batch's shape, with a last axis if `sigma` is a sequence.
+
+    Raises:
+        TypeError, ValueError: Unless just one of `sigma` and `kernel` is given, or for `Energy`.
+
+    Example:
+        >>> fastmmd.rke(torch.tensor([0.0, 0.0, 10.0, 10.0]), sigma=1)
+        tensor(0.6931)
     """
     sets, layout = sample_sets(batch_dims, a=a)
     return 0 - mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)).log()
@@ -55,11 +72,25 @@ def mode_count(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """exp(`rke`): the number of equally likely, well-separated modes that would have this entropy."""
+    """exp(`rke`): the number of equally likely, well-separated modes that would have this set's entropy.
+
+    Args:
+        a: Samples of shape (n, ...).
+        sigma, kernel: See `rke`. Rows much nearer than `sigma` are one mode.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the shape that `rke` gives, from 1 to n.
+
+    Raises:
+        TypeError, ValueError: As `rke` does.
+
+    Example:
+        >>> fastmmd.mode_count(torch.tensor([0.0, 0.0, 10.0, 10.0]), sigma=1)
+        tensor(2.)
+    """
     sets, layout = sample_sets(batch_dims, a=a)
-    return mean_square_by(
-        pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)
-    ).reciprocal()
+    return 1 / mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision))
 
 
 def mean_square_by(
@@ -91,15 +122,29 @@ def rrke(
     sigma: Sigmas | None = None,
     kernel: Kernel | None = None,
     subsample: int | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
     batch_dims: int = 0,
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """Relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, larger as they share less.
+    """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, and larger as they share less.
 
-    It uses every row, up to n·m = 2²⁸. `subsample` draws that many rows of each set by `seed`, which
-    biases the score upward.
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...).
+        sigma, kernel: See `rke`.
+        subsample: Use this many random rows of each set, which biases the score upward. By default, all are used.
+        seed: An integer or a `torch.Generator`, for `subsample`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the shape that `rke` gives.
+
+    Raises:
+        ValueError: Past n · m = 2²⁸, and where `rke` does.
+
+    Example:
+        >>> fastmmd.rrke(torch.tensor([0.0, 0.0, 10.0, 10.0]), torch.tensor([0.0, 0.0]), sigma=1)
+        tensor(0.6931)
     """
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
@@ -117,22 +162,37 @@ def vendi(
     kernel: Kernel | None = None,
     order: float = 1,
     subsample: int | None = None,
-    seed: int = 0,
+    seed: Seed = 0,
     batch_dims: int = 0,
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The exponential of the Rényi entropy of the eigenvalues of K/n, for a positive or infinite `order`.
+    """The Vendi score: the exponential of the Rényi entropy of the eigenvalues of K/n.
 
-    Order 2 is `mode_count` and has no size limit. Other orders use every row, up to 16,384; `subsample`
-    draws that many by `seed`, which biases the score downward.
+    Args:
+        a: Samples of shape (n, ...).
+        sigma, kernel: See `rke`.
+        order: Positive, or infinite. Lower orders count rare modes more. Order 2 is `mode_count`.
+        subsample: Use this many random rows, which biases the score downward. By default, all are used.
+        seed: An integer or a `torch.Generator`, for `subsample`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of the shape that `rke` gives, from 1 to n.
+
+    Raises:
+        ValueError: Past 16,384 rows, unless the order is 2, and where `rke` does.
+
+    Example:
+        >>> fastmmd.vendi(torch.tensor([0.0, 0.0, 0.0, 10.0]), sigma=1)
+        tensor(1.7548)
     """
     options = check_options(backend, precision)
     order = order if order == math.inf else check_positive("order", order)
     sets, layout = sample_sets(batch_dims, a=a)
     sets = _subsampled(sets, subsample, seed)
     if order == 2:
-        return mean_square_by(pair_sum, sets, layout, sigma, kernel, options).reciprocal()
+        return 1 / mean_square_by(pair_sum, sets, layout, sigma, kernel, options)
 
     def score(gram: Tensor, log_scale: Tensor) -> Tensor:
         shares = torch.linalg.eigvalsh(gram) * (log_scale.exp() / len(gram))
@@ -154,6 +214,8 @@ def _with_unit_diagonal(
     """A kernel and sets for which each width has k(z, z) = 1."""
     bound = bind_lazily(chosen_kernel("sigma", sigma, kernel, None), sets, options, "sigma")
     profile = bound.profile
+    if isinstance(kernel, Radial):
+        return bound._replace(profile=Radial(partial(_over_its_diagonal, kernel))._profile()), sets
     if profile.traits.bounded:
         return bound, sets
     if profile.radial:
@@ -172,7 +234,14 @@ def _with_unit_diagonal(
     return LazyKernel(profile._replace(offset=0.0), (1.0,)), list(map(direction, sets))
 
 
-def _subsampled(sets: list[Tensor], count: int | None, seed: int) -> list[Tensor]:
+def _over_its_diagonal(kernel: Radial, t: Tensor) -> Tensor:
+    diagonal = kernel.profile(t.new_full((1,), 1e-100))
+    return kernel.profile(t) / checked(
+        diagonal, diagonal > 1e-20, "a diversity score needs a profile that is positive at 0"
+    )
+
+
+def _subsampled(sets: list[Tensor], count: int | None, seed: Seed) -> list[Tensor]:
     if count is None:
         return sets
     check_count("subsample", count, least=1)
@@ -216,9 +285,12 @@ def _spectral_scores(
     unit_kernel, sets = _with_unit_diagonal([rows.double() for rows in sets], sigma, kernel, options)
     bound = resolved(unit_kernel, sets, options)
     scores = []
-    for problem in range(len(bound.rates)):
-        a, *b, rates = (part[problem : problem + 1] for part in (*sets, bound.rates))
-        own, spoilt = bound._replace(rates=rates), sum(0 * part.detach().sum() for part in (a, *b, rates))
+    for index in range(len(bound.rates)):
+        a, *b, rates = (part[index : index + 1] for part in (*sets, bound.rates))
+        own, nan_carrier = (
+            bound._replace(rates=rates),
+            sum(0 * part.detach().sum() for part in (a, *b, rates)),
+        )
         for each in own.each_bandwidth() if kernel is None else [own]:
-            scores.append(score(*_scaled_gram(each, a, b[0] if b else None, options)) + spoilt)
+            scores.append(score(*_scaled_gram(each, a, b[0] if b else None, options)) + nan_carrier)
     return layout.restore(torch.stack(scores), *score_shape(sigma, bound.bandwidths))

@@ -1,6 +1,7 @@
 """MMD² with its standard error, and the function that shows where two sets differ."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -9,19 +10,33 @@ from torch import Tensor
 from .._engine.ops import BoundKernel, margins, matrix, pair_sum, product, scattered_rows
 from .._engine.primitive import is_eager
 from .._engine.task import spans
-from .._frames import as_rows
-from .._inputs import Array, Options, check_finite, check_options, random_source, sample_sets
+from .._frames import as_rows, frame_values, holds_numbers, is_frame, with_matched_columns
+from .._inputs import Array, Options, Seed, check_finite, check_options, random_source, sample_sets
 from .._progress import tracked
 from ..kernels import Kernel, Polynomial, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel
 from .mmd import check_two_rows
 from .permutations import exact_where_ties_are_likely, has_no_spread, in_blocks
 
+CONFIDENCE = 1.96  # standard errors: what ± means in every table
+ROUNDING = 3e-7  # of the kernel's size; a smaller error bar needs float64
 MANY_BLOCKS = 100  # From here on, their own spread gives the error.
 SAMPLE_ROWS = 192  # of each set, for the part of the variance that pairs cause
 
 
 class Estimate(NamedTuple):
+    """What `mmd_estimate` and `kid` return: two floats.
+
+    Attributes:
+        value: The unbiased estimate, which may be negative.
+        stderr: Its standard error. A 95% interval is `value` ± 1.96 `stderr`.
+
+    Example:
+        >>> value, stderr = fastmmd.kid(torch.randn(100, 8), torch.randn(100, 8))
+        >>> stderr > 0
+        True
+    """
+
     value: float
     stderr: float
 
@@ -44,20 +59,36 @@ def mmd_estimate(
     sigmas: Sigmas | None = None,
     kernel: Kernel | None = None,
     pairs: int | None = None,
-    seed: int | None = 0,
+    seed: Seed = 0,
     backend: str = "auto",
     precision: str = "float32",
 ) -> Estimate:
-    """Unbiased MMD² and its standard error, by default for a Gaussian at the median distance.
+    """The unbiased MMD² with its standard error.
 
-    `pairs` caps the work: rows are dealt by `seed` into blocks, whose estimates are averaged. The error is
-    NaN for a set of under four rows.
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...), or two data frames, which are encoded as in `mmd_test`.
+        sigmas, kernel: In the forms of `mmd2`; by default a Gaussian at the median distance.
+        pairs: Caps the work: rows are dealt into random blocks, whose estimates are averaged.
+        seed: An integer or a `torch.Generator`, for `pairs`.
+        backend, precision: See `mmd2`.
+
+    Returns:
+        An `Estimate`. Its error is NaN for a set of under four rows, and too small for a few rows of heavy-tailed
+        data; see docs/scoring.md.
+
+    Raises:
+        ValueError: For a set of one row, NaN or infinity.
+
+    Example:
+        >>> estimate = fastmmd.mmd_estimate(torch.randn(300, 4), torch.randn(300, 4) + 1)
+        >>> estimate.value > 1.96 * estimate.stderr
+        True
     """
     options, kernel = (
         check_options(backend, precision),
         chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
     )
-    sets, _ = sample_sets(0, **as_rows(a=a, b=b)[0])
+    sets, _ = sample_sets(0, **as_rows(a=a, b=b))
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("an estimate", a=sets[0], b=sets[1])
     if has_no_spread(kernel, *sets):
@@ -67,6 +98,8 @@ def mmd_estimate(
     if len(first) < MANY_BLOCKS:
         found = details(bound, first, second, options)
         return Estimate(found.value.mean().item(), math.sqrt(found.variance.mean() / len(first)))
+    if not bound.profile.radial:  # These blocks are too small to show whether float32 would do.
+        first, second = first.double(), second.double()
     parts = [
         pair_sum(
             bound._replace(rates=bound.rates[span]),
@@ -86,11 +119,36 @@ def kid(
     b: Array,
     *,
     pairs: int | None = None,
-    seed: int | None = 0,
+    seed: Seed = 0,
     backend: str = "auto",
     precision: str = "float32",
 ) -> Estimate:
-    """The kernel Inception distance of two sets of features, over all their rows, and its standard error."""
+    """The kernel Inception distance of two sets of features: `mmd_estimate` with `Polynomial()`, over all rows.
+
+    Args:
+        a, b: Features of shapes (n, ...) and (m, ...). Frames of numbers are their values; other frames are
+            encoded as in `mmd_test`, with a warning.
+        pairs, seed: See `mmd_estimate`.
+        backend, precision: See `mmd2`.
+
+    Returns:
+        An `Estimate`.
+
+    Raises:
+        ValueError: For a set of one row, NaN or infinity.
+
+    Example:
+        >>> round(fastmmd.kid(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0])).value)
+        653
+    """
+    if is_frame(a) and is_frame(b):
+        if holds_numbers(a) and holds_numbers(b):
+            a, b = (frame_values(*named) for named in with_matched_columns({"a": a, "b": b}).items())
+        else:
+            warnings.warn(
+                "these frames do not hold numbers alone, so this is the KID of their encoded columns",
+                stacklevel=2,
+            )
     return mmd_estimate(
         a, b, kernel=Polynomial(), pairs=pairs, seed=seed, backend=backend, precision=precision
     )
@@ -114,7 +172,17 @@ def details(kernel: BoundKernel, a: Tensor, b: Tensor, options: Options) -> Deta
     of_pairs = 2 * _interaction(matrix(kernel, x, None, options), True) / (n * (n - 1))
     of_pairs += 2 * _interaction(matrix(kernel, y, None, options), True) / (m * (m - 1))
     of_pairs += 4 * _interaction(matrix(kernel, x, y, options), False) / (n * m)
-    return Details(value, torch.maximum(jackknife - of_pairs / 2, of_pairs), effects[1])
+    variance = torch.maximum(jackknife - of_pairs / 2, of_pairs)
+    if a.dtype == torch.float32 and _needs_float64(
+        kernel, within[0].mean() / (n - 1), variance.mean().sqrt()
+    ):
+        return details(kernel, a.double(), b.double(), options)
+    return Details(value, variance, effects[1])
+
+
+def _needs_float64(kernel: BoundKernel, size: Tensor, error: Tensor) -> bool:
+    """Far from the origin, a kernel of the dot product is huge beside what tells sets apart."""
+    return not kernel.profile.radial and not bool(ROUNDING * size.abs() < error)
 
 
 def _interaction(gram: Tensor, symmetric: bool) -> Tensor:
@@ -141,15 +209,29 @@ def witness(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """mean k(at, a) − mean k(at, b) for each row of `at`: positive where `a` has more rows.
+    """Where two sets differ: mean k(at, a) − mean k(at, b), which is positive where `a` has more rows.
 
-    By default the kernel is a Gaussian at the median distance of `a` and `b`.
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...), or data frames, which are encoded as in `mmd_test`.
+        at: The points to look at, of shape (p, ...).
+        sigmas, kernel: In the forms of `mmd2`; by default a Gaussian at the median distance of `a` and `b`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable (*batch, p) tensor.
+
+    Raises:
+        ValueError: If the features do not match.
+
+    Example:
+        >>> fastmmd.witness(torch.randn(99), torch.randn(99) + 5, torch.tensor([0.0, 5.0])).sign()
+        tensor([ 1., -1.])
     """
     options, kernel = (
         check_options(backend, precision),
         chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
     )
-    (*sets, points), layout = sample_sets(batch_dims, **as_rows(a=a, b=b, at=at)[0])
+    (*sets, points), layout = sample_sets(batch_dims, **as_rows(a=a, b=b, at=at))
     bound = bind(kernel, sets, options)
     first, second = (
         _mean_kernel(bound, points, rows, at is given, options)

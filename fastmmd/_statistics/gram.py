@@ -29,7 +29,23 @@ def gram(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The n × m matrix of k(a_i, b_j); without `b`, that of `a` with itself. Up to 2³⁰ entries."""
+    """The matrix of k(a_i, b_j).
+
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...). Without `b`, the matrix is that of `a` with itself.
+        kernel: An object from `fastmmd.kernels`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable (*batch, n, m) tensor.
+
+    Raises:
+        ValueError: For mismatched features, or past 2³⁰ entries; `kernel_matmul` has no limit.
+
+    Example:
+        >>> fastmmd.gram(torch.tensor([0.0]), torch.tensor([1.0, 3.0]), kernel=fastmmd.kernels.Energy())
+        tensor([[-1., -3.]])
+    """
     options = check_options(backend, precision)
     sets, layout = one_or_two_sets(batch_dims, a, b)
     n, m = sets[0].shape[1], sets[-1].shape[1]
@@ -50,7 +66,22 @@ def rbf_gram(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """`gram` for k(a, b) = Σ_σ exp(−‖a − b‖² / 2σ²), by default with `PAPER_SIGMAS`."""
+    """`gram` for a sum of Gaussians, k(a, b) = Σ_σ exp(−‖a − b‖² / 2σ²).
+
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...). Without `b`, the matrix is that of `a` with itself.
+        sigmas, kernel, batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable (*batch, n, m) tensor.
+
+    Raises:
+        ValueError: For mismatched features, a bad bandwidth, or past 2³⁰ entries.
+
+    Example:
+        >>> fastmmd.rbf_gram(torch.tensor([0.0]), torch.tensor([0.0, 1.0]), sigmas=1)
+        tensor([[1.0000, 0.6065]])
+    """
     kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     return gram(a, b, kernel=kernel, batch_dims=batch_dims, backend=backend, precision=precision)
 
@@ -65,7 +96,25 @@ def kernel_matmul(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """K(a, b) @ v in memory linear in the rows, for `v` of shape (m,) or (m, r)."""
+    """`gram(a, b) @ v`, in linear memory.
+
+    Args:
+        a, b: Samples of shapes (n, ...) and (m, ...).
+        v: Of shape (m,) or (m, r).
+        kernel: An object from `fastmmd.kernels`.
+        batch_dims, backend, precision: See `mmd2`.
+
+    Returns:
+        A differentiable tensor of shape (*batch, n) or (*batch, n, r).
+
+    Raises:
+        ValueError: If the shapes do not match.
+
+    Example:
+        >>> rows = torch.randn(100, 3)
+        >>> fastmmd.kernel_matmul(rows, rows, torch.ones(100, 2), kernel=fastmmd.kernels.Laplace(1.0)).shape
+        torch.Size([100, 2])
+    """
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
     vectors, (problems, m, _) = as_tensor("v", v), sets[1].shape

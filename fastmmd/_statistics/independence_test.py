@@ -7,21 +7,25 @@ kernels gives all n of those.
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._engine.resampling import CentredGram, shifted_inner_products
 from .._frames import as_rows
-from .._inputs import check_count, check_finite, check_options, random_source, shuffled
+from .._inputs import Seed, check_finite, check_options, random_source, shuffled
 from ..kernels import Kernel, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel
+from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel
 from .dependence import paired_sets
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,
     kernel_size,
-    largest_standardised,
-    pvalues,
+    permute,
+    result_of,
+    result_without_spread,
 )
-from .two_sample import MMDTestResult, widths_of
+from .results import MMDTestResult
+
+STATISTIC = "biased HSIC"
 
 
 @torch.no_grad()
@@ -34,21 +38,38 @@ def hsic_test(
     y_sigmas: Sigmas | None = None,
     y_kernel: Kernel | None = None,
     permutations: int = 999,
-    seed: int | None = None,
+    seed: Seed = None,
     backend: str = "auto",
     precision: str = "float32",
 ) -> MMDTestResult:
-    """Test whether the paired rows of `x` and `y` are independent. The statistic is `hsic(x, y)`."""
+    """Test whether the paired rows of `x` and `y` are independent, in linear memory.
+
+    Args:
+        x, y: Paired samples, each of shape (n, ...), or data frames, which are encoded as in `mmd_test`.
+        sigmas, kernel, y_sigmas, y_kernel: See `hsic`.
+        permutations, seed: See `mmd_test`.
+        backend, precision: See `mmd2`.
+
+    Returns:
+        An `MMDTestResult`, whose statistic is the biased `hsic(x, y)`.
+
+    Raises:
+        ValueError: If the rows are not paired, or hold NaN or infinity.
+
+    Example:
+        >>> x = torch.randn(100)
+        >>> fastmmd.hsic_test(x, x.square(), seed=0).pvalue
+        0.001
+    """
     options, source = check_options(backend, precision), random_source(seed)
-    check_count("permutations", permutations, least=1)
-    sets, _ = paired_sets(0, as_rows(x=x)[0]["x"], as_rows(y=y)[0]["y"])
+    sets, _ = paired_sets(0, as_rows(x=x)["x"], as_rows(y=y)["y"])
     check_finite(x=sets[0], y=sets[1])
     kernels = (
         chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
         chosen_kernel("y_sigmas", y_sigmas, y_kernel, MEDIAN_KERNEL),
     )
     if any(map(has_no_spread, kernels, sets)):
-        return MMDTestResult(0.0, 1.0, ())
+        return result_without_spread(permutations, STATISTIC)
     n, order = sets[0].shape[1], shuffled(sets[0].shape[1], source)
     sides = []
     for chosen_side, rows, name in zip(kernels, sets, ("sigmas", "y_sigmas"), strict=True):
@@ -56,14 +77,19 @@ def hsic_test(
         rows = exact_where_ties_are_likely(bound, rows) if bound.profile.radial else rows.double()
         sides.append(CentredGram(bound, rows, options))
     first, second = sides
-    # The first order keeps the pairs. Further ones are needed only if there are more permutations than rows.
-    orders = [order, *(shuffled(n, source) for _ in range(permutations // n))]
-    every = torch.cat([shifted_inner_products(first, order, second, other) for other in orders]) / n**2
-    chosen = torch.cat(
-        [every[:1], every[1:][shuffled(len(every) - 1, source)[:permutations].to(every.device)]]
-    )
-    if not chosen.isfinite().all():
-        raise ValueError("the kernel's values overflow on these data; scale them down")
+
+    def statistics(count: int, leading: bool) -> Tensor:
+        # The real order keeps the pairs. Others are needed only if there are more permutations than rows.
+        orders = [order if leading and not turn else shuffled(n, source) for turn in range(-(-count // n))]
+        every = (
+            torch.cat([shifted_inner_products(first, order, second, other) for other in orders]).cpu() / n**2
+        )
+        kept = int(leading)
+        return torch.cat([every[:kept], every[kept:][shuffled(len(every) - kept, source)[: count - kept]]])[
+            None
+        ]
+
     noise = 1e-7 * kernel_size(first.kernel, first.rows) * kernel_size(second.kernel, second.rows) / n
-    found = pvalues(largest_standardised(chosen[None], noise))[0].item()
-    return MMDTestResult(every[0].item(), found, widths_of(kernels[0], first.kernel))
+    return result_of(
+        permute(statistics, permutations, 1), noise, STATISTIC, bandwidths_of(kernels[0], first.kernel)
+    )

@@ -9,8 +9,9 @@ from torch import Tensor
 from .._engine.ops import pair_sum
 from .._engine.weights import UNIFORM, PairWeights, RankOne
 from .._inputs import Array, Layout, Options, check_options, checked, sample_sets, weights_for
-from ..kernels import Kernel, Sigmas
-from .bandwidths import PAPER_KERNEL, bind_lazily, chosen_kernel
+from ..kernels import Kernel, Radial, Sigmas
+from .advice import check_default_scale
+from .bandwidths import PAPER_KERNEL, bind_lazily, bind_to_rows, chosen_kernel
 
 PairSum = Callable[..., Tensor]  # `pair_sum`, or the form of it that several ranks share
 
@@ -29,11 +30,33 @@ def mmd2(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """MMD² = mean k(a, a) + mean k(b, b) − 2 mean k(a, b), in memory linear in the rows.
+    """The squared maximum mean discrepancy, mean k(a, a) + mean k(b, b) − 2 mean k(a, b), in linear memory.
 
-    The kernel is `kernel`, or Gaussians of the widths `sigmas`, by default `PAPER_SIGMAS`.
-    `unbiased` leaves out self-pairs, so the result may be negative. Sample weights are non-negative and
-    are normalised to sum to one. `per_sigma` adds a last axis with each bandwidth's share.
+    Args:
+        a, b: Two sets of samples, of shapes (n, ...) and (m, ...): tensors, arrays or frames of numbers. The axes
+            after the first are flattened.
+        sigmas: The bandwidths of a sum of Gaussians: a number, a sequence, a tensor, "median" or "ladder". The
+            default, `PAPER_SIGMAS`, suits images in [−1, 1], and warns on CPU if it does not suit the data.
+        kernel: In place of `sigmas`, an object from `fastmmd.kernels`.
+        unbiased: Leave out each row's pair with itself. The result may then be negative.
+        a_weights, b_weights: Non-negative weights of shapes (n,) and (m,), which are normalised to sum to one. A
+            row of weight zero has no effect, so it can be padding.
+        per_sigma: Add a last axis with each bandwidth's share.
+        batch_dims: How many leading axes index independent problems.
+        backend: "auto" is Triton on CUDA and "torch" elsewhere. "triton" and "torch" run or raise.
+        precision: "float32" meets the bounds in docs/accuracy.md; "tf32" gives them up for speed.
+
+    Returns:
+        A tensor of the batch's shape: float32, or float64 for float64 input. It has derivatives in the sets, the
+        weights and tensor bandwidths. NaN or infinity in the data gives NaN.
+
+    Raises:
+        ValueError, TypeError: For an empty set, mismatched features or devices, a bad bandwidth or weight, or one
+            row with `unbiased`.
+
+    Example:
+        >>> fastmmd.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)
+        tensor(0.9943)
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
@@ -53,9 +76,21 @@ def mmd2_by(
     if unbiased:
         check_two_rows("unbiased=True", a=sets[0], b=sets[1])
     uniform = given[0] is None and given[1] is None
-    weights = UNIFORM if uniform else _sample_weights(sets, layout, unbiased, given)
+    weights: PairWeights = UNIFORM
+    if uniform:
+        bound = bind_lazily(kernel, sets, options)
+    else:
+        weights = shares = _sample_weights(sets, layout, unbiased, given)
+        kept = [shares.a > 0, shares.b > 0]
+        # Padding may hold anything. Finite rows stay, as the gradient in their weights needs them.
+        sets = [
+            rows.where(mask[:, :, None] | rows.isfinite(), 0) for rows, mask in zip(sets, kept, strict=True)
+        ]
+        bound = bind_to_rows(kernel, sets, kept, options)
+    if kernel is PAPER_KERNEL:
+        check_default_scale(*sets)
     total = summed(
-        bind_lazily(kernel, sets, options),
+        bound,
         *sets,
         options,
         "all",
@@ -65,7 +100,7 @@ def mmd2_by(
         self_pairs=not unbiased,
         per_bandwidth=bool(per_sigma),
         balanced=True,
-        nonnegative=not unbiased,
+        nonnegative=not (unbiased or isinstance(kernel, Radial)),
         float32_total=layout.dtype is torch.float32,
     )
     return layout.restore(total, *(total.shape[1:] if per_sigma else ()))
@@ -84,7 +119,7 @@ def check_two_rows(what: str, **named: Tensor) -> None:
 
 def _sample_weights(
     sets: list[Tensor], layout: Layout, unbiased: bool, given: tuple[Array | None, Array | None]
-) -> PairWeights:
+) -> RankOne:
     shares = [_shares(*side, layout) for side in zip("ab", given, sets, strict=True)]
     own = shares
     if unbiased:

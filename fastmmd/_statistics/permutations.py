@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._engine.ops import BoundKernel, scattered_rows
-from .._engine.task import spans
+from .._engine.task import is_custom, spans
 from .._inputs import check_count, shuffled
 from ..kernels import Kernel
+from .results import MMDTestResult
 
 CHUNK_ENTRIES = 1 << 24  # of the vectors that share one pass over the kernel
 FLOAT64_ROWS = 256  # So few rows cost nothing in float64, and have few enough splits to tie.
@@ -19,7 +20,7 @@ TIE = 1e-4  # of the null deviation: rounding must not split statistics that are
 
 def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
     """The rows in float64 if they are few or repeat, where rounding would otherwise decide between ties."""
-    if rows.shape[0] * rows.shape[1] <= FLOAT64_ROWS:
+    if rows.shape[0] * rows.shape[1] <= FLOAT64_ROWS or is_custom(kernel.profile):  # Its flatness is unknown.
         return rows.double()
     probe = scattered_rows(rows[:1], PROBE_ROWS)[0].double()
     squares = torch.pdist(probe).square()
@@ -41,20 +42,24 @@ def has_no_spread(kernel: Kernel, *sets: Tensor) -> bool:
     )
 
 
-def in_blocks(sets: list[Tensor], pairs: int | None, source: torch.Generator | None) -> list[Tensor]:
-    """The sets dealt at random into equal problems that together have at most `pairs` pairs."""
-    n, m = (rows.shape[1] for rows in sets)
+def block_sizes(n: int, m: int, pairs: int | None) -> tuple[int, int, int]:
+    """How many equal blocks have at most `pairs` pairs between them, and each block's rows from each set."""
     if pairs is not None:
         check_count("pairs", pairs, least=LEAST_PAIRS)
     if pairs is None or (n + m) ** 2 <= 2 * pairs:
-        return sets
+        return 1, n, m
     # Where the budget would leave a block too few rows of a set, the larger set gives up rows.
     while (count := -(-((n + m) ** 2) // (2 * int(pairs)))) > max(1, min(n, m) // LEAST_BLOCK_ROWS):
         n, m = (n * 7 // 8, m) if n > m else (n, m * 7 // 8)
-    picks = (
-        shuffled(rows.shape[1], source)[: kept // count * count]
-        for rows, kept in zip(sets, (n, m), strict=True)
-    )
+    return count, n // count, m // count
+
+
+def in_blocks(sets: list[Tensor], pairs: int | None, source: torch.Generator | None) -> list[Tensor]:
+    """The sets dealt at random into those blocks, as a batch of problems."""
+    count, *each = block_sizes(sets[0].shape[1], sets[1].shape[1], pairs)
+    if each == [rows.shape[1] for rows in sets]:
+        return sets
+    picks = (shuffled(rows.shape[1], source)[: count * size] for rows, size in zip(sets, each, strict=True))
     return [rows[0, order.to(rows.device).view(count, -1)] for rows, order in zip(sets, picks, strict=True)]
 
 
@@ -64,13 +69,21 @@ def kernel_size(kernel: BoundKernel, rows: Tensor) -> float:
         return 1.0
     moved = rows - rows.mean(1, keepdim=True) if kernel.profile.radial else rows
     largest = torch.linalg.vector_norm(moved.double(), dim=2).max().square().reshape(1, 1, 1)
-    return max(1e-300, kernel.profile.evaluate(largest, kernel.rates[:1]).abs().item())
+    return max(
+        1e-300,
+        kernel.profile.evaluate(torch.cat([largest, 0 * largest], 2), kernel.rates[:1]).abs().max().item(),
+    )
 
 
-def in_chunks(statistics: Callable[[int, bool], Tensor], permutations: int, rows: int) -> Tensor:
-    """`statistics(count, first)` gives (statistics, count) values; if `first`, the real ones lead them."""
-    sizes = spans(permutations + 1, max(1024, CHUNK_ENTRIES // max(rows, 2048)))
-    found = torch.cat([statistics(span.stop - span.start, span.start == 0) for span in sizes], 1)
+def permute(statistics: Callable[[int, bool], Tensor], permutations: int, rows: int) -> Tensor:
+    """The driver of all three tests: some statistics of the real data, in column 0, and of each permutation.
+
+    `statistics(count, first)` gives them for `count` permutations, which the real data lead if `first`. It is
+    asked for as many at once as vectors of `rows` entries fit in memory.
+    """
+    check_count("permutations", permutations, least=1)
+    sizes = spans(permutations + 1, max(256 if rows > 1 << 16 else 1024, CHUNK_ENTRIES // max(rows, 2048)))
+    found = torch.cat([statistics(span.stop - span.start, span.start == 0).cpu() for span in sizes], 1)
     if not found.isfinite().all():
         raise ValueError("the kernel's values overflow on these data; scale them down")
     return found
@@ -86,3 +99,18 @@ def largest_standardised(statistics: Tensor, noise: float) -> Tensor:
 def pvalues(scores: Tensor) -> Tensor:
     """For each standardised score, the share of all that are as large. The real one is the first."""
     return (len(scores) - torch.searchsorted(scores.sort().values, scores - TIE)).double() / len(scores)
+
+
+def result_of(statistics: Tensor, noise: float, name: str, sigmas: tuple[float, ...]) -> MMDTestResult:
+    """For what `permute` gave: the largest standardised statistic is tested, and their sum is reported."""
+    total, pvalue = statistics.sum(0), pvalues(largest_standardised(statistics, noise))[0].item()
+    return MMDTestResult(total[0].item(), pvalue, sigmas, statistic_name=name, null_distribution=total[1:])
+
+
+def result_without_spread(permutations: int, name: str) -> MMDTestResult:
+    return result_of(
+        permute(lambda count, first: torch.zeros(1, count, dtype=torch.float64), permutations, 1),
+        1.0,
+        name,
+        (),
+    )

@@ -1,52 +1,51 @@
-"""A permutation test in which all permutations share one pass over the kernel."""
+"""A two-sample test in which all permutations share one pass over the kernel."""
 
 import math
-from dataclasses import dataclass
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine.ops import BoundKernel, pair_sum
+from .._engine.ops import BoundKernel
 from .._engine.resampling import quadratic_forms
-from .._frames import as_rows
-from .._inputs import Options, check_count, check_finite, check_options, random_source, sample_sets, shuffled
+from .._frames import encoded_table, is_frame, warn_of_partly_compared
+from .._inputs import Options, Seed, check_finite, check_options, random_source, sample_sets
+from .._tables.changes import Change, change_of
+from .._tables.relations import STRONG, lagged_correlations, sign_of_dependence
+from .._tables.table import Table, group_labels, row_vectors
 from ..kernels import Gaussian, Kernel, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel, ladder
+from . import splits as splitting
+from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
 from .columns import ColumnTests, step_down
 from .mmd import check_two_rows
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,
-    in_blocks,
-    in_chunks,
     kernel_size,
     largest_standardised,
+    permute,
     pvalues,
 )
+from .results import Column, MMDTestResult
+from .separation import Separation, separation
+from .splits import Splits
 
 JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
+LEAST_SPLITS = 20
 
 
-class Column(NamedTuple):
-    name: str
-    pvalue: float
-    """Corrected for the number of columns."""
+class Findings(NamedTuple):
+    """A result, and what the command line says beyond it."""
+
+    result: MMDTestResult
+    splits: Splits
+    joint_pvalue: float
+    separation: Separation | None
+    changes: dict[str, Change]
+    dependence: str | None  # why the rows do not look independent
 
 
-@dataclass(frozen=True)
-class MMDTestResult:
-    statistic: float
-    """Unbiased, under the sum of the kernels in `sigmas`."""
-    pvalue: float
-    """Never below 1 / (permutations + 1)."""
-    sigmas: tuple[float, ...]
-    """Empty for a kernel without widths."""
-    columns: tuple[Column, ...] = ()
-    """For tables, the most changed first."""
-
-
-@torch.no_grad()
 def mmd_test(
     a: Any,
     b: Any,
@@ -55,100 +54,221 @@ def mmd_test(
     kernel: Kernel | None = None,
     permutations: int = 999,
     pairs: int | None = None,
-    seed: int | None = None,
+    groups: Any = None,
+    block: int | None = None,
+    seed: Seed = None,
     backend: str = "auto",
     precision: str = "float32",
 ) -> MMDTestResult:
     """Test whether `a` and `b` come from the same distribution, in memory linear in the rows.
 
-    Given `sigmas` are one mixture kernel. By default, five bandwidths from ⅛ to 2 times the median
-    distance are each standardised and the largest is tested; every permutation gets the same treatment,
-    so the level holds. Data frames are scaled, and by default also tested column by column. `pairs` caps the
-    work by comparing rows within random blocks. Without a `seed`, torch's global generator is used.
+    By default, five bandwidths from ⅛ to 2 times the median distance are each standardised and the largest is
+    tested. Every permutation is treated alike, so the level holds. Data frames are also tested column by column.
+
+    Args:
+        a, b: Sets of shape (n, ...) and (m, ...), or two pandas or Polars frames with the same columns.
+        sigmas, kernel: One kernel to use in place of the default, and of the verdict's tests of single columns.
+        permutations: How many random splits to compare the real one with.
+        pairs: Caps the kernel's work, by comparing rows within random blocks.
+        groups: For rows that are not independent: a pair of label arrays, one for each set, or a column's name.
+            Whole groups are permuted.
+        block: For series: runs of this many consecutive rows are permuted whole.
+        seed: An integer or a `torch.Generator`; by default, torch's global generator.
+        backend, precision: See `mmd2`.
+
+    Returns:
+        An `MMDTestResult`, whose statistic is the unbiased MMD² under the sum of the kernels in its `sigmas`.
+
+    Raises:
+        ValueError: For NaN in an array, a set of one row, columns that do not match, or too few groups.
+
+    Example:
+        >>> fastmmd.mmd_test(torch.randn(200, 3), 2 * torch.randn(200, 3), seed=0).pvalue
+        0.001
     """
-    options, source = check_options(backend, precision), random_source(seed)
-    check_count("permutations", permutations, least=1)
-    adaptive, kernel = (
-        sigmas is None and kernel is None,
-        chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
-    )
-    named, table = as_rows(a=a, b=b)
-    sets, _ = sample_sets(0, **named)
+    options = check_options(backend, precision)
+    chosen = None if sigmas is None and kernel is None else chosen_kernel("sigmas", sigmas, kernel, None)
+    ignored = []
+    if isinstance(groups, str):
+        if not (is_frame(a) and is_frame(b)):
+            raise TypeError(f"groups={groups!r} names a column, so a and b must be data frames")
+        ignored, groups = [groups], group_labels({"a": a, "b": b}, groups)
+    table = encoded_table({"a": a, "b": b}, ignored)
+    warn_of_partly_compared(table)
+    findings = compare(table or (a, b), chosen, permutations, pairs, groups, block, seed, options)
+    if findings.dependence and table:
+        warnings.warn(
+            f"the rows do not look independent, as {findings.dependence}; pass groups or block", stacklevel=2
+        )
+    return findings.result
+
+
+@torch.no_grad()
+def compare(
+    data: Table | tuple[Any, Any],
+    kernel: Kernel | None,
+    permutations: int,
+    pairs: int | None,
+    groups: Any,
+    block: int | None,
+    seed: Seed,
+    options: Options,
+    device: str = "cpu",
+) -> Findings:
+    """`device` is for a table's kernel; arrays stay where they are."""
+    table, source = data if isinstance(data, Table) else None, random_source(seed)
+    a, b = (rows.to(device) for rows in data.rows()) if isinstance(data, Table) else data
+    sets, _ = sample_sets(0, a=a, b=b)
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("mmd_test", a=sets[0], b=sets[1])
-    if has_no_spread(kernel, *sets):
-        return MMDTestResult(
-            0.0, 1.0, (), tuple(Column(name, 1.0) for name in (table.names if table else ()))
-        )
-    features = sets[0].shape[2]
-    if table is not None:  # The columns' own features ride along, to be dealt into the same blocks.
-        sets = [
-            torch.cat([rows, own[None].to(rows)], 2) for rows, own in zip(sets, table.scores(), strict=True)
-        ]
-    sets = in_blocks(sets, pairs, source)
-    n, total = sets[0].shape[1], sets[0].shape[1] + sets[1].shape[1]
-    # Shuffled, neither a large set's median nor any rounding can depend on which set a row is from.
-    order = shuffled(total, source if adaptive else random_source(None if seed is None else ~int(seed)))
-    pooled, scores = torch.cat(sets, 1).index_select(1, order.to(sets[0].device)).tensor_split([features], 2)
-    every = [pooled.reshape(1, -1, features)]
-    kernel = Gaussian(ladder(every, options, 5, 4.0, "median")[0] / 2) if adaptive else kernel
-    bound = bind(kernel, every, options)
-    if not bound.rates.isfinite().all():
-        raise ValueError("sigmas must be positive and finite")
-    bound = bound._replace(rates=bound.rates.expand(len(pooled), -1))
-    pooled, single = (
-        exact_where_ties_are_likely(bound, pooled.contiguous()),
-        table and ColumnTests(table, scores),
-    )
+    n, m = (rows.shape[1] for rows in sets)
+    splits = _splits(n, m, pairs, groups, block, source)
+    joint = _JointTest(sets, splits, kernel, options)
+    single = ColumnTests(table, splits) if table else None
 
     def statistics(count: int, first: bool) -> Tensor:
-        members = _memberships(n, total, count, first, source).index_select(0, order)
-        joint = permuted_statistics(bound, pooled, n, members, adaptive, options)
-        return torch.cat([joint, single.deviates(members).to(joint)]) if single else joint
+        members = splits.draw(count, first, source)
+        return torch.cat([joint.statistics(members), *([single.statistics(members)] if single else [])])
 
-    joint, deviates = in_chunks(statistics, permutations, total).tensor_split(
-        [bound.rates.shape[1] if adaptive else 1]
+    of_joint, of_parts = permute(statistics, permutations, len(splits.sizes)).tensor_split(
+        [joint.outputs + 1]
     )
-    found = pvalues(
-        largest_standardised(joint, 1e-6 * kernel_size(bound, every[0]) / min(n, total - n) / len(pooled))
+    joint_pvalues = overall = pvalues(largest_standardised(of_joint[1:], joint.noise))
+    apart = joint.bound and separation(joint.for_witness(), (sets[0][0], sets[1][0]), splits, source, options)
+    size, columns, changes = apart.size.value if apart else 0.0, [], {}
+    if table and single:
+        deviates = single.deviates(of_parts)
+        if kernel is None:
+            smaller = torch.minimum(
+                joint_pvalues / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)
+            )
+            overall = pvalues(-smaller * len(smaller))
+        for column, pvalue in zip(table.columns, step_down(deviates), strict=True):
+            of_vectors = (
+                None if column.vectors is None else separation_of_vectors(column, table, splits, source).size
+            )
+            changes[column.name] = change = change_of(column, n, splits.independent_share, of_vectors)
+            columns.append(Column(column.name, pvalue)._with(change.size, change.description))
+        columns.sort(key=lambda column: (column.pvalue, -column.size))
+        size = max(size, *(column.size for column in columns))
+
+    dependence = None if splits.grouped else sign_of_dependence(table) if table else _lagged(sets)
+    notes = [f"{column.name!r}: {column.note}." for column in (table.columns if table else ()) if column.note]
+    result = MMDTestResult(
+        statistic=of_joint[0, 0].item(),
+        pvalue=overall[0].item(),
+        sigmas=joint.sigmas,
+        columns=tuple(columns),
+        size=size,
+        null_distribution=of_joint[0, 1:].clone(),
+        notes=(*notes, *([f"The rows do not look independent, as {dependence}."] if dependence else [])),
     )
-    if table is not None and adaptive:
-        found = pvalues(
-            -torch.minimum(found / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)) * len(found)
+    return Findings(result, splits, joint_pvalues[0].item(), apart, changes, dependence)
+
+
+def _splits(
+    n: int, m: int, pairs: int | None, groups: Any, block: int | None, source: torch.Generator | None
+) -> Splits:
+    if groups is None and block is None:
+        return splitting.of_rows(n, m, pairs, source)
+    if groups is not None and block is not None:
+        raise ValueError("groups and block were both given; give one")
+    splits = splitting.of_groups(
+        n, m, groups if block is None else splitting.runs_of_rows(n, m, block), pairs, source
+    )
+    if splits.log_count() < math.log(LEAST_SPLITS) - 1e-6:
+        what = (
+            "groups, or their sizes differ too much between the sets"
+            if block is None
+            else f"blocks of {block:,} rows"
         )
-    columns = () if table is None else tuple(Column(table.names[i], p) for i, p in step_down(deviates))
-    first, second = (rows[:, :, :features] for rows in sets)
-    statistic = pair_sum(bound, first, second, options, average=True, self_pairs=False)
-    return MMDTestResult(statistic.mean().item(), found[0].item(), widths_of(kernel, bound), columns)
+        raise ValueError(f"no difference could ever be found, as there are too few {what}")
+    return splits
 
 
-def widths_of(kernel: Kernel, bound: BoundKernel) -> tuple[float, ...]:
-    rates = bound.rates[0].tolist() if hasattr(kernel, "sigmas") else []
-    return tuple(math.sqrt(kernel._rate(1) / rate) for rate in rates)
+def _lagged(sets: list[Tensor]) -> str | None:
+    probed = tuple(rows[0, :, :: max(1, rows.shape[2] // 64)].cpu() for rows in sets)
+    correlation = float(lagged_correlations(probed).mean())
+    return f"neighbouring rows are alike (correlation {correlation:.2f})" if correlation > STRONG else None
 
 
-def _memberships(n: int, total: int, count: int, first: bool, source: torch.Generator | None) -> Tensor:
-    """(total, count) booleans: which rows count as `a`. If `first`, the real split leads them."""
-    members = torch.zeros(count, total, dtype=torch.bool, device="cpu")
-    members[: int(first), :n] = True
-    for row in members[int(first) :]:
-        row.index_fill_(0, shuffled(total, source)[:n], True)
-    return members.T.contiguous()
+def separation_of_vectors(
+    column: Any, table: Table, splits: Splits, source: torch.Generator | None
+) -> Separation:
+    """For a column of text or lists alone."""
+    vectors, index = row_vectors(column)
+    options, sets = (
+        Options("torch", "float32"),
+        (vectors if index is None else vectors[index]).split(table.counts),
+    )
+    width = float(vectors[:2000].float().var(0, correction=0).sum().sqrt().clamp(min=1e-6))
+    return separation(
+        bind(Gaussian(width), [torch.zeros(1, 1, 1, device="cpu")], options), sets, splits, source, options
+    )
+
+
+class _JointTest:
+    """The unbiased MMD² of whole rows, for many splits."""
+
+    def __init__(self, sets: list[Tensor], splits: Splits, kernel: Kernel | None, options: Options) -> None:
+        self.splits, self.options, self.adaptive = splits, options, kernel is None
+        self.bound: BoundKernel | None = None
+        self.sigmas: tuple[float, ...] = ()
+        self.outputs, self.noise = 1, 1.0
+        pooled = torch.cat(sets, 1)[0, splits.kernel_rows.to(sets[0].device)]
+        every = [pooled.view(1, -1, pooled.shape[2])]
+        if has_no_spread(kernel or MEDIAN_KERNEL, *every):
+            return
+        kernel = kernel or Gaussian(ladder(every, options, 5, 4.0, "median")[0] / 2)
+        self.bound = bound = bind(kernel, every, options)._replace(learned=False)
+        if not bound.rates.isfinite().all():
+            raise ValueError("sigmas must be positive and finite")
+        self.pooled, self.sigmas = exact_where_ties_are_likely(bound, pooled), bandwidths_of(kernel, bound)
+        self.units = splits.unit_of_row[splits.kernel_rows[0]]
+        smaller = min(in_a := int(splits.in_a[self.units].sum()), len(self.units) - in_a)
+        self.outputs = bound.bandwidths if self.adaptive else 1
+        self.noise = 1e-6 * kernel_size(bound, every[0]) / smaller / len(pooled)
+
+    def for_witness(self) -> BoundKernel:
+        """The narrowest default bandwidths see little but a row itself."""
+        assert self.bound is not None
+        return self.bound._replace(rates=self.bound.rates[:, 2:]) if self.adaptive else self.bound
+
+    def statistics(self, members: Tensor) -> Tensor:
+        """The statistic itself, and then each output on the scale at which splits are compared."""
+        if self.bound is None:
+            return torch.zeros(2, members.shape[1], dtype=torch.float64, device="cpu")
+        kernel = self.bound._replace(rates=self.bound.rates.expand(len(self.pooled), -1))
+        each = permuted_statistics(
+            kernel, self.pooled, members[self.units], self.adaptive, self.options
+        ).cpu()
+        n, scales = self.splits.scales(members)
+        scales = scales * n * (len(self.splits.unit_of_row) - n)
+        return torch.cat(
+            [
+                each.sum(0, keepdim=True),
+                each * scales / (self.splits.n * (len(self.splits.unit_of_row) - self.splits.n)),
+            ]
+        )
 
 
 def permuted_statistics(
-    kernel: BoundKernel, pooled: Tensor, n: int, members: Tensor, per_bandwidth: bool, options: Options
+    kernel: BoundKernel, pooled: Tensor, members: Tensor, per_bandwidth: bool, options: Options
 ) -> Tensor:
-    """(widths, splits) unbiased MMD², up to a constant for each width.
+    """(bandwidths, splits) unbiased MMD², averaged over the blocks of `pooled`.
 
-    With v = membership − n/N, the statistic is a combination of vᵀKv and 1ᵀKv: centring v takes the
-    large, constant part of K out of the float32 products.
+    With v = membership − n/N, the statistic is a combination of vᵀKv, 1ᵀKv and 1ᵀK1. Centring v takes the large,
+    constant part of K out of the float32 products.
     """
     total = pooled.shape[1]
-    m = total - n
-    quadratic, linear = quadratic_forms(
-        kernel, pooled, members.to(pooled) - n / total, per_bandwidth, options
+    n = members.sum(0).to(pooled.device, torch.float64).clamp(2, total - 2)
+    share, m = (n / total).to(pooled.dtype), total - n
+    quadratic, linear, constant = quadratic_forms(
+        kernel, pooled, members.to(pooled).sub_(share), per_bandwidth, options
     )
+    p, q = share.double(), 1 - share.double()
     within_a, within_b, across = 1 / (n * (n - 1)), 1 / (m * (m - 1)), 1 / (n * m)
-    linear_factor = 2 * (n * within_a - m * within_b + (n - m) * across) / total
-    return ((within_a + within_b + 2 * across) * quadratic + linear_factor * linear) / len(pooled)
+    statistics = (within_a + within_b + 2 * across) * quadratic
+    statistics += 2 * (p * within_a - q * within_b + (p - q) * across) * linear
+    statistics += (p * p * within_a + q * q * within_b - 2 * p * q * across) * constant
+    return statistics / len(pooled)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import fastmmd
-from fastmmd._cli.kernel_names import named_kernel
+from fastmmd._kernel_names import named_kernel
 from fastmmd.kernels import Gaussian, Kernel
 
 from .._config import Config

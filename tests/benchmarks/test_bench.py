@@ -1,15 +1,14 @@
 """The benchmark's logic, on inputs too small to time."""
 
 import json
+import signal
 import sys
 
 import pytest
 import torch
-from fastmmd.backends import dispatch
-from fastmmd.backends.cpu import library
 
 from bench import __main__ as command
-from bench import gpu_check, iteration, ops, report
+from bench import draw, gpu_check, iteration, ops, report
 from bench.case import Case
 from bench.cases import Catalogue
 
@@ -32,11 +31,11 @@ def small_cases(catalogue):
         catalogue.cmmd("dense", True, shape=(16, 20)),
         catalogue.cmmd("diagonal", False, shape=(16, 20)),
         catalogue.weights(2, gradient=True),
-        catalogue.gram(20, 9, True),
+        catalogue.precision_recall(20),
         catalogue.rke(50),
         catalogue.test(20, target=5),
-        catalogue.cmmd("diagonal", True, "clusters", shape=(16, 20)),
-        *(catalogue.mmd2(40, 12, kernel=kernel) for kernel in ("laplace", "polynomial", "energy")),
+        catalogue.cmmd("diagonal", True, "clustered", shape=(16, 20)),
+        catalogue.mmd2(40, 12, kernel="energy"),
         *catalogue.statistics(20),
     ]
 
@@ -48,18 +47,14 @@ def test_every_contender_computes_the_same_thing():
         assert all(error < 1e-3 for result in record["results"].values() for error in result["errors"])
 
 
-@pytest.mark.skipif(library.loops is None, reason="the C++ loops were not built")
-def test_the_run_without_loops_uses_none_and_is_no_rival(monkeypatch):
-    seen = set()
-
-    def ours(a, **how):
-        seen.add(dispatch.describe(CPU).loops)
-        return a
-
-    case = Case("op", 1, 1, "random", lambda seed: (torch.ones(1),), ours, None, 0)
-    record = ops.run_case(case, CPU, CEILINGS, 0.01)
-    assert set(record["results"]) == {"fastmmd", ops.OPS_ONLY} and record["rival"] is None
-    assert seen == {True, False} and dispatch.describe(CPU).loops
+def test_the_rivals_of_drawn_problems_compute_the_same_thing(monkeypatch):
+    monkeypatch.setattr(draw, "FEATURES", (2, 64))
+    cases = draw.draw(0, 48, CPU, most_rows=40)
+    assert [case.name for case in cases] != [case.name for case in draw.draw(1, 48, CPU, most_rows=40)]
+    for case in cases:
+        inputs = tuple(tensor.double() for tensor in case.inputs(0))
+        for ours, theirs in zip(case.call(case.ours, inputs), case.call(case.textbook, inputs), strict=True):
+            assert (ours - theirs).norm() <= 0.01 * ours.norm(), case.name
 
 
 def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
@@ -67,7 +62,7 @@ def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
     case = Catalogue(CPU).mmd2(20, 5, versus="torch.compile")
     record = ops.run_case(case, CPU, CEILINGS, 0.01)
     assert [name for name, result in record["results"].items() if result["wrong"]] == ["torch.compile"]
-    assert "torch.compile (**wrong result**)" in report._ops([record], "cpu")[1]
+    assert "torch.compile (**wrong result**)" in report._ops([record])[0]
 
 
 def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
@@ -78,7 +73,8 @@ def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
     compare, scaling, curves = iteration.compare_loops, ops.scaling, iteration.loss_curves
     monkeypatch.setattr(command, "ceilings", lambda device: CEILINGS)
     monkeypatch.setattr(Catalogue, "full", cases)
-    monkeypatch.setattr(ops, "scaling", lambda device, rows: scaling(device, 20))
+    monkeypatch.setattr(ops, "scaling", lambda device, rows: scaling(device, 20, 20))
+    monkeypatch.setattr(command, "draw", lambda *given: draw.draw(*given, most_rows=20))
     monkeypatch.setattr(iteration, "loss_curves", lambda preset, device, steps: curves("tiny", device, 1))
     monkeypatch.setattr(
         iteration,
@@ -88,10 +84,10 @@ def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
         ],
     )
     with pytest.raises(SystemExit):
-        command.main(["--out", str(tmp_path)])
+        command.main(["--out", str(tmp_path), "--problems", "3"])
     results = json.loads((tmp_path / "results.json").read_text())
     assert [why.split(":")[0] for why in results["failures"].values()] == ["ZeroDivisionError"]
-    assert len(results["ops"]) == 2 and len(results["scaling"]) == 2
+    assert [len(results[section]) for section in ("drawn", "ops", "scaling")] == [3, 2, 3]
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
     for words in (
         torch.__version__.partition("+")[0],
@@ -100,7 +96,7 @@ def test_a_report_survives_a_failed_case(monkeypatch, tmp_path):
         "hyppo (not installed)",
     ):
         assert words in text
-    assert (tmp_path / "ops.png").exists() and (tmp_path / "iteration.png").exists()
+    assert (tmp_path / "drawn.png").exists() and (tmp_path / "iteration.png").exists()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +118,7 @@ def test_the_plan_for_a_card_builds_and_its_graphed_case_runs(monkeypatch):
 
 
 def test_gpu_check_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
-    programs = {"fails": "1 / 0", "hangs": "import time; time.sleep(99)", "works": "print('measured')"}
+    programs = {"fails": "1 / 0", "hangs": "", "works": "print('measured')"}
     programs["skips"] = "print('a PASSED [ 50%]'); print('b SKIPPED [100%]')"
     programs["hangs"] = "import time\ntry: time.sleep(99)\nexcept KeyboardInterrupt: print('saved')"
     stages = [
@@ -130,8 +126,10 @@ def test_gpu_check_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
         for name, code in programs.items()
     ]
     monkeypatch.setattr(gpu_check, "stages", lambda *given: stages)
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a script's background job
     with pytest.raises(SystemExit) as stop:
         gpu_check.main(["--out", str(tmp_path)])
+    signal.signal(signal.SIGINT, handler)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert stop.value.code and [summary[name] for name in programs] == [
         "failed",

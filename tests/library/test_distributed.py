@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fastmmd
-from fastmmd.kernels import Energy, Polynomial
+from fastmmd._engine.task import Task
+from fastmmd.kernels import Energy, Polynomial, Radial
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -25,7 +26,11 @@ def test_pairs_are_divided_evenly_and_taken_once(ranks):
     taken, work = torch.zeros(3, 60, 60), []
     for rank in range(ranks):
         work.append(0)
-        for block, rows, columns in fastmmd.distributed._share_of_tiles([60, 60], rank, ranks):
+        for block, rows, columns in (
+            (block.kind, *tile)
+            for block in Task(None, "auto", "float32", "all").each_block(60, 60)
+            for tile in fastmmd.distributed._share_of_tiles(block, [60, 60], rank, ranks)
+        ):
             taken[block, rows, columns] += 1
             if block < 2 and rows != columns:
                 taken[block, columns, rows] += 1
@@ -52,6 +57,7 @@ def check_on_this_rank():
             part(real), part(y), torch.cat([out, out.sin()]), draws=2, kernel=Energy()
         ),
         lambda on, part, out: on.mmd2(part(real), out, kernel=Polynomial(), unbiased=True),
+        lambda on, part, out: on.mmd2(part(real), out, kernel=Radial(lambda t: 1 / (1 + t))),
         lambda on, part, out: on.rke(out, sigma=[0.5, 1])[0],
     ]
     for cuts, loss in itertools.product(([5, 21], [0, 9]), losses):

@@ -1,6 +1,5 @@
-"""Data frames, table files, and the `test` and `rank` commands."""
+"""Data frames, table files, and the `test` command."""
 
-import json
 import re
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 import torch
 
 import fastmmd
-from fastmmd.__main__ import main
 
 pd = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
@@ -42,7 +40,7 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_changed_column_is_named(name):
     b = customers(1).assign(**{name: CHANGES[name]})
-    with pytest.warns(UserWarning, match="'Customer ID' .an identifier.; 'note' .an identifier or free text"):
+    with pytest.warns(UserWarning, match="'Customer ID' .it is an identifier"):
         result = fastmmd.mmd_test(customers(0), b[b.columns[::-1]].rename(columns=str.upper), seed=0)
     assert result.pvalue <= 0.005 and [column.name for column in result.columns if column.pvalue <= 0.01] == [
         name
@@ -81,7 +79,6 @@ def test_polars_frames_and_the_other_tests():
     ("change", "message"),
     [
         (lambda b: b.drop(columns="age"), "a has the columns 'age', which b lacks"),
-        (lambda b: b.assign(age="old"), "'age' holds numbers in a but categories in b"),
         (lambda b: b.assign(AGE=1), "more than one column named 'age'"),
         (lambda b: b[:0], "b is empty"),
         (lambda b: np.zeros((9, 8)), "must all be frames"),
@@ -90,16 +87,6 @@ def test_polars_frames_and_the_other_tests():
 def test_frames_that_do_not_match(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fastmmd.mmd_test(customers(0), change(customers(1)))
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        main([*map(str, arguments), "--device", "cpu"])
-        output = capsys.readouterr().out
-        return json.loads(output) if "--json" in arguments else output
-
-    return run
 
 
 def german(frame):
@@ -153,11 +140,6 @@ def test_files_as_spreadsheets_save_them(name, command, tmp_path):
             "row 2: '01/02/2024' in 'x' may have the day or the month",
             ["--dates", "dmy"],
         ),
-        (
-            "x,y\n" + "1,1\n" * 9 + "Total,9\n",
-            "row 11: 'Total' is among the numbers of 'x'",
-            ["--categories", "x"],
-        ),
         ("1.5,2.5\n3.5,4.5\n", "needs a header", None),
         ("x,y\n1,2\n1,2,3\n", "row 3, column 3", None),
         ("x,y\n", "no rows", None),
@@ -208,21 +190,3 @@ def test_the_rows_that_make_arrays_differ(features, command, tmp_path):
         *features,
     )
     assert found["drift"] and max(found["typical"]["b"]) < 30 and "columns" not in found
-
-
-def test_rank_orders_by_kid_and_names_ties(command, tmp_path):
-    sets = {"real": (600, 0), "bad": (500, 0.6), "small": (60, 0), "large": (500, 0)}
-    for name, (rows, shift) in sets.items():
-        np.save(tmp_path / f"{name}.npy", (torch.randn(rows, 16) + shift).numpy())
-    paths = [tmp_path / f"{name}.npy" for name in sets]
-    *best, worst = command("rank", *paths, "--json")
-    assert (
-        worst["name"].endswith("bad.npy")
-        and worst["tied_with"] == []
-        and best[0]["tied_with"] == [best[1]["name"]]
-    )
-    assert best[0]["mode_count"] == pytest.approx(best[1]["mode_count"], rel=0.2)
-    assert (worst["kid"], worst["kid_stderr"]) == pytest.approx(
-        fastmmd.kid(np.load(paths[1]), np.load(paths[0]))
-    )
-    assert "cannot be told apart" in command("rank", *paths)

@@ -193,6 +193,23 @@ def test_the_median_is_exact(rows, data, backend, device):
     )
 
 
+@pytest.mark.parametrize("features", [3, 20, 130])
+def test_tritons_interpreter_gives_what_the_quick_runner_does(features, request):
+    a, b, _ = regimes.make("clusters", 30, 30, features)
+    y = regimes.conditions("dense", 30)
+
+    def loss(a, b):
+        if features == 3:
+            return fastmmd.hsic(a, b, backend="triton")
+        return fastmmd.cmmd(
+            a, y, b if features == 20 else a + 1e-4 * b.sin(), sigmas="ladder", backend="triton"
+        )
+
+    value, gradients = value_and_gradients(loss, a, b)
+    request.getfixturevalue("interpreter")
+    torch.testing.assert_close(value_and_gradients(loss, a, b), (value, gradients), rtol=1e-4, atol=1e-6)
+
+
 def test_arguments_do_not_make_triton_compile_anew():
     assert all(
         number % 2 and abs(number) > 1 << 32 for number in launch.encoded(0.0, 1.0, -2.0, 1e-200, 3e38)

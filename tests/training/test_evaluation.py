@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import fastmmd_train
+from fastmmd import nearest
 from fastmmd_train._sampling import Sampler
-from fastmmd_train._scores import frechet_distance, inception_scores, manifold_scores, nearest
+from fastmmd_train._scores import inception_scores
 
 
 def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
@@ -38,6 +39,7 @@ def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
     assert report["rows"][-1]["pixels"]["frechet"] < report["rows"][0]["pixels"]["frechet"] / 5
     text = (run / "evaluation.md").read_text(encoding="utf-8")
     assert text.index("## dinov2") < text.index("## pixels") and text.count("| grey blur |") == 2
+    assert f"| {1.96 * report['rows'][0]['pixels']['kid_stderr']:.4g} |" in text
     assert all((run / name).exists() for name in ("evaluation.md", "neighbours.png", "bandwidths.png"))
 
 
@@ -80,23 +82,3 @@ def test_missing_weights_are_said_plainly(quick, monkeypatch):
     report = fastmmd_train.evaluate(run, count=10, features="inception")
     assert "inception" not in report["rows"][0]
     assert "Inception Score and FID were skipped" in (run / "evaluation.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.parametrize("shape", [(50, 4), (5, 40)])
-def test_frechet_distance_of_a_scaled_and_shifted_set(shape):
-    a = torch.randn(shape, dtype=torch.float64)
-    a -= a.mean(0)
-    assert frechet_distance(a, 3 * a + 1) == pytest.approx(shape[1] + 4 * a.var(0).sum().item())
-
-
-def test_dropping_a_mode_costs_recall_and_coverage_but_not_precision():
-    real = torch.cat([torch.arange(50.0), 1000 + torch.arange(50.0)])[:, None]
-    assert manifold_scores(real[:50] + 0.1, real) == {"precision": 1, "recall": 0.5, "coverage": 0.5}
-
-
-def test_nearest_spans_its_blocks():
-    candidates = torch.arange(5000.0)[:, None]
-    assert nearest(torch.tensor([[2047.9], [4999.0]]), candidates, 2)[1].tolist() == [
-        [2048, 2047],
-        [4999, 4998],
-    ]

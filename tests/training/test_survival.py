@@ -15,7 +15,7 @@ import torch
 
 import fastmmd_train
 from fastmmd_train._recipes.paper import PaperLoss
-from fastmmd_train._run_folder import FORMAT_VERSION, load_checkpoint, read_metrics
+from fastmmd_train._run_folder import FORMAT_VERSION, clear_results, load_checkpoint, read_metrics
 
 FORMAT_1 = processes.ROOT / "tests" / "fixtures" / "format-1"
 
@@ -73,8 +73,29 @@ def test_resume_is_bit_identical_after(number, quick, archive, tmp_path):
 
 
 def test_a_run_stopped_before_its_first_checkpoint_starts_over(quick):
-    (quick("stopped") / "checkpoint.pt").unlink()
+    run = quick("stopped")
+    (run / "checkpoint.pt").unlink()
+    with pytest.raises(FileNotFoundError, match=r"checkpoint\.pt is missing"):
+        quick("stopped", resume=True)
+    assert len(read_metrics(run)) == 6
+    clear_results(run)
     assert_same_run(quick("stopped", resume=True), quick("whole"))
+
+
+@pytest.mark.parametrize("steps_taken", [0, 5])
+def test_ctrl_c_just_after_overwrite_keeps_the_old_run(steps_taken, quick, monkeypatch):
+    run, calls, loss = quick(), iter(range(99)), PaperLoss.__call__
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
+
+    def interrupted(*arguments):
+        if next(calls) == steps_taken:
+            signal.raise_signal(signal.SIGINT)
+        return loss(*arguments)
+
+    monkeypatch.setattr(PaperLoss, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt, match="kept the old run"):
+        quick(overwrite=True, steps=50, log_every=2)
+    assert {path: path.read_bytes() for path in run.rglob("*.*")} == before
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(quick, monkeypatch):

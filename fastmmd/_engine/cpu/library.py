@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import tolerances
+from .. import tolerances, torch_compat
 
 FUNCTIONS = ("configure", "pair_sum", "matrix", "margins", "rates", "dependence", "solve", "multiply")
 # In the order of `Tolerances` in native/arguments.h.
@@ -46,7 +46,7 @@ def load_file(path: str, torch_threads: bool = True) -> dict[str, Any]:
     for function in functions.values():
         function.argtypes = [ctypes.c_char_p, ctypes.c_int]
     python = ctypes.pythonapi
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None) if torch_threads else None
+    parallel = torch_compat.openmp_parallel() if torch_threads else None
     host = (parallel, python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals)
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in host]
     functions["configure"](struct.pack("4Q", *addresses) + TOLERANCES, 0)

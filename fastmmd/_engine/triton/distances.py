@@ -43,7 +43,7 @@ def line_of(sets: Sets, buffers: Buffers, side: Side, line: tl.tensor) -> tl.ten
 @triton.jit
 def halves_of(packed_ptr: tl.tensor, side: Side, FEATURES: tl.constexpr) -> tuple:
     pointers = (
-        rows_from(packed_ptr + side.first.to(tl.int64) * (2 * FEATURES), side, 2 * FEATURES)[:, None]
+        rows_from(packed_ptr + tl.cast(side.first, tl.int64) * (2 * FEATURES), side, 2 * FEATURES)[:, None]
         + tl.arange(0, FEATURES)[None, :]
     )
     return tl.load(pointers, side.present[:, None], 0.0), tl.load(

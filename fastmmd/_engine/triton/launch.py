@@ -48,11 +48,9 @@ TILES = {
 }
 # The interpreter pays for each step and not for its size.
 INTERPRETER_TILES = TILES | {
-    **{name: Tiles(256, 256, tiles.features) for name, tiles in TILES.items() if name.startswith("sweep")},
-    **dict.fromkeys(
-        ("sweep products", "sweep float64", "matrix", "centre", "multiply", "moments"), Tiles(256, 256, 256)
-    ),
-    **{"rows": Tiles(512, 0, 128), "long rows": Tiles(256, 0, 512), "median": Tiles(1, 512, 0)},
+    **{name: Tiles(128, 128, tiles.features) for name, tiles in TILES.items() if name.startswith("sweep")},
+    **dict.fromkeys(("sweep float64", "matrix", "centre", "multiply", "moments"), Tiles(64, 64, 64)),
+    **{"rows": Tiles(128, 0, 128), "long rows": Tiles(64, 0, 256), "median": Tiles(1, 512, 0)},
 }
 
 _built: set[tuple[Any, ...]] = set()

@@ -22,7 +22,7 @@ public:
 
     // With `shifted`, the values are k − k(0), which keeps the digits of a kernel that is nearly flat.
     Mixture(const Profile& profile, const double* rates, Index count, const double* mix = nullptr, bool shifted = false)
-        : profile(profile), shifted(shifted) {
+        : profile(profile), shifted(shifted), mixes_squares(mix && profile.squared) {
         for (Index index = 0; index < count; ++index) terms.push_back({T(rates[index]), T(mix ? mix[index] : 1)});
         if (!mix) std::sort(terms.begin(), terms.end(), [](Term x, Term y) { return x.rate < y.rate || (x.rate != x.rate && y.rate == y.rate); });
 #define CHOOSE(NAME, VALUE, SLOPE) \
@@ -53,7 +53,7 @@ private:
     };
 
     const Profile& profile;
-    const bool shifted;
+    const bool shifted, mixes_squares;  // The factors are then those of each bandwidth's square.
     bool plain;
     T slope_at_zero = 0, flat_below = 0;
     std::vector<Term> terms;
@@ -115,7 +115,8 @@ private:
                     continue;
                 }
                 UNROLL for (Index g = 0; g < GROUP; ++g) {
-                    const ValueAndSlope one = FORMULA(argument[g] * term.rate, p, c);
+                    ValueAndSlope one = FORMULA(argument[g] * term.rate, p, c);
+                    if (mixes_squares) one = {one.value * one.value, 2 * one.value * one.slope};
                     last[g] = one.value;
                     value[g] += term.factor * (one.value - shift), slope[g] += term.factor * term.rate * one.slope;
                 }
@@ -123,7 +124,7 @@ private:
             UNROLL for (Index g = 0; g < GROUP; ++g) {
                 if (shifted && sizeof(T) == 4)  // So near 0, the trapezoid rule keeps more digits than k − k(0).
                     value[g] = argument[g] < flat_below ? argument[g] * (slope[g] + slope_at_zero) / 2 : value[g];
-                if (profile.squared) slope[g] *= 2 * value[g], value[g] *= value[g];
+                if (profile.squared && !mixes_squares) slope[g] *= 2 * value[g], value[g] *= value[g];
                 store<T>(values + at + g * LANES<T>, profile.order ? slope[g] : value[g]);
                 if (slopes) store<T>(slopes + at + g * LANES<T>, slope[g]);
             }

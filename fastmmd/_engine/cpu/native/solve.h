@@ -52,7 +52,7 @@ inline bool ridge_solve(Team& team, double* gram, Index n, double ridge, double*
         const Matrix<double> own = upper.at(top);
         const Index bottom = top + upper.width(top);
         substitute(own.transposed(), own, bottom - top, top, bottom, 0, top, true, [&](Index i) {
-            failed |= !((own(i, i - top) += ridge) > 0);
+            failed |= !((own(i, i - top) += ridge) > 1e-16 * gram[i * n + i]);  // A smaller pivot is only rounding.
             return std::sqrt(own(i, i - top));
         });
         team.for_ranges(n - bottom, P, [&](Index start, Index stop) {

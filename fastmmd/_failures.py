@@ -1,15 +1,31 @@
 """A user's mistake ends with a line that names its cause."""
 
 import argparse
+import codecs
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-TABLE_MODULES = ("pandas", "pyarrow")
+TABLE_MODULES = ("pandas", "pyarrow", "openpyxl")
+_SPELLED = {"→": "->", "−": "-", "λ": "lambda", "σ": "sigma", "β": "beta", "²": "^2", "±": "+/-", "×": "x"}
+
+
+def _spell_out(error: Any) -> tuple[str, int]:
+    character = error.object[error.start]
+    return _SPELLED.get(character, character.encode("ascii", "backslashreplace").decode()), error.start + 1
+
+
+def print_any_character() -> None:
+    """A Windows pipe has no "λ", which must not end a command."""
+    codecs.register_error("fastmmd", _spell_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="fastmmd")
 
 
 class Parser(argparse.ArgumentParser):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .. import kernels
+from . import kernels
 
 KERNELS: dict[str, Any] = {
     **{"gaussian": kernels.Gaussian, "laplace": kernels.Laplace, "matern": kernels.Matern},
@@ -28,6 +28,6 @@ def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
     )
     if numbers and match[1] in ("gaussian", "laplace", "linear"):
         raise ValueError(f"--kernel {match[1]} takes no number; widths have their own flag")
-    if issubclass(kind, kernels._WithWidths):
+    if issubclass(kind, kernels._WithBandwidths):
         return kind(sigmas, *numbers)
     return kind(*numbers)

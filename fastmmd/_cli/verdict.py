@@ -1,0 +1,195 @@
+"""What `test` makes of a test's findings, in words and as JSON."""
+
+import argparse
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from .._inputs import Options, random_source
+from .._statistics.bandwidths import bind
+from .._statistics.separation import Separation, separation
+from .._statistics.two_sample import JOINT_SHARE, Findings, separation_of_vectors
+from .._tables.relations import most_changed_pair
+from ..kernels import Gaussian
+from .sets import Loaded
+from .table_sets import Tables
+
+TYPICAL, SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHANGES = 8, 5, 6, 20
+LEAST_TYPICAL_SIZE = 0.1  # Under this, the rows most typical of a side are just its outliers.
+
+
+def printable(text: Any, most: int = 200) -> str:
+    """A cell or a name on one line, with nothing that a terminal would obey."""
+    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], str(text))
+    return shown if len(shown) <= most else shown[: most - 1] + "…"
+
+
+class Verdict:
+    def __init__(
+        self, args: argparse.Namespace, findings: Findings, tables: Tables | None, sets: list[Loaded]
+    ) -> None:
+        self.args, self.findings, self.result, self.tables, self.sets = (
+            args,
+            findings,
+            findings.result,
+            tables,
+            sets,
+        )
+        self.paths = args.a, args.b
+        self.counts = findings.splits.n, len(findings.splits.unit_of_row) - findings.splits.n
+        self.differ = self.result.pvalue <= args.level
+        self.changed = [
+            column for column in self.result.columns if self.differ and column.pvalue <= args.level
+        ]
+        self.pair = None
+        if tables and self.differ and not self.changed and findings.joint_pvalue <= args.level:
+            self.pair = most_changed_pair(tables.table)
+        self.drift = self.differ and (not args.min_size or self._least_size() > args.min_size)
+
+    def _least_size(self) -> float:
+        """That the largest change surely has, at the test's level."""
+        sizes = [size for column in self.changed for size in self.findings.changes[column.name].sizes]
+        tried = max(1, sum(len(change.sizes) for change in self.findings.changes.values()))
+        bounds = [size.at_least(self.args.level * (1 - JOINT_SHARE) / tried) for size in sizes]
+        if self.findings.separation:
+            bounds.append(
+                self.findings.separation.size.at_least(self.args.level * (JOINT_SHARE if self.tables else 1))
+            )
+        return max(bounds, default=0.0)
+
+    @functools.cached_property
+    def shown_columns(self) -> list[str]:
+        return list(self.pair or [column.name for column in self.changed[:SHOWN_COLUMNS]])
+
+    @functools.cached_property
+    def separation(self) -> Separation | None:
+        """For a table, by the columns that changed alone, as the others would only add noise."""
+        if not (self.tables and self.shown_columns):
+            return self.findings.separation
+        table, splits, source = self.tables.table, self.findings.splits, random_source(self.args.seed)
+        if (first := table.columns[table.names.index(self.shown_columns[0])]).kind == "text":
+            return self.separation_of_text(first)
+        sets, options = table.rows(self.shown_columns), Options("auto", "float32")
+        kernel = Gaussian([0.5 * len(self.shown_columns) ** 0.5, len(self.shown_columns) ** 0.5])
+        return separation(bind(kernel, [sets[0][None]], options), sets, splits, source, options)
+
+    def separation_of_text(self, column: Any) -> Separation:
+        assert self.tables is not None
+        return separation_of_vectors(
+            column, self.tables.table, self.findings.splits, random_source(self.args.seed)
+        )
+
+    @functools.cached_property
+    def typical(self) -> list[list[int]]:
+        """The places of the rows most typical of each side; none where they would not mean anything."""
+        apart = self.separation
+        if not (
+            self.differ and apart and apart.size.value > LEAST_TYPICAL_SIZE and apart.size.at_least(0.2) > 0
+        ):
+            return [[], []]
+        orders = (
+            (sign * heights).argsort(descending=True, stable=True)
+            for sign, heights in zip((1, -1), apart.heights, strict=True)
+        )
+        return [rows[order[:TYPICAL]].tolist() for rows, order in zip(apart.rows, orders, strict=True)]
+
+    def _labels(self, side: int) -> list[Any]:
+        rows = self.typical[side]
+        if self.tables:
+            return self.tables.cells(side, rows, []).index.tolist()
+        files = self.sets[side].files
+        return [str(files[row]) for row in rows] if files else rows
+
+    def _notes(self) -> list[str]:
+        columns = self.tables.table.columns if self.tables else []
+        notes = [
+            *(self.tables.notes if self.tables else []),
+            *(f"{c.name!r}: {c.note}." for c in columns if c.note and not c.partial),
+        ]
+        if sum(self.counts) ** 2 > 2 * self.args.pairs:
+            how = "a sample of the rows" if self.findings.splits.grouped else "rows within random blocks"
+            notes.append(
+                f"The kernel compared {how}, to stay within --pairs {self.args.pairs:g}."
+                + " Each column was tested on every row." * bool(columns)
+            )
+        return notes
+
+    def _warning(self) -> str | None:
+        if not self.findings.dependence:
+            return None
+        flags = "--group COLUMN or --block N" if self.tables else "--block N"
+        return f"The rows do not look independent, as {self.findings.dependence}. That makes false alarms likely; give {flags}."
+
+    def as_json(self) -> dict[str, Any]:
+        report = {
+            "pvalue": self.result.pvalue,
+            "statistic": self.result.statistic,
+            "rows": list(self.counts),
+            "drift": self.drift,
+            "typical": {"a": self._labels(0), "b": self._labels(1)},
+            "size": self.result.size,
+            "notes": [*filter(None, [self._warning()]), *self._notes()],
+        }
+        if self.tables:
+            columns = [column._asdict() for column in self.result.columns]
+            report |= {"columns": columns, "left_out": self.tables.table.partly_compared, "pair": self.pair}
+        return report
+
+    def lines(self) -> Iterator[str]:
+        a, b = map(printable, self.paths)
+        facts = (
+            f"p = {self.result.pvalue:.3g}; "
+            + f"size {self.result.size:.2f}; " * self.differ
+            + "{:,} and {:,} rows".format(*self.counts)
+        )
+        partly = self.tables.table.partly_compared if self.tables else {}
+        if not self.differ:
+            yield f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} ({facts})."
+        elif self.drift:
+            yield f"{a} and {b} differ ({facts})."
+        else:
+            yield f"No change between {a} and {b} is surely larger than --min-size {self.args.min_size:g}, though they are not the same ({facts})."
+        if warning := self._warning():
+            yield warning
+        if self.changed:
+            yield f"\nColumns that changed (size from 0 to 1; p corrected for {len(self.result.columns)} columns):"
+            for column in self.changed[:SHOWN_CHANGES]:
+                yield f"  {printable(repr(column.name), 100)}: {column.change} (size {column.size:.2f}, p = {column.pvalue:.3g})"
+            if len(self.changed) > SHOWN_CHANGES:
+                yield f"  and {len(self.changed) - SHOWN_CHANGES} more, which --json lists"
+        elif self.pair:
+            yield "\nNo single column stands out. The relation between {!r} and {!r} changed most.".format(
+                *self.pair
+            )
+        elif self.tables and self.differ:
+            yield "\nNo single column stands out."
+        if partly:
+            yield "\nNot compared in full:"
+            yield from (f"  {name!r}: {why}." for name, why in partly.items())
+        if notes := self._notes():
+            yield "\nNotes:"
+            yield from (f"  {note}" for note in notes)
+        for side, path in enumerate((a, b)):
+            if self.typical[side]:
+                yield from self._typical_lines(side, path)
+
+    def _typical_lines(self, side: int, path: str) -> Iterator[str]:
+        if not self.tables:
+            labels = self._labels(side)
+            yield f"\nMost typical of {path}: {'rows ' * isinstance(labels[0], int)}{', '.join(map(printable, labels))}"
+            return
+        names = self.shown_columns or [column.name for column in self.result.columns[:SHOWN_COLUMNS]]
+        cells = self.tables.cells(side, self.typical[side], names).astype(str).drop_duplicates()[:SHOWN_ROWS]
+        most = max(24, 100 // len(names))
+        rows = [["row", *(printable(name, most) for name in names)]]
+        rows += [
+            [str(number), *(printable(cell, most) for cell in row)]
+            for number, *row in cells.itertuples(name=None)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield f"\nRows most typical of {path}:"
+        yield from (
+            "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+            for row in rows
+        )

@@ -1,0 +1,93 @@
+"""Nearest rows, and the rows inside balls. Tiles of float32 distances find the candidates, and float64 differences decide."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._inputs import Options
+from . import tiles
+from .task import Profile, Task
+
+SPARE_CANDIDATES, GROUP = 4, 16
+DOUBT = 3e-5  # The relative error of a tile's squared distance is far under this.
+GATHERED_ELEMENTS = 1 << 21
+_DISTANCE = Profile("squared_distance")
+
+
+def squared_distances(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Of the listed pairs, in float64."""
+    step = math.ceil(GATHERED_ELEMENTS / a.shape[1])
+    pairs = zip(rows.split(step), columns.split(step), strict=True)
+    return torch.cat([(a[i].double() - b[j]).square().sum(1) for i, j in pairs])
+
+
+def _within_float32(*sets: Tensor) -> list[Tensor]:
+    """As a batch of one; in float64 if their squares would leave the range of float32."""
+    largest = max(float(extreme.abs()) for rows in sets for extreme in rows.aminmax())
+    return [(rows if 1e-9 < largest < 1e15 or not largest else rows.double())[None] for rows in sets]
+
+
+def _smallest(t: Tensor, count: int, axis: int) -> tuple[Tensor, Tensor]:
+    """`topk` along an axis, as (others, count). The smallest lie in the groups whose minima are smallest."""
+    length = t.shape[axis]
+    if length % GROUP or length < 2 * GROUP * count:
+        return (t if axis else t.T).topk(min(count, length), 1, largest=False, sorted=False)
+    minima = t.unflatten(axis, (GROUP, -1)).amin(axis)
+    groups = (minima if axis else minima.T).topk(count, 1, largest=False, sorted=False).indices
+    places = (groups[:, :, None] + torch.arange(0, length, length // GROUP, device=t.device)).flatten(1)
+    values, chosen = (t if axis else t.T).gather(1, places).topk(count, 1, largest=False, sorted=False)
+    return values, places.gather(1, chosen)
+
+
+def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple[Tensor, Tensor]:
+    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of `a`."""
+    own, b = b is None, a if b is None else b
+    count, task = (
+        min(k + SPARE_CANDIDATES, len(b) - own),
+        Task(_DISTANCE, *options, "own" if own else "cross"),
+    )
+    left, right = _within_float32(a, b)
+    best = left.new_full((len(a), count), math.inf)
+    indices = torch.zeros((len(a), count), dtype=torch.int64, device=a.device)
+
+    def offer(rows: slice, first: int, values: Tensor, places: Tensor) -> None:
+        best[rows], chosen = torch.cat([best[rows], values], 1).topk(count, 1, largest=False, sorted=False)
+        indices[rows] = torch.cat([indices[rows], places + first], 1).gather(1, chosen)
+
+    for rows, columns, tile_task in tiles.each_tile(task, left, right, upper=own):
+        t = tiles.arguments(tile_task, left[:, rows], right[:, columns])[0]
+        if tile_task.blocks == "own":
+            t.fill_diagonal_(math.inf)
+        offer(rows, columns.start, *_smallest(t, count, 1))
+        if own and rows != columns:
+            offer(columns, rows.start, *_smallest(t, count, 0))
+    indices = indices.sort(1).values  # so that ties go to the earlier row
+    numbers = torch.arange(len(a), device=a.device).repeat_interleave(count)
+    exact, order = (
+        squared_distances(a, b, numbers, indices.flatten()).view(-1, count).sort(dim=1, stable=True)
+    )
+    return exact[:, :k], indices.gather(1, order[:, :k])
+
+
+def ball_counts(
+    a: Tensor, b: Tensor, a_radii: Tensor, b_radii: Tensor, options: Options
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For balls of these squared radii around the rows: how many of b's rows each of a's balls holds, how many of
+    a's balls hold each row of b, and how many of b's balls hold each row of a. A ball's edge is outside it."""
+    task, (left, right) = Task(_DISTANCE, *options), _within_float32(a, b)
+    held, b_inside, a_inside = (
+        torch.zeros(len(rows), dtype=torch.int64, device=a.device) for rows in (a, b, a)
+    )
+    for rows, columns, tile_task in tiles.each_tile(task, left, right):
+        t = tiles.arguments(tile_task, left[:, rows], right[:, columns])[0]
+        for around_a, radii in ((True, a_radii[rows, None]), (False, b_radii[None, columns])):
+            i, j = (t < (radii * (1 + DOUBT)).to(t.dtype)).nonzero().unbind(1)
+            limits = radii.flatten()[i if around_a else j]
+            inside, (i, j) = t[i, j] < limits * (1 - DOUBT), (i + rows.start, j + columns.start)
+            doubtful = (~inside).nonzero()[:, 0]
+            inside[doubtful] = squared_distances(a, b, i[doubtful], j[doubtful]) < limits[doubtful]
+            (held if around_a else a_inside).index_add_(0, i, inside.long())
+            if around_a:
+                b_inside.index_add_(0, j, inside.long())
+    return held, b_inside, a_inside

@@ -1,0 +1,148 @@
+"""Which rows move together when a two-sample test is permuted, and the random splits themselves."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._inputs import check_count, shuffled
+from .permutations import block_sizes
+
+LIKE_SIZES = 3  # A group changes places only with groups that are within this factor of its size.
+
+
+class Splits:
+    """Units are the rows that move together. `a` has the rows before `n`.
+
+    The kernel meets only the `kernel_rows`, a (blocks, places) table in which each place is one unit's.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        unit_of_row: Tensor,
+        kernel_rows: Tensor,
+        strata: list[Tensor],
+        pairs: Tensor | None = None,
+    ) -> None:
+        self.n, self.unit_of_row, self.kernel_rows = n, unit_of_row, kernel_rows
+        self.sizes = torch.bincount(unit_of_row)
+        self.in_a = torch.zeros(len(self.sizes), dtype=torch.bool, device="cpu").index_fill_(
+            0, unit_of_row[:n], True
+        )
+        self.strata = strata  # within each, units are dealt anew
+        self.pairs = pairs  # (2, count): units that swap sets together, or not at all
+
+    @property
+    def grouped(self) -> bool:
+        return self.pairs is not None
+
+    @property
+    def independent_share(self) -> float:
+        """How many independent rows the data are worth at the least, as a share of all rows."""
+        return float(self.sizes.sum() / self.sizes.square().sum()) if self.grouped else 1.0
+
+    def log_count(self) -> float:
+        """Of the distinct splits."""
+        choices = [(len(units), int(self.in_a[units].sum())) for units in self.strata]
+        swaps = 0 if self.pairs is None else self.pairs.shape[1]
+        return swaps * math.log(2) + sum(
+            math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) for n, k in choices
+        )
+
+    def draw(self, count: int, first: bool, source: torch.Generator | None) -> Tensor:
+        """(units, count) booleans: which units count as `a`. If `first`, the real split leads them."""
+        members = self.in_a.repeat(count, 1)
+        drawn = members[int(first) :]
+        for units in self.strata:
+            sides = self.in_a[units]
+            for row in drawn:
+                row[units] = sides[shuffled(len(units), source)]
+        if self.pairs is not None:
+            swapped = torch.randint(
+                2, (len(drawn), self.pairs.shape[1]), generator=source, device="cpu"
+            ).bool()
+            drawn[:, self.pairs[0]], drawn[:, self.pairs[1]] = ~swapped, swapped
+        return members.T.contiguous()
+
+    def scales(self, members: Tensor) -> tuple[Tensor, Tensor]:
+        """For each split, the rows of `a`, and what evens out the variance of a difference of means as that changes.
+
+        Rows of a group are taken to be half alike, which is within a small factor of any truth for like sizes.
+        """
+        total, sizes = len(self.unit_of_row), self.sizes.double()
+        if not self.grouped:
+            ones = sizes.new_ones(members.shape[1])
+            return self.n * ones, ones
+        variances = (sizes.square() + sizes) / 2
+        n, own = torch.stack([sizes, variances]) @ members.double()
+        m = total - n
+        return n, (1 / n + 1 / m) / (own / n**2 + (variances.sum() - own) / m**2)
+
+
+def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -> Splits:
+    """Past the budget of `pairs`, rows are dealt into equal blocks that are all permuted alike.
+
+    The few rows that fill no block stay in their sets, which leaves the test exact.
+    """
+    count, each_a, each_b = block_sizes(n, m, pairs)
+    rows = [
+        first + shuffled(total, source)[: count * each].view(count, each)
+        for first, total, each in ((0, n, each_a), (n, m, each_b))
+    ]
+    places = each_a + each_b
+    # Shuffled, neither a large set's median nor any rounding can depend on which set a row is from.
+    kernel_rows, units = torch.cat(rows, 1)[:, shuffled(places, source)], torch.arange(places, device="cpu")
+    unit_of_row = places + (torch.arange(n + m, device="cpu") >= n).long()
+    unit_of_row[kernel_rows] = units
+    return Splits(n, unit_of_row, kernel_rows, [units])
+
+
+def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Generator | None) -> Splits:
+    """A group with rows in both sets swaps them. Past the budget of `pairs`, the kernel meets a sample of the rows."""
+    group_of_row = _numbered(labels, n, m)
+    keys, unit_of_row = (2 * group_of_row + (torch.arange(n + m, device="cpu") >= n)).unique(
+        return_inverse=True
+    )
+    firsts = (keys[:-1] // 2 == keys[1:] // 2).nonzero()[:, 0]
+    alone = torch.ones(len(keys), dtype=torch.bool, device="cpu").index_fill_(
+        0, torch.cat([firsts, firsts + 1]), False
+    )
+    sizes, units = torch.bincount(unit_of_row), alone.nonzero()[:, 0]
+    strata = []
+    while len(units):
+        similar = sizes[units] <= LIKE_SIZES * sizes[units].min()
+        strata.append(units[similar])
+        units = units[~similar]
+    count, each_a, each_b = block_sizes(n, m, pairs)
+    grown = min(count, math.isqrt(count))  # One block may be this many times as large as each of `count`.
+    sample = torch.cat([shuffled(n, source)[: grown * each_a], n + shuffled(m, source)[: grown * each_b]])
+    return Splits(
+        n, unit_of_row, sample[shuffled(len(sample), source)][None], strata, torch.stack([firsts, firsts + 1])
+    )
+
+
+def runs_of_rows(n: int, m: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    check_count("block", length, least=1)
+    return np.arange(n) // length, n + np.arange(m) // length
+
+
+def _numbered(labels: Any, n: int, m: int) -> Tensor:
+    if not isinstance(labels, tuple | list) or len(labels) != 2:
+        raise TypeError(
+            f"groups must be a pair of label arrays, one for each set, or a column's name; got {type(labels).__name__}"
+        )
+    parts = [np.asarray(part.cpu() if isinstance(part, Tensor) else part) for part in labels]
+    for name, part, rows in zip("ab", parts, (n, m), strict=True):
+        if part.shape != (rows,):
+            raise ValueError(f"groups has labels of shape {part.shape} for {name}, which has {rows} rows")
+    numbers: dict[Any, int] = {}
+    # A missing label is unequal to itself, and so a group of its own.
+    keys = [
+        object() if label is None or (label != label) is not False else label
+        for part in parts
+        for label in part.tolist()
+    ]
+    return torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys], device="cpu")

@@ -1,0 +1,206 @@
+"""Data frames as one table, and as rows of numbers in which every column counts alike.
+
+No scaling depends on which set a row is from, so a permutation test stays exact.
+"""
+
+import functools
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .columns import BLANK, Column, Typing, type_column
+
+MOST_COLUMNS = 5000
+LEAST_CATEGORY_ROWS = 5
+LEAST_WIDTH, SHARED_WIDTH = 16, 512  # Each column's features for the kernel: at least, and between them all.
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    counts: list[int]  # of each set's rows
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def partly_compared(self) -> dict[str, str]:
+        return {column.name: column.note for column in self.columns if column.partial}
+
+    @functools.cached_property
+    def features(self) -> tuple[Tensor, list[int]]:
+        """The rows of all sets for a kernel, and how many of the features each column has."""
+        width = max(LEAST_WIDTH, SHARED_WIDTH // len(self.columns))
+        blocks = [_features(column, width) for column in self.columns]
+        return torch.cat(blocks, 1), [block.shape[1] for block in blocks]
+
+    def rows(self, names: Sequence[str] | None = None) -> tuple[Tensor, ...]:
+        """Each set's rows, of all columns or of some."""
+        features, widths = self.features
+        if names is not None:
+            features = torch.cat(
+                [
+                    block
+                    for block, name in zip(features.split(widths, 1), self.names, strict=True)
+                    if name in names
+                ],
+                1,
+            )
+        return features.split(self.counts)
+
+
+def column_key(name: Any) -> str:
+    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+
+
+def as_pandas(frame: Any) -> Any:
+    frame = frame.collect() if type(frame).__name__ == "LazyFrame" else frame
+    frame = frame.to_pandas() if type(frame).__module__.startswith("polars") else frame
+    return frame.to_frame("value") if frame.ndim == 1 else frame
+
+
+def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
+    frame = as_pandas(frame)
+    if 0 in frame.shape:
+        raise ValueError(
+            f"{owner} is empty, with shape {frame.shape}; it needs at least one row and one column"
+        )
+    check_width(owner, frame.shape[1])
+    keys = [column_key(name) for name in frame.columns]
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"{owner} has more than one column named {repeated[0]!r}; rename one")
+    return {key: series for key, (_, series) in zip(keys, frame.items(), strict=True)}
+
+
+def check_width(owner: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise ValueError(
+            f"{owner} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for a table; pass its numbers as an array"
+        )
+
+
+def matched_columns(named: dict[str, Any], ignored: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+    """For each column's key, its series in each set. All sets must have the same columns."""
+    frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
+    check_named(ignored, frames, "ignore")
+    skipped, (first, columns) = set(map(column_key, ignored)), next(iter(frames.items()))
+    for owner in frames:
+        for has, lacks in ((first, owner), (owner, first)):
+            # A column without a name is a saved index, which only one of two files may have.
+            extra = [
+                key
+                for key in frames[has]
+                if key not in frames[lacks] and key not in skipped and not key.startswith("unnamed")
+            ]
+            if extra:
+                listed = ", ".join(repr(str(frames[has][key].name)) for key in extra)
+                raise ValueError(
+                    f"{has} has the columns {listed}, which {lacks} lacks; rename them, or leave them out"
+                )
+    shared = [key for key in columns if key not in skipped and all(key in frame for frame in frames.values())]
+    if not shared:
+        raise ValueError("no column is left to compare")
+    return {key: {owner: frame[key] for owner, frame in frames.items()} for key in shared}
+
+
+def check_named(names: Sequence[str], frames: dict[str, dict[str, Any]], purpose: str) -> None:
+    for name in names:
+        if not any(column_key(name) in frame for frame in frames.values()):
+            raise ValueError(f"there is no column {name!r} to {purpose}")
+
+
+def pooled_table(
+    named: dict[str, Any],
+    ignored: Sequence[str] = (),
+    forced: dict[str, str] | None = None,
+    typing: Typing | None = None,
+) -> Table:
+    """`forced` names the columns that are "categories" or "text", whatever they hold."""
+    matched, kinds = (
+        matched_columns(named, ignored),
+        {column_key(name): kind for name, kind in (forced or {}).items()},
+    )
+    for name, kind in (forced or {}).items():
+        check_named(
+            [name], {"matched": matched | dict.fromkeys(map(column_key, ignored), {})}, f"read as {kind}"
+        )
+    columns = [
+        type_column(str(next(iter(series.values())).name), series, typing or Typing(), kinds.get(key))
+        for key, series in matched.items()
+    ]
+    return Table(columns, [len(series) for series in next(iter(matched.values())).values()])
+
+
+def group_labels(named: dict[str, Any], name: str) -> tuple[np.ndarray, ...]:
+    """A number for each row of each set, by its cell in a column. Each blank cell is a group of its own."""
+    frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
+    for owner, frame in frames.items():
+        if column_key(name) not in frame:
+            raise ValueError(f"{owner} has no column {name!r} to group by")
+    series = {owner: frame[column_key(name)] for owner, frame in frames.items()}
+    column = type_column(name, series, Typing(), "categories")
+    blank = np.array([label == BLANK for label in column.labels])[column.codes]
+    labels = np.where(blank, len(column.labels) + np.arange(len(blank)), column.codes)
+    return tuple(np.split(labels, np.cumsum([len(each) for each in series.values()])[:-1]))
+
+
+def mid_ranks(numbers: np.ndarray) -> tuple[Tensor, Tensor]:
+    """In (0, 1) among the values that are present, and which are missing."""
+    missing = np.isnan(numbers)
+    _, index, counts = np.unique(numbers[~missing], return_inverse=True, return_counts=True)
+    ranks = np.full(len(numbers), 0.5)
+    ranks[~missing] = ((np.cumsum(counts) - counts / 2) / max(1, len(index)))[index]
+    return torch.from_numpy(ranks), torch.from_numpy(missing)
+
+
+def unit_variance(features: Tensor) -> Tensor:
+    """Centred, with a summed variance of 1, or of 0 if they are constant."""
+    centred = features - features.mean(0)
+    return centred.div_((torch.linalg.vector_norm(centred) / len(features) ** 0.5).clamp(min=1e-6)).float()
+
+
+def row_vectors(column: Column) -> tuple[Tensor, Tensor | None]:
+    """A column's vectors, and for text the index of each row's vector. Each entry of a list counts alike."""
+    vectors = torch.from_numpy(column.vectors)
+    if column.kind == "text":
+        return vectors, torch.from_numpy(column.codes).long()
+    return ((vectors - vectors.mean(0)) / vectors.std(0, correction=0).clamp(min=1e-300)).float(), None
+
+
+def _random_directions(count: int, width: int) -> Tensor:
+    signs = torch.randint(2, (count, width), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (2.0 * signs - 1) / width**0.5
+
+
+def _features(column: Column, width: int) -> Tensor:
+    """Numbers by their normal scores, vectors projected, and labels by one-hot or random directions."""
+    blocks = []
+    if column.numbers is not None:
+        blocks.append(torch.special.ndtri(mid_ranks(column.numbers)[0])[:, None].float())
+    if column.vectors is not None:
+        vectors, index = row_vectors(column)
+        vectors = (
+            vectors.float()
+            if vectors.shape[1] <= width
+            else vectors.float() @ _random_directions(vectors.shape[1], width)
+        )
+        blocks.append(unit_variance(vectors if index is None else vectors[index]))
+    sizes = np.bincount(column.codes, minlength=len(column.labels))
+    if np.count_nonzero(sizes) > 1 and column.kind != "text":
+        places = np.argsort(np.argsort(-sizes, kind="stable"))
+        if (
+            common := np.count_nonzero(sizes >= LEAST_CATEGORY_ROWS)
+        ) < LEAST_WIDTH:  # The rare ones count as one.
+            count = min(np.count_nonzero(sizes), max(1, common) + 1)
+            directions, places = torch.eye(count, device="cpu"), places.clip(max=count - 1)
+        else:
+            directions = _random_directions(len(sizes), LEAST_WIDTH)
+        blocks.append(directions[torch.from_numpy(places[column.codes])] * (2**0.5 if blocks else 1))
+    return unit_variance(torch.cat(blocks, 1)) if blocks else torch.zeros(len(column.codes), 1, device="cpu")
