@@ -246,4 +246,5 @@ class Catalogue:
             *self.statistics(4000, target=2),
             self.precision_recall(10_000, target=2),
         ]
-        return self.gpu_targets() + cases if self.device.type == "cuda" else cases
+        first = self.gpu_targets() if self.device.type == "cuda" else []
+        return first + [case for case in cases if case.name not in {known.name for known in first}]

@@ -1,4 +1,5 @@
-"""Problems drawn at random, from which the headline comes. No one tunes for a problem that is not drawn yet."""
+"""Problems drawn at random, from which the headline comes. No one tunes for a problem that is not drawn
+yet."""
 
 import math
 import random

@@ -45,7 +45,8 @@ def run_case(
     calls = {name: functools.partial(case.call, function) for name, function in functions.items()}
     rivals = set(functions) - {"fastmmd"}
     results: dict[str, dict[str, Any]] = {}
-    runners, samples, routes = {}, {}, []
+    runners, samples = {}, {}
+    routes: list[str] = []
     for name, call in calls.items():
         try:
             with recording() as events:

@@ -163,7 +163,8 @@ def markdown(results: dict[str, Any]) -> str:
     if results["drawn"]:
         parts += [
             "## Problems drawn at random",
-            f"Seed {results['seed']}. The targets are {TARGET}× for every problem and {MEAN_TARGET:g}× for the mean.",
+            f"Seed {results['seed']}. The targets are {TARGET}× for every problem and {MEAN_TARGET:g}× for "
+            "the mean.",
             overview(results["drawn"]),
             "![Speed-up against size](drawn.png)",
             *_ops(sorted(results["drawn"], key=lambda case: case["ratio"])),

@@ -30,7 +30,8 @@ class Launch(NamedTuple):
 def pretend_gpu(
     capability: int, build: bool = False, run: Callable[[Launch], None] | None = None
 ) -> Iterator[list[Launch]]:
-    """Yields the launches. Each is compiled if `build`, which cannot be done under the interpreter, and handed to `run`."""
+    """Yields the launches. Each is compiled if `build`, which cannot be done under the interpreter, and
+    handed to `run`."""
     launches: list[Launch] = []
 
     def record(

@@ -1,4 +1,5 @@
-"""Weights a biased sample to match a target, which corrects the mean of an outcome that only the sample has."""
+"""Weights a biased sample to match a target, which corrects the mean of an outcome that only the sample
+has."""
 
 import torch
 

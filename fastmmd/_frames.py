@@ -23,7 +23,8 @@ def frame_values(name: str, frame: Any) -> np.ndarray:
     for column, dtype in table.dtypes.items():
         if dtype.kind not in "biuf":
             raise TypeError(
-                f"{name} must hold numbers, but its column {column!r} is {dtype}; only the tests encode other tables"
+                f"{name} must hold numbers, but its column {column!r} is {dtype}; only the tests encode "
+                "other tables"
             )
     kinds = [np.dtype(getattr(dtype, "numpy_dtype", dtype)) for dtype in table.dtypes]
     missing = table.isna().to_numpy().any()

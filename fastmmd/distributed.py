@@ -61,7 +61,7 @@ def mmd2(
         ValueError: On every rank, if the shards differ in more than their rows.
 
     Example:
-        >>> fastmmd.distributed.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)  # on one rank
+        >>> fastmmd.distributed.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)
         tensor(0.9943)
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
@@ -111,7 +111,8 @@ def cmmd(
         ValueError: On every rank, if the shards differ in more than their rows.
 
     Example:
-        >>> fastmmd.distributed.cmmd([0.0, 1.0], [0.0, 10.0], [1.0, 0.0], sigmas=1)  # on one rank
+        >>> x = torch.tensor([0.0, 1.0])
+        >>> fastmmd.distributed.cmmd(x, 10 * x, x.flip(0), sigmas=1)  # on one rank
         tensor(1.5429)
     """
     options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)

@@ -1,4 +1,5 @@
-"""Features of images and sentences for scoring. The networks need the `eval` extra, and load only when asked for."""
+"""Features of images and sentences for scoring. The networks need the `eval` extra, and load only when asked
+for."""
 
 import contextlib
 import hashlib
@@ -98,9 +99,10 @@ class Extractor:
     Network features are cached by the images' content under `FASTMMD_CACHE` (default `~/.cache/fastmmd`).
 
     Args:
-        name: "pixels" (scaled to [−1, 1]), "dinov2", "inception" (torch-fidelity's 2,048 features) or a model's folder.
-        model: In place of DINOv2, the name or folder of any image encoder that transformers can load. A model of
-            images and text, such as CLIP, gives its image embedding at unit length.
+        name: "pixels" (scaled to [−1, 1]), "dinov2", "inception" (torch-fidelity's 2,048 features) or a
+            model's folder.
+        model: In place of DINOv2, the name or folder of any image encoder that transformers can load. A model
+            of images and text, such as CLIP, gives its image embedding at unit length.
         device: Where the network runs; by default a GPU if there is one.
         logits: Append Inception's 1,008 logits.
 

@@ -65,7 +65,7 @@ class Gaussian(_WithBandwidths):
         ValueError: For a bandwidth that is not positive and finite.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Gaussian(2.0))
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Gaussian(2.0))
         tensor([[0.6065]])
     """
 
@@ -87,7 +87,7 @@ class Laplace(_WithBandwidths):
         ValueError: For a bandwidth that is not positive and finite.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Laplace(2.0))
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Laplace(2.0))
         tensor([[0.3679]])
     """
 
@@ -107,7 +107,7 @@ class Matern(_WithBandwidths):
         ValueError: For a bandwidth that is not positive and finite, or another `nu`.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Matern(2.0))
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Matern(2.0))
         tensor([[0.4834]])
     """
 
@@ -137,7 +137,7 @@ class RationalQuadratic(_WithBandwidths):
         ValueError: For a bandwidth that is not positive and finite, or such an `alpha`.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.RationalQuadratic(1.0))
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.RationalQuadratic(1.0))
         tensor([[0.3333]])
     """
 
@@ -165,7 +165,7 @@ class Energy(Kernel):
         ValueError: For another `power`, or as a `y_kernel` of `cmmd` or in a diversity score.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Energy())
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Energy())
         tensor([[-2.]])
     """
 
@@ -192,7 +192,7 @@ class Polynomial(Kernel):
         ValueError: For a value outside these ranges.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Polynomial())
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Polynomial())
         tensor([[64.]])
     """
 
@@ -219,7 +219,7 @@ class Linear(Kernel):
     """The dot product a·b.
 
     Example:
-        >>> fastmmd.gram(torch.tensor([1.0]), torch.tensor([3.0]), kernel=fastmmd.kernels.Linear())
+        >>> fastmmd.gram([1.0], [3.0], kernel=fastmmd.kernels.Linear())
         tensor([[3.]])
     """
 
@@ -231,12 +231,13 @@ class Linear(Kernel):
 class Radial(Kernel):
     """A kernel of your own: k(a, b) = profile(‖a − b‖²).
 
-    It works wherever a kernel does, in linear memory. It is not fused, so it is several times slower than the others.
-    Whether it is positive definite is up to you.
+    It works wherever a kernel does, in linear memory. It is not fused, so it is several times slower than the
+    others. Whether it is positive definite is up to you.
 
     Args:
         profile: An elementwise torch function. It is given float64 squared distances, on the data's device.
-            Gradients reach the tensors that it closes over. A pair at distance 0 may meet a cusp, as with `t.sqrt()`.
+            Gradients reach the tensors that it closes over. A pair at distance 0 may meet a cusp, as with
+            `t.sqrt()`.
 
     Raises:
         TypeError: If `profile` cannot be called. A result of another shape raises ValueError on use.
@@ -310,7 +311,8 @@ class _Profile(NamedTuple):
         return _FORMULAS[self.formula].derivative(self, u, order)
 
     def evaluate(self, t: Tensor, rates: Tensor, mix: Tensor | None = None) -> Tensor:
-        """The kernel, or its derivative in t, for (batch, n, m) values of t. `mix` scales each bandwidth's term."""
+        """The kernel, or its derivative in t, for (batch, n, m) values of t. `mix` scales each bandwidth's
+        term."""
         if not self.squared:
             return self._mixture(t, rates, self.order, mix)
         if mix is not None:  # The squares are mixed, and not the terms that are squared.
@@ -340,7 +342,8 @@ class _Profile(NamedTuple):
 
 
 class _CustomProfile(NamedTuple):
-    """Stands in for a `_Profile`. No route knows it, so the engine applies it to tiles of squared distances."""
+    """Stands in for a `_Profile`. No route knows it, so the engine applies it to tiles of squared
+    distances."""
 
     function: Callable[[Tensor], Tensor]
     squared: bool = False
@@ -359,7 +362,8 @@ class _CustomProfile(NamedTuple):
         values = self.function(torch.where(t == 0, step, t.double()))
         if not isinstance(values, Tensor) or values.shape != t.shape:
             raise ValueError(
-                f"profile must be elementwise, but turned a tensor of shape {tuple(t.shape)} into {getattr(values, 'shape', values)}"
+                f"profile must be elementwise, but turned a tensor of shape {tuple(t.shape)} into "
+                f"{getattr(values, 'shape', values)}"
             )
         at_zero, near, farther = self.function(torch.stack([0 * step + 1e-100, step, 2 * step]))
         # A smooth profile's slope at zero matters to the second derivatives of equal rows.

@@ -44,6 +44,7 @@ class _RowMetric(Metric):
     is_differentiable = False
     full_state_update = False
     reference: Tensor | None
+    _forward_cache: Any
 
     def __init__(
         self, names: str, reference: Array | None, backend: str, precision: str, **metric_options: Any
@@ -138,19 +139,21 @@ class _RowMetric(Metric):
 
 
 class MMD(_RowMetric):
-    """`fastmmd.mmd2` between all rows given to `update` as `a` and all given as `b`, each of shape (rows, ...).
+    """`fastmmd.mmd2` between all rows given to `update` as `a` and all given as `b`, each of shape (rows,
+    ...).
 
     Calling the metric adds a batch and returns that batch's own value, or NaN if it is too small to have one.
 
     Args:
-        reference: A fixed set in place of `b`. Its own term is computed once and survives `reset`, and "median" or
-            "ladder" comes from it alone, so that values stay comparable.
+        reference: A fixed set in place of `b`. Its own term is computed once and survives `reset`, and
+            "median" or "ladder" comes from it alone, so that values stay comparable.
         sigmas, kernel, unbiased: See `fastmmd.mmd2`.
         backend, precision: See `fastmmd.mmd2`.
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
+            rows.
 
     Example:
         >>> metric = fastmmd.metrics.MMD(reference=torch.tensor([2.0, 4.0]), sigmas=1)
@@ -221,7 +224,8 @@ class _TrackedEstimate(Estimate):
 
 
 class KID(_RowMetric):
-    """`fastmmd.kid` of all features given to `update` as `a` and as `b`. It computes an `Estimate` of two tensors.
+    """`fastmmd.kid` of all features given to `update` as `a` and as `b`. It computes an `Estimate` of two
+    tensors.
 
     Args:
         reference: A fixed set of features in place of `b`, of shape (m, ...).
@@ -229,7 +233,8 @@ class KID(_RowMetric):
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
+            rows.
 
     Example:
         >>> metric = fastmmd.metrics.KID()
@@ -274,7 +279,8 @@ class ModeCount(_RowMetric):
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no rows.
+        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
+            rows.
 
     Example:
         >>> metric = fastmmd.metrics.ModeCount(sigma=1)

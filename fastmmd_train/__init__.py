@@ -49,12 +49,13 @@ def load_generator(run: str | Path, device: str = "cpu") -> nn.Module:
         device: Where to put it.
 
     Returns:
-        A module that maps (N, code_dim + noise_dim) inputs to N×C×H×W images in [−1, 1]. An input is a code, then
-        `noise_dim` uniform numbers in [0, 1). Its `codes` holds the code of each training image, and sampling adds
-        `bandwidth` times Gaussian noise to one of them.
+        A module that maps (N, code_dim + noise_dim) inputs to N×C×H×W images in [−1, 1]. An input is a code,
+        then `noise_dim` uniform numbers in [0, 1). Its `codes` holds the code of each training image, and
+        sampling adds `bandwidth` times Gaussian noise to one of them.
 
     Raises:
-        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not suit it.
+        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not
+            suit it.
 
     Example:
         >>> generator = fastmmd_train.load_generator(run)
@@ -94,7 +95,8 @@ def sample(
         uint8 N×H×W×C images.
 
     Raises:
-        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not suit it.
+        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not
+            suit it.
 
     Example:
         >>> fastmmd_train.sample(run, 4).shape
@@ -125,7 +127,8 @@ def interpolate(
         uint8 8×frames×H×W×C images.
 
     Raises:
-        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not suit it.
+        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not
+            suit it.
 
     Example:
         >>> fastmmd_train.interpolate(run, frames=3).shape
@@ -141,14 +144,15 @@ def evaluate(run: str | Path, **options: Any) -> dict[str, Any]:
 
     Args:
         run: A run folder.
-        **options: The flags of `python -m fastmmd_train evaluate`: `count`, `bandwidths`, `features`, `model`,
-            `data`, `held_out`, `seed` and `device`.
+        **options: The flags of `python -m fastmmd_train evaluate`: `count`, `bandwidths`, `features`,
+            `model`, `data`, `held_out`, `seed` and `device`.
 
     Returns:
         What `evaluation.json` holds.
 
     Raises:
-        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not suit it.
+        FileNotFoundError, ValueError: If `run` has no checkpoint or a damaged one, or an argument does not
+            suit it.
 
     Example:
         >>> fastmmd_train.evaluate(run, count=20, bandwidths=[0.3], features=["pixels"])["count"]

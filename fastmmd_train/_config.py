@@ -61,11 +61,13 @@ def _setting(text: str, default: Any = None, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of a run. Those left at None take their defaults from the preset, the recipe or a resumed run.
+    """The settings of a run. Those left at None take their defaults from the preset, the recipe or a resumed
+    run.
 
     Args:
         dataset: "digits", "mnist", "cifar10", "celeba" or "images".
-        **settings: One for each flag that `python -m fastmmd_train cifar10 --help` describes. `train` checks them.
+        **settings: One for each flag that `python -m fastmmd_train cifar10 --help` describes. `train` checks
+            them.
 
     Example:
         >>> fastmmd_train.Config("cifar10", preset="small", minutes=5).steps is None

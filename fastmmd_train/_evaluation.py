@@ -202,7 +202,8 @@ def markdown(report: dict[str, Any]) -> str:
     parts = [
         "# Evaluation",
         f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out "
-        "images. Scores depend on these counts, and ± is a 95% interval. Training images show what real data scores, and "
+        "images. Scores depend on these counts, and ± is a 95% interval. Training images show what real "
+        "data scores, and "
         "grey blur shows "
         "which scores can be won without good pictures: in pixels, it often has the best RRKE and precision. "
         "Go by the Fréchet distance, KID and recall in a network's features.",

@@ -52,7 +52,8 @@ def _deferred_signals() -> Iterator[list[int]]:
 
 
 class Loop:
-    """If it `replaces` a run, it writes nothing until it has trained a while, or a checkpoint is due, or it is done."""
+    """If it `replaces` a run, it writes nothing until it has trained a while, or a checkpoint is due, or it
+    is done."""
 
     def __init__(self, folder: Path, step: Step, state: Checkpoint, clock: Clock, replaces: bool) -> None:
         self.folder, self.step, self.state, self.clock, self.replaces = folder, step, state, clock, replaces

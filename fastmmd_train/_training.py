@@ -81,7 +81,8 @@ def _open(
     if files.CHECKPOINT not in present:  # It may have stopped before the partition was done.
         if files.read_metrics(folder) or set(present) & set(files.DERIVED):
             raise FileNotFoundError(
-                f"{folder} has trained, but its {files.CHECKPOINT} is missing; put it back, or start anew with --overwrite"
+                f"{folder} has trained, but its {files.CHECKPOINT} is missing; put it back, or start anew "
+                "with --overwrite"
             )
         return resumed(files.read_settings(folder), given), None, False
     saved = files.load_checkpoint(folder)

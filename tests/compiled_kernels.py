@@ -1,6 +1,7 @@
 """Runs the kernels as PTX for sm_89, and prints errors, faults and instruction counts as JSON.
 
-Compiling cannot share a process with the interpreter: `TRITON_INTERPRET=0 python tests/compiled_kernels.py GROUP`.
+Compiling cannot share a process with the interpreter: `TRITON_INTERPRET=0 python tests/compiled_kernels.py
+GROUP`.
 """
 
 import json

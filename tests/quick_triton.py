@@ -1,7 +1,8 @@
 """Runs the kernels' own source on NumPy arrays, about ten times as fast as Triton's interpreter.
 
-That is what lets every test of the library run on the Triton backend too. It knows only the part of the language
-that the kernels use. test_triton.py holds it to the real interpreter, and runs the compiled code as well.
+That is what lets every test of the library run on the Triton backend too. It knows only the part of the
+language that the kernels use. test_triton.py holds it to the real interpreter, and runs the compiled code as
+well.
 """
 
 import functools
@@ -44,7 +45,8 @@ class Block:
 
 
 def _promoted(*operands):
-    """Unlike in NumPy, an integer that meets a float takes that float's type, and a plain number is 32 bits wide."""
+    """Unlike in NumPy, an integer that meets a float takes that float's type, and a plain number is 32 bits
+    wide."""
     values = [x.values if type(x) is Block else x for x in operands]
     arrays = [x.dtype for x in values if type(x) is np.ndarray]
     floats = [dtype for dtype in arrays if dtype.kind == "f"] or [
@@ -124,7 +126,7 @@ _place = types.SimpleNamespace(program=(0, 0), grid=(1, 1))
 LANGUAGE = types.SimpleNamespace(
     **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64")},
     **{
-        name: lambda x, f=getattr(np, name): Block(f(x.values))
+        name: lambda x, name=name: Block(getattr(np, name)(x.values))
         for name in ("abs", "sqrt", "exp", "exp2", "log")
     },
     **{
@@ -206,5 +208,6 @@ def run(kernel, grid, arguments, options):
     given = {name: value if name.isupper() else _argument(value) for name, value in given.items()}
     _place.grid = (*grid, 1)[:2]
     with np.errstate(all="ignore"):
-        for _place.program in itertools.product(*map(range, _place.grid)):
+        for program in itertools.product(*map(range, _place.grid)):
+            _place.program = program
             _plain(kernel)(**given)

@@ -14,8 +14,10 @@ from .._engine.recorder import recording
 from . import trials
 
 WITHOUT_LOOPS = (
-    "C++ loops: missing, as {why}. On a CPU, float64 torch ops do their work, with the same results, but several "
-    "times more slowly and slower than torch.compile. To build the loops, install g++ or clang on Linux or macOS, "
+    "C++ loops: missing, as {why}. On a CPU, float64 torch ops do their work, with the same results, but "
+    "several "
+    "times more slowly and slower than torch.compile. To build the loops, install g++ or clang on Linux or "
+    "macOS, "
     "and run pip install -v . again."
 )
 
@@ -93,11 +95,13 @@ def run(args: argparse.Namespace) -> None:
             failed.append(route)
     if avoidable := [route for route in failed if route != "torch"]:
         print(
-            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and report this table."
+            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and report this "
+            "table."
         )
     if "torch" in failed:
         print(
-            "\nThe route in plain torch ops failed. No setting avoids it: use another device, and report this table."
+            "\nThe route in plain torch ops failed. No setting avoids it: use another device, and report "
+            "this table."
         )
     if args.tune and (failed or device.type != "cuda"):
         print("Nothing was tuned." if failed else "Nothing was tuned: only a GPU has tile shapes to choose.")

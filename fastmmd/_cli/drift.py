@@ -57,7 +57,8 @@ def _permutations(args: argparse.Namespace) -> int:
     if args.permutations is None:  # Twice as many as let a table's joint test reach its share of the level.
         if (needed := math.ceil(2 / JOINT_SHARE / args.level)) > MOST_CHOSEN_PERMUTATIONS:
             raise ValueError(
-                f"--level {args.level:g} needs about {needed:,} permutations; ask for them with --permutations"
+                f"--level {args.level:g} needs about {needed:,} permutations; ask for them with "
+                "--permutations"
             )
         return max(PERMUTATIONS, needed - 1)
     if args.permutations < 1:

@@ -53,22 +53,23 @@ def plot_differences(path: Path, verdict: Verdict) -> None:
             if verdict.pair:
                 _pair(figure, [columns[name] for name in verdict.pair], table.counts[0], names)
                 return
-            for index, found in enumerate(shown):
+            for index, column in enumerate(shown):
                 axes = figure.add_subplot(-(-len(shown) // 3), min(3, len(shown)), index + 1)
-                _column(axes, columns[found.name], verdict, names)
+                _column(axes, columns[column.name], verdict, names)
                 axes.set_title(
-                    f"{printable(found.name, 36)}\nsize {found.size:.2f}, p = {found.pvalue:.3g}", fontsize=10
+                    f"{printable(column.name, 36)}\nsize {column.size:.2f}, p = {column.pvalue:.3g}",
+                    fontsize=10,
                 )
             figure.axes[0].legend(fontsize=8)
-        elif all(found.pictures is not None for found in verdict.sets):
-            for side, (name, found) in enumerate(zip(names, verdict.sets, strict=True)):
+        elif all(loaded.pictures is not None for loaded in verdict.sets):
+            for side, (name, loaded) in enumerate(zip(names, verdict.sets, strict=True)):
                 title = (
                     f"most typical of {name}"
                     if verdict.typical[side]
                     else f"the first of {name}; none is more typical of it"
                 )
                 axes = figure.add_subplot(2, 1, side + 1, title=title, xticks=[], yticks=[])
-                axes.imshow(strip(found.pictures[verdict.typical[side] or slice(8)]))  # type: ignore[index]
+                axes.imshow(strip(loaded.pictures[verdict.typical[side] or slice(8)]))  # type: ignore[index]
         else:
             _heights(figure.add_subplot(), verdict.separation, names)
             figure.axes[0].legend()
@@ -158,7 +159,8 @@ def _pair(figure: Figure, columns: list[Column], n: int, names: list[str]) -> No
 
 
 def plot_copies(path: Path, names: list[str], pairs: list[tuple[Any, Any]]) -> None:
-    """For each model, its likeliest copies above their nearest training rows: images, vectors or lines of text."""
+    """For each model, its likeliest copies above their nearest training rows: images, vectors or lines of
+    text."""
     with figure_in(path, 11, 0.4 + 2.6 * len(names)) as figure:
         for panel, name, (samples, originals) in zip(
             figure.subfigures(len(names), 1, squeeze=False)[:, 0], names, pairs, strict=True

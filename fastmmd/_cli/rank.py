@@ -195,29 +195,34 @@ def _remarks(
     tables: table_sets.Tables | None,
 ) -> list[str]:
     remarks = [
-        f"Warning: {printable(entry['name'])} copies the training set. {entry['copies']:.0%} of its samples lie as near to a training row "
+        f"Warning: {printable(entry['name'])} copies the training set. {entry['copies']:.0%} of its "
+        "samples lie as near to a training row "
         f"as only {check.expected:.0%} of new rows do, so its scores do not show a good model."
         for entry in entries
         if check and entry["copying"]
     ]
     if check and check.expected > COPY_SHARE:
         remarks.append(
-            f"{check.expected:.0%} of the reference's rows equal a training row, so copies counts equal rows. Is the reference held out?"
+            f"{check.expected:.0%} of the reference's rows equal a training row, so copies counts equal "
+            "rows. Is the reference held out?"
         )
     remarks += [
-        f"{printable(first['name'])} and {printable(second['name'])} cannot be told apart by KID at this number of rows."
+        f"{printable(first['name'])} and {printable(second['name'])} cannot be told apart by KID at this "
+        "number of rows."
         for first, second in pairwise(entries)
         if second["name"] in first["tied_with"]
     ]
     remarks.append(
-        f"Lower KID, Fréchet distance and RRKE are better. KID uses every row, and ± is its 95% interval. The other scores depend on the "
+        "Lower KID, Fréchet distance and RRKE are better. KID uses every row, and ± is its 95% interval. "
+        "The other scores depend on the "
         f"number of rows, so they use {count:,} of each model"
         + f", and mode count and RRKE {MOST_DIVERSITY_ROWS:,}" * (count > MOST_DIVERSITY_ROWS)
         + "."
     )
     if halves:
         remarks.append(
-            f"The last row is what a perfect model would score: {halves['rows']:,} of the reference's rows against the rest."
+            f"The last row is what a perfect model would score: {halves['rows']:,} of the reference's rows "
+            "against the rest."
             + " With fewer rows than the models have, its Fréchet distance is higher than theirs would be."
             * (halves["rows"] < count)
         )

@@ -29,11 +29,13 @@ class Loaded(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--features",
-        help="for images: pixels, dinov2, inception or a model's folder; text compares sentences by meaning; without it, or with none, arrays are features",
+        help="for images: pixels, dinov2, inception or a model's folder; text compares sentences by "
+        "meaning; without it, or with none, arrays are features",
     )
     parser.add_argument(
         "--model",
-        help="the name or folder of an image encoder, or for text of a sentence model, that transformers can load",
+        help="the name or folder of an image encoder, or for text of a sentence model, "
+        "that transformers can load",
     )
     parser.add_argument(
         "--key", nargs="+", default=[None], help="the array to take from an archive: one name, or one each"

@@ -12,8 +12,10 @@ from .._tables.table import Table, column_key, pooled_table
 from ..features import _SentenceEncoder
 
 TABLE_HELP = (
-    "a table (.csv, .tsv, .xlsx, .parquet or a Parquet folder; text may be .gz) or a .txt file, which is a table if its "
-    "lines split evenly at tabs, semicolons, bars or commas or are a header over numbers, and else one sentence a line"
+    "a table (.csv, .tsv, .xlsx, .parquet or a Parquet folder; text may be .gz) or a .txt file, which is a "
+    "table if its "
+    "lines split evenly at tabs, semicolons, bars or commas or are a header over numbers, and else one "
+    "sentence a line"
 )
 
 
@@ -61,7 +63,8 @@ def load_tables(
         return None
     if not all(tabular):
         raise ValueError(
-            f"{paths[tabular.index(True)]} is a table but {paths[tabular.index(False)]} is not; give sets of one kind"
+            f"{paths[tabular.index(True)]} is a table but {paths[tabular.index(False)]} is not; give sets "
+            "of one kind"
         )
     if args.features not in (None, "none", "text"):
         raise ValueError(f"--features {args.features} is for images; for tables, it may only be text")
@@ -80,7 +83,8 @@ def load_tables(
         lines = next(name for name, frame in frames.items() if frame.attrs.get("lines"))
         if any(list(map(column_key, frame.columns)) != [tables.LINES_COLUMN] for frame in frames.values()):
             raise ValueError(
-                f"{lines} is read as one sentence a line, but another file as a table; name a table .csv or .tsv"
+                f"{lines} is read as one sentence a line, but another file as a table; name a table .csv "
+                "or .tsv"
             )
     forced = dict.fromkeys(args.categories, "categories")
     typing = Typing(

@@ -1,4 +1,5 @@
-"""`check --tune`: tries other tile shapes for each sweep on a GPU, and saves each winner as soon as it is known."""
+"""`check --tune`: tries other tile shapes for each sweep on a GPU, and saves each winner as soon as it is
+known."""
 
 import functools
 import json

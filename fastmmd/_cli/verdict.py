@@ -22,7 +22,7 @@ LEAST_TYPICAL_SIZE = 0.1  # Under this, the rows most typical of a side are just
 def printable(text: Any, most: int = 200) -> str:
     """A cell or a name on one line, with nothing that a terminal would obey."""
     shown = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], str(text))
-    return shown if len(shown) <= most else shown[: most - 1] + "…"
+    return shown if len(shown) <= most else shown[: most // 2] + "…" + shown[1 - (most + 1) // 2 :]
 
 
 class Verdict:
@@ -119,7 +119,10 @@ class Verdict:
         if not self.findings.dependence:
             return None
         flags = "--group COLUMN or --block N" if self.tables else "--block N"
-        return f"The rows do not look independent, as {self.findings.dependence}. That makes false alarms likely; give {flags}."
+        return (
+            f"The rows do not look independent, as {self.findings.dependence}. "
+            f"That makes false alarms likely; give {flags}."
+        )
 
     def as_json(self) -> dict[str, Any]:
         report = {
@@ -145,17 +148,29 @@ class Verdict:
         )
         partly = self.tables.table.partly_compared if self.tables else {}
         if not self.differ:
-            yield f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} ({facts})."
+            yield (
+                f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} "
+                f"({facts})."
+            )
         elif self.drift:
             yield f"{a} and {b} differ ({facts})."
         else:
-            yield f"No change between {a} and {b} is surely larger than --min-size {self.args.min_size:g}, though they are not the same ({facts})."
+            yield (
+                f"No change between {a} and {b} is surely larger than --min-size {self.args.min_size:g}, "
+                f"though they are not the same ({facts})."
+            )
         if warning := self._warning():
             yield warning
         if self.changed:
-            yield f"\nColumns that changed (size from 0 to 1; p corrected for {len(self.result.columns)} columns):"
+            yield (
+                f"\nColumns that changed (size from 0 to 1; p corrected for {len(self.result.columns)} "
+                "columns):"
+            )
             for column in self.changed[:SHOWN_CHANGES]:
-                yield f"  {printable(repr(column.name), 100)}: {column.change} (size {column.size:.2f}, p = {column.pvalue:.3g})"
+                yield (
+                    f"  {printable(repr(column.name), 100)}: {column.change} (size {column.size:.2f}, p "
+                    f"= {column.pvalue:.3g})"
+                )
             if len(self.changed) > SHOWN_CHANGES:
                 yield f"  and {len(self.changed) - SHOWN_CHANGES} more, which --json lists"
         elif self.pair:
@@ -177,7 +192,10 @@ class Verdict:
     def _typical_lines(self, side: int, path: str) -> Iterator[str]:
         if not self.tables:
             labels = self._labels(side)
-            yield f"\nMost typical of {path}: {'rows ' * isinstance(labels[0], int)}{', '.join(map(printable, labels))}"
+            yield (
+                f"\nMost typical of {path}: "
+                f"{'rows ' * isinstance(labels[0], int)}{', '.join(map(printable, labels))}"
+            )
             return
         names = self.shown_columns or [column.name for column in self.result.columns[:SHOWN_COLUMNS]]
         cells = self.tables.cells(side, self.typical[side], names).astype(str).drop_duplicates()[:SHOWN_ROWS]

@@ -1,4 +1,5 @@
-"""A user's own profile, applied to tiles of the engine's float64 squared distances. Autograd does the rest."""
+"""A user's own profile, applied to tiles of the engine's float64 squared distances. Autograd does the
+rest."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,5 @@
-"""HSIC and CKA: one fused call where a route has it, and otherwise a formula over tiles of the gram matrices."""
+"""HSIC and CKA: one fused call where a route has it, and otherwise a formula over tiles of the gram
+matrices."""
 
 from typing import Any
 
@@ -108,7 +109,8 @@ def _criteria(
         _centred(rows.double() if unbiased else rows) if plain else rows
         for rows, plain in zip(sets, linear, strict=True)
     ]
-    # A linear side is scaled to about 1, so that float32 can hold its gram matrix, and its rate joins that scale.
+    # A linear side is scaled to about 1, so that float32 can hold its gram matrix, and its rate joins that
+    # scale.
     scales = [_magnitude(rows) if plain else None for rows, plain in zip(sets, linear, strict=True)]
     sets = [rows if scale is None else rows / scale for rows, scale in zip(sets, scales, strict=True)]
     factors = [

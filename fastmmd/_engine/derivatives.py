@@ -247,7 +247,7 @@ def _matrix_vjp(
     distances, resolved = extras
     task, inputs = _with_resolved_rates(task, inputs, resolved)
     kept = distances if task.keep_distances else None
-    weighted = PairSumInputs(*inputs, *Dense(upstream, upstream, upstream), distances=kept)
+    weighted = PairSumInputs(inputs.a, inputs.b, inputs.rates, upstream, upstream, upstream, distances=kept)
     return *_sample_gradients(task._replace(weights="Dense"), weighted, needs.a, needs.b), None
 
 

@@ -158,7 +158,8 @@ def avoided() -> frozenset[str]:
 
 @contextlib.contextmanager
 def steered(without: Iterable[str] = (), device: Device | None = None) -> Iterator[None]:
-    """Plan without some routes, or as if for another device. It holds for all threads, so it is for checks."""
+    """Plan without some routes, or as if for another device. It holds for all threads, so it is for
+    checks."""
     earlier_device, earlier_without = _steering[-1] if _steering else (None, _NONE)
     _steering.append((device or earlier_device, earlier_without | frozenset(without)))
     try:

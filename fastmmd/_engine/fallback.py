@@ -116,7 +116,8 @@ def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tenso
 
 
 def median_root(squares: Tensor, counted: Tensor | None = None) -> Tensor:
-    """The median root of each row's `counted` entries; that of the positive ones where the plain median is zero."""
+    """The median root of each row's `counted` entries; that of the positive ones where the plain median is
+    zero."""
     count: Any = squares.shape[1]
     if counted is not None:
         squares, count = squares.where(counted, torch.finfo(squares.dtype).max), counted.sum(1, keepdim=True)
@@ -163,7 +164,8 @@ def _centre(profile: Profile, rows: Tensor) -> Tensor:
 def _tiles(
     profile: Profile, a: Tensor, b: Tensor, centre: Tensor, own: bool
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
-    """Each tile's rows and columns, their residuals from the centre, and t. With `own`, the upper triangle's."""
+    """Each tile's rows and columns, their residuals from the centre, and t. With `own`, the upper
+    triangle's."""
     side = max(64, int((CPU_TILE_SIDE if a.is_cpu else GPU_TILE_SIDE) / math.sqrt(len(a))))
     for rows, columns in tile_pairs(spans(a.shape[1], side), spans(b.shape[1], side), own):
         left, right = a[:, rows].double() - centre, b[:, columns].double() - centre
@@ -187,7 +189,8 @@ def _repair_near_pairs(t: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> None:
             problem, i, j = chunk.unbind(1)
             t[problem, i, j] = (a[problem, i].double() - b[problem, j]).square().sum(1)
         return
-    # Listing them would synchronise. So each row's nearest is repaired, and what is left of equal rows is zeroed.
+    # Listing them would synchronise. So each row's nearest is repaired, and what is left of equal rows is
+    # zeroed.
     nearest = t.argmin(2, keepdim=True)
     t.masked_fill_(t < 1e-14 * norms, 0)
     steps = a.double() - b.gather(1, nearest.expand(-1, -1, b.shape[2]))

@@ -1,4 +1,5 @@
-"""Nearest rows, and the rows inside balls. Tiles of float32 distances find the candidates, and float64 differences decide."""
+"""Nearest rows, and the rows inside balls. Tiles of float32 distances find the candidates, and float64
+differences decide."""
 
 import math
 
@@ -41,7 +42,8 @@ def _smallest(t: Tensor, count: int, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple[Tensor, Tensor]:
-    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of `a`."""
+    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of
+    `a`."""
     own, b = b is None, a if b is None else b
     count, task = (
         min(k + SPARE_CANDIDATES, len(b) - own),
@@ -73,8 +75,9 @@ def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple
 def ball_counts(
     a: Tensor, b: Tensor, a_radii: Tensor, b_radii: Tensor, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For balls of these squared radii around the rows: how many of b's rows each of a's balls holds, how many of
-    a's balls hold each row of b, and how many of b's balls hold each row of a. A ball's edge is outside it."""
+    """For balls of these squared radii around the rows: how many of b's rows each of a's balls holds, how
+    many of a's balls hold each row of b, and how many of b's balls hold each row of a. A ball's edge is
+    outside it."""
     task, (left, right) = Task(_DISTANCE, *options), _within_float32(a, b)
     held, b_inside, a_inside = (
         torch.zeros(len(rows), dtype=torch.int64, device=a.device) for rows in (a, b, a)

@@ -48,7 +48,8 @@ class BoundKernel(NamedTuple):
         return (self._replace(rates=rates) for rates in self.rates.split(1, 1))
 
     def as_scaled_sets(self, *sets: Tensor) -> Iterator[tuple[Any, ...]]:
-        """For each bandwidth, the kernel at rate 1 and the sets scaled to match, which carry its derivatives."""
+        """For each bandwidth, the kernel at rate 1 and the sets scaled to match, which carry its
+        derivatives."""
         sets = tuple(rows.double() for rows in sets)
         for rates in self.rates.split(1, 1):
             unit = BoundKernel(self.profile, rates.new_ones(rates.shape))
@@ -56,7 +57,8 @@ class BoundKernel(NamedTuple):
 
 
 class LazyKernel(NamedTuple):
-    """A kernel whose rates the route will work out in the same call: `constants` over the `rule`'s spread²."""
+    """A kernel whose rates the route will work out in the same call: `constants` over the `rule`'s
+    spread²."""
 
     profile: Profile
     constants: tuple[float, ...]
@@ -125,7 +127,9 @@ def pair_sum(
             if kernel.learned
             else [(one, a, b) for one in kernel.each_bandwidth()]
         )
-        each = torch.cat([pair_sum(*single, options, blocks, weights, **settings) for single in singles], 1)
+        each = torch.cat(
+            [pair_sum(one, x, y, options, blocks, weights, **settings) for one, x, y in singles], 1
+        )
         return each if per_bandwidth else each.sum(1, keepdim=True)
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
     early = recorded and not transformed and not per_bandwidth
@@ -150,7 +154,8 @@ def pair_sum(
 def matrix(
     kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, shape: tuple[int, ...] | None = None
 ) -> Tensor:
-    """The (batch, n, m) gram matrix; without `b`, that of `a` with itself. `shape` is a hint, as in `pair_sum`."""
+    """The (batch, n, m) gram matrix; without `b`, that of `a` with itself. `shape` is a hint, as in
+    `pair_sum`."""
     sets = [a] if b is None else [a, b]
     eager, blocks = is_eager(sets), "own" if b is None else "cross"
     keep = (

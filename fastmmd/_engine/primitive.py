@@ -44,7 +44,8 @@ def is_last_derivative() -> bool:
 
 
 def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
-    """A (batch, rows, features) gradient that the forward pass formed, times what the backward pass brings."""
+    """A (batch, rows, features) gradient that the forward pass formed, times what the backward pass
+    brings."""
     if gradient is None:
         return None
     if upstream.is_cpu and upstream.numel() == 1 and is_last_derivative() and not is_traced((upstream,)):
@@ -59,8 +60,9 @@ class Primitive:
     """`compute(task, inputs)` gives a tuple of outputs, of which only the first has derivatives.
 
     `shapes` gives empty tensors like them. `vjp(task, inputs, extras, upstream, needs)` also gets the other
-    outputs, and `jvp(task, inputs, tangents)` does not. Neither sees the first output, so a caller may edit that
-    in place. Both must be written with primitives and torch ops, so that they have derivatives in their turn.
+    outputs, and `jvp(task, inputs, tangents)` does not. Neither sees the first output, so a caller may edit
+    that in place. Both must be written with primitives and torch ops, so that they have derivatives in their
+    turn.
     """
 
     def __init__(
@@ -85,7 +87,8 @@ class Primitive:
         return self._call_op(task, inputs)[0] if is_traced(inputs) else self.eagerly(task, None, *inputs)
 
     def eagerly(self, task: Task, shape: tuple[int, ...] | None, *inputs: Any) -> Tensor:
-        """For a caller that has checked `is_eager`. Giving the result its `shape` here spares autograd a view."""
+        """For a caller that has checked `is_eager`. Giving the result its `shape` here spares autograd a
+        view."""
         if torch.is_grad_enabled():
             for tensor in inputs:
                 if tensor is not None and tensor.requires_grad:

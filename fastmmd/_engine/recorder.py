@@ -14,7 +14,8 @@ def record(event: str) -> None:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
-    listeners.append(events := [])
+    events: list[str] = []
+    listeners.append(events)
     try:
         yield events
     finally:

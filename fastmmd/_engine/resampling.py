@@ -20,7 +20,8 @@ SUMMED_ENTRIES = 1 << 22
 def quadratic_forms(
     kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_bandwidth: bool, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """vᵀKv, 1ᵀKv and 1ᵀK1 for each column v, without self-pairs: (bandwidths, columns), summed over the batch."""
+    """vᵀKv, 1ᵀKv and 1ᵀK1 for each column v, without self-pairs: (bandwidths, columns), summed over the
+    batch."""
     task = Task(kernel.profile, *options, "own", self_pairs=False)
     outputs = kernel.rates.split(1, 1) if per_bandwidth else [kernel.rates]
     quadratic = kernel.rates.new_zeros(len(outputs), vectors.shape[1])
@@ -67,8 +68,8 @@ def signed_contrasts(
     signs: Tensor,
     options: Options,
 ) -> Tensor:
-    """Σ over i ≠ j of s_i s_j k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, for each of `y_kernels` and each
-    column s of `signs`. Without `y_kernels`, the conditions are labels."""
+    """Σ over i ≠ j of s_i s_j k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, for each of `y_kernels` and
+    each column s of `signs`. Without `y_kernels`, the conditions are labels."""
     task = Task(kernel.profile, *options, "own")
     totals = kernel.rates.new_zeros(max(1, len(y_kernels)), signs.shape[1])
     for rows, columns, tile_task in tiles.each_tile(

@@ -4,10 +4,10 @@ Sets are contiguous (batch, rows, features) tensors of float32 or float64. A ker
 bandwidths, where t is a pair's squared distance or dot product. A rate is a constant over σ², and a `rates`
 tensor is float64 (batch, bandwidths). Each route has these functions, whose first argument is a `Task`:
 
-    pair_sum(a, b, rates, weights, mix, distances)   Σ over blocks of scale · Σ_ij w_ij k_ij, and its gradients
-    matrix(a, b, rates, distances)                   k_ij
-    rates(a, b, rates)                               the rates that the task's rule gives for these sets
-    multiply(left, right)                            a matrix product that no global setting makes coarser
+    pair_sum(a, b, rates, weights, mix, distances)   Σ over blocks of scale · Σ_ij w_ij k_ij, and its
+    gradients matrix(a, b, rates, distances)                   k_ij rates(a, b, rates)
+    the rates that the task's rule gives for these sets multiply(left, right)                            a
+    matrix product that no global setting makes coarser
 
 Some also have `margins`, `dependence` or `solve`; `dispatch.plan` knows which.
 """

@@ -1,4 +1,5 @@
-"""Primitives that take a route's gram matrix a tile at a time, in linear memory. None has derivatives itself."""
+"""Primitives that take a route's gram matrix a tile at a time, in linear memory. None has derivatives
+itself."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ def tile_side(rows: Tensor) -> int:
 def matrix(
     task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None
 ) -> MatrixResult:
-    """Routes know a kernel's value and slope. Higher derivatives, and users' profiles, are applied here, to the route's t."""
+    """Routes know a kernel's value and slope. Higher derivatives, and users' profiles, are applied here, to
+    the route's t."""
     a, b, rates = a.contiguous(), b.contiguous(), rates if rates is None else rates.contiguous()
     if not is_custom(task.profile) and task.profile.order <= 1:
         return run("matrix", task, a, b, rates, known)

@@ -19,7 +19,8 @@ LEAST_SIZE, MOST_SIZE = 1e-20, 1e20
 GRADIENT_BOUND, VALUE_RELATIVE, VALUE_ABSOLUTE = 1e-4, 3e-5, 3e-7
 # A float32 gradient's error over the root sum of squares of its terms.
 TERM_ERROR = 1e-6
-# The relative error of one value of the kernel. It averages out over different pairs, but not over equal ones.
+# The relative error of one value of the kernel. It averages out over different pairs, but not over equal
+# ones.
 VALUE_ERROR = 5e-7
 # Rows round alike within this share of the typical squared norm; for a dot product, of their own norms.
 ALIKE, ALIKE_DOT = 1e-10, 2e-6

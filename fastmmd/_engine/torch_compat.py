@@ -1,4 +1,5 @@
-"""Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower fallback."""
+"""Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower
+fallback."""
 
 import contextlib
 import ctypes

@@ -53,9 +53,24 @@ def archive_names(path: Path) -> list[str]:
 
 
 def load_array(path: str | Path, key: str | None = None, *, prefer: str | None = None) -> Tensor:
-    """The array in a `.npy`, `.npz`, `.pt` or `.safetensors` file.
+    """The array in a `.npy`, `.npz`, `.pt` or `.safetensors` file. No code in the file is ever run.
 
-    An archive of several arrays needs `key`, unless it has one named `prefer`, or the others are labels.
+    Args:
+        path: The file.
+        key: Which array of an archive. It is needed unless there is one array, or the others are labels.
+        prefer: A name to take if the archive has it, and no `key` is given.
+
+    Returns:
+        A tensor on the CPU, in the file's shape.
+
+    Raises:
+        FileNotFoundError, ValueError: For a missing or damaged file, or one that leaves the choice of array
+            open.
+
+    Example:
+        >>> np.save("rows.npy", np.zeros((5, 3)))
+        >>> fastmmd.data.load_array("rows.npy").shape
+        torch.Size([5, 3])
     """
     path = Path(path)
     if not path.is_file():

@@ -37,7 +37,23 @@ SUBFILE_TYPE = 254  # The lowest bit of this TIFF tag marks a thumbnail.
 
 
 def image_files(folder: str | Path) -> list[Path]:
-    """Every image below `folder`, sorted. Hidden files and folders are passed over."""
+    """Every image below a folder. Hidden files and folders are passed over.
+
+    Args:
+        folder: Where to look, at any depth.
+
+    Returns:
+        The paths, sorted.
+
+    Raises:
+        OSError, ValueError: If the folder cannot be read, or holds no image.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (8, 8)).save("cat.png")
+        >>> [path.name for path in fastmmd.data.image_files(".")]
+        ['cat.png']
+    """
     folder, found, seen = Path(folder), [], set()
     pending = [folder]
     while pending:
@@ -60,10 +76,25 @@ def image_files(folder: str | Path) -> list[Path]:
 def load_images(
     files: Sequence[str | Path] | str | Path, size: int | None = None, *, value_range: str | None = None
 ) -> Tensor:
-    """Files, or a file or folder, as uint8 N×H×W×C: upright, on white, with one channel if all are grey.
+    """Image files as one array: upright, on white, and with one channel if all are grey. Every page of a file
+    counts.
 
-    Every page of a file counts. `size` crops each to its central square and scales it; without it, all must
-    have one size. `value_range` is as in `as_images`, for files with more than 8 bits.
+    Args:
+        files: Paths, or one file or folder.
+        size: Crop each to its central square, and scale it to this side. Without it, all must have one size.
+        value_range: As in `as_images`, for files with more than 8 bits.
+
+    Returns:
+        uint8 N×H×W×C images.
+
+    Raises:
+        ValueError: For a file that cannot be decoded, or sizes that differ.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (12, 8), "red").save("cat.png")
+        >>> fastmmd.data.load_images("cat.png", 4).shape
+        torch.Size([1, 4, 4, 3])
     """
     if isinstance(files, str | Path):
         files = image_files(files) if Path(files).is_dir() else [files]

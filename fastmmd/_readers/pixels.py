@@ -16,10 +16,24 @@ OVERSHOOT = 0.1  # of the top of a range; a generator's output strays a little p
 def as_images(
     array: Tensor, name: str = "images", *, layout: str | None = None, value_range: str | None = None
 ) -> Tensor:
-    """An N×H×W, N×H×W×C or N×C×H×W array as uint8 N×H×W×C with 1 or 3 channels.
+    """An array of images in any usual layout and range, as uint8.
 
-    `layout` ("nhwc", "nchw") and `value_range` ("unit" for 0 to 1, "signed" for −1 to 1, "byte" for 0 to 255,
-    "10bit" to "16bit") are read from the array unless given. If the array leaves them open, that is an error.
+    Args:
+        array: Of shape N×H×W, N×H×W×C or N×C×H×W.
+        name: What errors call it.
+        layout: "nhwc" or "nchw"; by default, read from the shape.
+        value_range: "unit" for 0 to 1, "signed" for −1 to 1, "byte" for 0 to 255, or "10bit" to "16bit"; by
+            default, read from the values.
+
+    Returns:
+        uint8 N×H×W×C images with 1 or 3 channels.
+
+    Raises:
+        ValueError: If the array holds no images, or leaves its layout or range open.
+
+    Example:
+        >>> fastmmd.data.as_images(torch.rand(2, 3, 8, 8)).shape
+        torch.Size([2, 8, 8, 3])
     """
     array, shape = as_tensor(name, array), tuple(array.shape)
     for option, given, known in (("layout", layout, LAYOUTS), ("value_range", value_range, RANGES)):

@@ -1,4 +1,5 @@
-"""Tables and lists of sentences in files, as spreadsheets and programs save them. They need the `tables` extra.
+"""Tables and lists of sentences in files, as spreadsheets and programs save them. They need the `tables`
+extra.
 
 Cells stay text here. They are typed later, a column at a time, from both sets.
 """
@@ -36,7 +37,8 @@ def is_table(path: Path) -> bool:
 def load_table(path: Path, encoding: str = "utf-8-sig") -> Any:
     """A pandas frame, whose index holds each row's number as a spreadsheet shows it.
 
-    Its `attrs` have any `notes`, the file's `separator` and `decimal` mark, and whether it is a file of `lines`.
+    Its `attrs` have any `notes`, the file's `separator` and `decimal` mark, and whether it is a file of
+    `lines`.
     """
     import pandas as pd
 
@@ -184,7 +186,8 @@ def _refuse_swallowed_rows(path: Path, grid: np.ndarray, separator: str) -> None
                 > 1
             ):
                 raise ValueError(
-                    f"{path}, row {number}: a quotation mark opens a cell that takes in the next {cell.count(chr(10))} rows; "
+                    f"{path}, row {number}: a quotation mark opens a cell that takes in the next "
+                    f"{cell.count(chr(10))} rows; "
                     "remove it, or double it and put the cell in quotes"
                 )
 
@@ -217,7 +220,7 @@ def _from_grid(path: Path, grid: np.ndarray, header: int, blank_lines: list[bool
         if (
             place
             and place > (names != "").nonzero()[0].max()
-            and 2 * np.count_nonzero(filled[kept, place]) < kept.sum()
+            and 2 * np.count_nonzero(filled[kept, place]) <= kept.sum()
         ):
             row = numbers[kept & filled[:, place]][0]
             raise ValueError(

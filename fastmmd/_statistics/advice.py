@@ -37,6 +37,7 @@ def check_default_scale(a: Tensor, b: Tensor) -> None:
     if len(distances) > 2 and (distances.max() < SHORTEST or LONGEST < distances.quantile(0.1) < torch.inf):
         warn_once(
             "scale",
-            f"rows lie about {distances.median():.3g} apart, so the default bandwidths, 1 to 64, give this loss "
+            f"rows lie about {distances.median():.3g} apart, so the default bandwidths, 1 to 64, give this "
+            "loss "
             'almost no signal; pass sigmas="ladder" or kernel=Energy(), or scale the data',
         )

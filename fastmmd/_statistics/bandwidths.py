@@ -44,8 +44,8 @@ def median_sigma(
 ) -> Tensor:
     """The median distance between distinct rows of `a` and `b`, pooled. `sigmas="median"` uses it.
 
-    It is exact up to 4,096 rows, and beyond that is the median of a fixed, evenly spread 4,096. If most rows are
-    equal, it is the median of the distances that are not zero.
+    It is exact up to 4,096 rows, and beyond that is the median of a fixed, evenly spread 4,096. If most rows
+    are equal, it is the median of the distances that are not zero.
 
     Args:
         a, b: Samples of shapes (n, ...) and (m, ...).

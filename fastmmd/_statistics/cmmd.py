@@ -83,23 +83,25 @@ def cmmd(
 
     Args:
         x: Real samples, of shape (n, ...).
-        y: Their conditions, of shape (n, ...), with up to 8,192 rows. A vector of integers or booleans holds class
-            labels, which need no solve and have no limit. It may be None if `weights` is given.
+        y: Their conditions, of shape (n, ...), with up to 8,192 rows. A vector of integers or booleans holds
+            class labels, which need no solve and have no limit. It may be None if `weights` is given.
         x_gen: Generated samples, of shape (draws · n, ...), or (m, ...) with `y_gen`.
         y_gen: The conditions of `x_gen`, of shape (m, ...), if they are not `y`.
         sigmas, kernel: The kernel on the samples, as in `mmd2`.
         y_sigmas, y_kernel: The kernel on the conditions; by default a Gaussian of bandwidth 1.
         ridge: The λ of (K + λI)⁻¹. It is not multiplied by n.
         weights: A cached (n, n) result of `cmmd_weights`, which skips the solve.
-        draws: How many sets `x_gen` stacks, each drawn for all of `y`, as `generator(y.repeat(draws, 1))` gives.
+        draws: How many sets `x_gen` stacks, each drawn for all of `y`, as `generator(y.repeat(draws, 1))`
+            gives.
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
         A tensor of the batch's shape, with derivatives in samples, conditions, weights and tensor bandwidths.
 
     Raises:
-        ValueError, TypeError: For rows that do not match, too many rows, `y_gen` with `draws` or `weights`, or a
-            `ridge` that is not positive. One too small for the solve raises on CPU, and gives NaN on CUDA.
+        ValueError, TypeError: For rows that do not match, too many rows, `y_gen` with `draws` or `weights`,
+            or a `ridge` that is not positive. One too small for the solve raises on CPU, and gives NaN on
+            CUDA.
 
     Example:
         >>> x, y, x_gen = torch.randn(64, 3), torch.randn(64, 2), torch.randn(128, 3, requires_grad=True)
@@ -175,7 +177,8 @@ def cmmd_weights(
 ) -> Tensor:
     """The pair weights of `cmmd`, W = (K + λI)⁻¹ K (K + λI)⁻¹, where K is the gram matrix of `y`.
 
-    W depends on the conditions alone, so with fixed mini-batches it can be computed once. It is solved in float64.
+    W depends on the conditions alone, so with fixed mini-batches it can be computed once. It is solved in
+    float64.
 
     Args:
         y: Conditions of shape (n, ...), or a vector of class labels.

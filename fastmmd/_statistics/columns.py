@@ -1,4 +1,5 @@
-"""Which columns of a table changed. Each has a few parts, such as its ranks and its blanks, that are tested alike."""
+"""Which columns of a table changed. Each has a few parts, such as its ranks and its blanks, that are tested
+alike."""
 
 import math
 from collections.abc import Iterator
@@ -124,8 +125,8 @@ class ColumnTests:
         columns, handicaps, freedoms = torch.tensor(self.parts, dtype=torch.float64, device="cpu").T[
             :, :, None
         ]
-        # The cube root of a χ² is nearly normal (Wilson and Hilferty, 1931). The largest is held to the next, so
-        # that a real change does not stretch its own yardstick.
+        # The cube root of a χ² is nearly normal (Wilson and Hilferty, 1931). The largest is held to the next,
+        # so that a real change does not stretch its own yardstick.
         roots = statistics.clamp(min=0) ** (1 / 3)
         typical = roots.minimum(roots.topk(2).values[:, 1:])
         least_spread = (freedoms ** (-1 / 6) * math.sqrt(2 / 9)).clamp(min=1e-3)

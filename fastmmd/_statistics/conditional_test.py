@@ -42,13 +42,16 @@ def cmmd_test(
 ) -> MMDTestResult:
     """Test whether each row of `x_gen` is an independent draw from p(x | y) for its row of `y`.
 
-    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. It needs no solve, and linear memory.
+    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. It needs no solve, and linear
+    memory.
 
     Args:
         x, x_gen: Real and generated samples, each of shape (n, ...), or data frames.
         y: Their conditions, of shape (n, ...); a vector of integers holds class labels.
-        sigmas, kernel: The kernel L on the samples; by default a sum of three Gaussians up to the median distance.
-        y_sigmas, y_kernel: The kernel k on the conditions; by default three bandwidths are tried, as in `mmd_test`.
+        sigmas, kernel: The kernel L on the samples; by default a sum of three Gaussians up to the median
+            distance.
+        y_sigmas, y_kernel: The kernel k on the conditions; by default three bandwidths are tried, as in
+            `mmd_test`.
         permutations, seed: See `mmd_test`.
         backend, precision: See `mmd2`.
 

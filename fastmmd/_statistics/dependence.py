@@ -28,7 +28,8 @@ def hsic(
 
     Args:
         x, y: Paired samples, each of shape (n, ...). Their features may differ.
-        sigmas, kernel: The kernel on `x`, in the forms of `mmd2`; by default a Gaussian at the median distance.
+        sigmas, kernel: The kernel on `x`, in the forms of `mmd2`; by default a Gaussian at the median
+            distance.
         y_sigmas, y_kernel: The same for `y`.
         unbiased: Use the estimator of Song and others (2012), which may be negative.
         batch_dims, backend, precision: See `mmd2`.
@@ -37,8 +38,8 @@ def hsic(
         A differentiable tensor of the batch's shape. It is near 0 if the two are independent.
 
     Raises:
-        ValueError: If the rows are not paired, are under four with `unbiased`, or are all equal where a bandwidth
-            is to come from them.
+        ValueError: If the rows are not paired, are under four with `unbiased`, or are all equal where a
+            bandwidth is to come from them.
 
     Example:
         >>> x = torch.randn(200, 1)

@@ -44,9 +44,10 @@ def rke(
 
     Args:
         a: Samples of shape (n, ...).
-        sigma: The bandwidth of a Gaussian, in the forms of `mmd2`'s `sigmas`. A sequence gives one score for each.
-        kernel: In place of `sigma`, an object from `fastmmd.kernels`. It is scaled to k(z, z) = 1, so `Linear()` is
-            the cosine similarity.
+        sigma: The bandwidth of a Gaussian, in the forms of `mmd2`'s `sigmas`. A sequence gives one score for
+            each.
+        kernel: In place of `sigma`, an object from `fastmmd.kernels`. It is scaled to k(z, z) = 1, so
+            `Linear()` is the cosine similarity.
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
@@ -127,12 +128,14 @@ def rrke(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, and larger as they share less.
+    """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, and larger as they share
+    less.
 
     Args:
         a, b: Samples of shapes (n, ...) and (m, ...).
         sigma, kernel: See `rke`.
-        subsample: Use this many random rows of each set, which biases the score upward. By default, all are used.
+        subsample: Use this many random rows of each set, which biases the score upward. By default, all are
+            used.
         seed: An integer or a `torch.Generator`, for `subsample`.
         batch_dims, backend, precision: See `mmd2`.
 

@@ -73,8 +73,8 @@ def mmd_estimate(
         backend, precision: See `mmd2`.
 
     Returns:
-        An `Estimate`. Its error is NaN for a set of under four rows, and too small for a few rows of heavy-tailed
-        data; see docs/scoring.md.
+        An `Estimate`. Its error is NaN for a set of under four rows, and too small for a few rows of
+        heavy-tailed data; see docs/scoring.md.
 
     Raises:
         ValueError: For a set of one row, NaN or infinity.
@@ -123,7 +123,8 @@ def kid(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Estimate:
-    """The kernel Inception distance of two sets of features: `mmd_estimate` with `Polynomial()`, over all rows.
+    """The kernel Inception distance of two sets of features: `mmd_estimate` with `Polynomial()`, over all
+    rows.
 
     Args:
         a, b: Features of shapes (n, ...) and (m, ...). Frames of numbers are their values; other frames are

@@ -81,10 +81,11 @@ def nearest(
 def precision_recall(
     real: Array, generated: Array, *, neighbours: int = 5, backend: str = "auto", precision: str = "float32"
 ) -> PrecisionRecall:
-    """Precision and recall (Kynkäänniemi et al., 2019), density and coverage (Naeem et al., 2020), in linear memory.
+    """Precision and recall (Kynkäänniemi et al., 2019), density and coverage (Naeem et al., 2020), in linear
+    memory.
 
-    Each row has a ball that reaches to its `neighbours`-th nearest row of its own set; the edge is outside. All four
-    scores depend on the numbers of rows, so compare models at equal numbers.
+    Each row has a ball that reaches to its `neighbours`-th nearest row of its own set; the edge is outside.
+    All four scores depend on the numbers of rows, so compare models at equal numbers.
 
     Args:
         real, generated: Features of shape (n, ...) and (m, ...).
@@ -93,8 +94,8 @@ def precision_recall(
 
     Returns:
         `precision`, the share of generated rows inside a real ball; `recall`, the share of real rows inside a
-        generated ball; `density`, the mean number of real balls around a generated row, over `neighbours`; and
-        `coverage`, the share of real balls that hold a generated row.
+        generated ball; `density`, the mean number of real balls around a generated row, over `neighbours`;
+        and `coverage`, the share of real balls that hold a generated row.
 
     Raises:
         ValueError: If a set has no more rows than `neighbours`, or holds NaN or infinity.
@@ -138,8 +139,8 @@ def scores_within(
 def frechet_distance(a: Array, b: Array, *, backend: str = "auto", precision: str = "float32") -> Tensor:
     """‖μ_a − μ_b‖² + tr(Σ_a + Σ_b − 2 (Σ_a Σ_b)^½), with covariances over n − 1: the formula of FID.
 
-    It is worked out in float64, with no matrix square root, so singular covariances need no jitter. It is biased
-    upward for few rows, so compare models at equal numbers.
+    It is worked out in float64, with no matrix square root, so singular covariances need no jitter. It is
+    biased upward for few rows, so compare models at equal numbers.
 
     Args:
         a, b: Features of shape (n, ...) and (m, ...).
@@ -162,7 +163,9 @@ def frechet_distance(a: Array, b: Array, *, backend: str = "auto", precision: st
         check_dense(
             "frechet_distance", min(rows.shape[1:]) * rows.shape[2], "use fewer features", COVARIANCE_ENTRIES
         )
-    return layout.restore(frechet_between(*(moments(rows[0], options) for rows in sets), options))
+    return layout.restore(
+        frechet_between(moments(sets[0][0], options), moments(sets[1][0], options), options)
+    )
 
 
 def moments(rows: Tensor, options: Options) -> tuple[Tensor, Tensor]:

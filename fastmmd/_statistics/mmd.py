@@ -33,26 +33,27 @@ def mmd2(
     """The squared maximum mean discrepancy, mean k(a, a) + mean k(b, b) − 2 mean k(a, b), in linear memory.
 
     Args:
-        a, b: Two sets of samples, of shapes (n, ...) and (m, ...): tensors, arrays or frames of numbers. The axes
-            after the first are flattened.
-        sigmas: The bandwidths of a sum of Gaussians: a number, a sequence, a tensor, "median" or "ladder". The
-            default, `PAPER_SIGMAS`, suits images in [−1, 1], and warns on CPU if it does not suit the data.
+        a, b: Two sets of samples, of shapes (n, ...) and (m, ...): tensors, arrays or frames of numbers. The
+            axes after the first are flattened.
+        sigmas: The bandwidths of a sum of Gaussians: a number, a sequence, a tensor, "median" or "ladder".
+            The default, `PAPER_SIGMAS`, suits images in [−1, 1], and warns on CPU if it does not suit the
+            data.
         kernel: In place of `sigmas`, an object from `fastmmd.kernels`.
         unbiased: Leave out each row's pair with itself. The result may then be negative.
-        a_weights, b_weights: Non-negative weights of shapes (n,) and (m,), which are normalised to sum to one. A
-            row of weight zero has no effect, so it can be padding.
+        a_weights, b_weights: Non-negative weights of shapes (n,) and (m,), which are normalised to sum to
+            one. A row of weight zero has no effect, so it can be padding.
         per_sigma: Add a last axis with each bandwidth's share.
         batch_dims: How many leading axes index independent problems.
         backend: "auto" is Triton on CUDA and "torch" elsewhere. "triton" and "torch" run or raise.
         precision: "float32" meets the bounds in docs/accuracy.md; "tf32" gives them up for speed.
 
     Returns:
-        A tensor of the batch's shape: float32, or float64 for float64 input. It has derivatives in the sets, the
-        weights and tensor bandwidths. NaN or infinity in the data gives NaN.
+        A tensor of the batch's shape: float32, or float64 for float64 input. It has derivatives in the sets,
+        the weights and tensor bandwidths. NaN or infinity in the data gives NaN.
 
     Raises:
-        ValueError, TypeError: For an empty set, mismatched features or devices, a bad bandwidth or weight, or one
-            row with `unbiased`.
+        ValueError, TypeError: For an empty set, mismatched features or devices, a bad bandwidth or weight, or
+            one row with `unbiased`.
 
     Example:
         >>> fastmmd.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)

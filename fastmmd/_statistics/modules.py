@@ -66,8 +66,8 @@ class _Loss(nn.Module):
         if name in _CHECKS:
             _CHECKS[name](value)
         elif name in _ALTERNATIVES and value is not None:
-            given = (None, value) if name.endswith("kernel") else (value, None)
-            chosen_kernel(name.replace("kernel", "sigmas"), *given, None)
+            sigmas, kernel = (None, value) if name.endswith("kernel") else (value, None)
+            chosen_kernel(name.replace("kernel", "sigmas"), sigmas, kernel, None)
             self._drop(_ALTERNATIVES[name])
         self._drop(name)
         self._names += (name,)
@@ -100,7 +100,8 @@ class _Loss(nn.Module):
         return self
 
     def _current(self, name: str) -> Any:
-        """An option with the tensors that the module now holds for it, which may have moved or been swapped."""
+        """An option with the tensors that the module now holds for it, which may have moved or been
+        swapped."""
         value = getattr(self, name)
         if not _inner_tensors(name, value):
             return value
@@ -124,8 +125,9 @@ class MMDLoss(_Loss):
     """`mmd2` as a module: `loss(a, b)`.
 
     Args:
-        **options: Any keyword of `mmd2`. Each becomes an attribute that may be set later, and a call's own options
-            override them. Tensors become buffers, which a cast to half does not round; an `nn.Parameter` is learned.
+        **options: Any keyword of `mmd2`. Each becomes an attribute that may be set later, and a call's own
+            options override them. Tensors become buffers, which a cast to half does not round; an
+            `nn.Parameter` is learned.
 
     Raises:
         TypeError, ValueError: For an unknown option or a bad value, as soon as it is given.

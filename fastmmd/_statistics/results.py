@@ -17,8 +17,8 @@ class Column(_NameAndPValue):
     Attributes:
         name: As the first frame spells it.
         pvalue: Corrected for the number of columns.
-        size: From 0 to 1: for numbers the largest gap between the sets' cumulative shares, and for categories the
-            share of rows that would have to change category.
+        size: From 0 to 1: for numbers the largest gap between the sets' cumulative shares, and for categories
+            the share of rows that would have to change category.
         change: Which way it moved, in the data's own units, such as "median 142 → 151".
     """
 

@@ -68,9 +68,11 @@ class Splits:
         return members.T.contiguous()
 
     def scales(self, members: Tensor) -> tuple[Tensor, Tensor]:
-        """For each split, the rows of `a`, and what evens out the variance of a difference of means as that changes.
+        """For each split, the rows of `a`, and what evens out the variance of a difference of means as that
+        changes.
 
-        Rows of a group are taken to be half alike, which is within a small factor of any truth for like sizes.
+        Rows of a group are taken to be half alike, which is within a small factor of any truth for like
+        sizes.
         """
         total, sizes = len(self.unit_of_row), self.sizes.double()
         if not self.grouped:
@@ -101,7 +103,8 @@ def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -
 
 
 def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Generator | None) -> Splits:
-    """A group with rows in both sets swaps them. Past the budget of `pairs`, the kernel meets a sample of the rows."""
+    """A group with rows in both sets swaps them. Past the budget of `pairs`, the kernel meets a sample of the
+    rows."""
     group_of_row = _numbered(labels, n, m)
     keys, unit_of_row = (2 * group_of_row + (torch.arange(n + m, device="cpu") >= n)).unique(
         return_inverse=True
@@ -132,7 +135,8 @@ def runs_of_rows(n: int, m: int, length: int) -> tuple[np.ndarray, np.ndarray]:
 def _numbered(labels: Any, n: int, m: int) -> Tensor:
     if not isinstance(labels, tuple | list) or len(labels) != 2:
         raise TypeError(
-            f"groups must be a pair of label arrays, one for each set, or a column's name; got {type(labels).__name__}"
+            "groups must be a pair of label arrays, one for each set, or a column's name; got "
+            f"{type(labels).__name__}"
         )
     parts = [np.asarray(part.cpu() if isinstance(part, Tensor) else part) for part in labels]
     for name, part, rows in zip("ab", parts, (n, m), strict=True):

@@ -31,6 +31,7 @@ from .results import Column, MMDTestResult
 from .separation import Separation, separation
 from .splits import Splits
 
+STANDS_OUT = 0.05  # a column's p-value
 JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
 LEAST_SPLITS = 20
 
@@ -63,15 +64,17 @@ def mmd_test(
     """Test whether `a` and `b` come from the same distribution, in memory linear in the rows.
 
     By default, five bandwidths from ⅛ to 2 times the median distance are each standardised and the largest is
-    tested. Every permutation is treated alike, so the level holds. Data frames are also tested column by column.
+    tested. Every permutation is treated alike, so the level holds. Data frames are also tested column by
+    column.
 
     Args:
         a, b: Sets of shape (n, ...) and (m, ...), or two pandas or Polars frames with the same columns.
-        sigmas, kernel: One kernel to use in place of the default, and of the verdict's tests of single columns.
+        sigmas, kernel: One kernel to use in place of the default, and of the verdict's tests of single
+            columns.
         permutations: How many random splits to compare the real one with.
         pairs: Caps the kernel's work, by comparing rows within random blocks.
-        groups: For rows that are not independent: a pair of label arrays, one for each set, or a column's name.
-            Whole groups are permuted.
+        groups: For rows that are not independent: a pair of label arrays, one for each set, or a column's
+            name. Whole groups are permuted.
         block: For series: runs of this many consecutive rows are permuted whole.
         seed: An integer or a `torch.Generator`; by default, torch's global generator.
         backend, precision: See `mmd2`.
@@ -150,7 +153,8 @@ def compare(
             changes[column.name] = change = change_of(column, n, splits.independent_share, of_vectors)
             columns.append(Column(column.name, pvalue)._with(change.size, change.description))
         columns.sort(key=lambda column: (column.pvalue, -column.size))
-        size = max(size, *(column.size for column in columns))
+        # Many categories have a large size by chance alone, so a column counts only if it stands out.
+        size = max([size, *(column.size for column in columns if column.pvalue <= STANDS_OUT)])
 
     dependence = None if splits.grouped else sign_of_dependence(table) if table else _lagged(sets)
     notes = [f"{column.name!r}: {column.note}." for column in (table.columns if table else ()) if column.note]
@@ -257,8 +261,8 @@ def permuted_statistics(
 ) -> Tensor:
     """(bandwidths, splits) unbiased MMD², averaged over the blocks of `pooled`.
 
-    With v = membership − n/N, the statistic is a combination of vᵀKv, 1ᵀKv and 1ᵀK1. Centring v takes the large,
-    constant part of K out of the float32 products.
+    With v = membership − n/N, the statistic is a combination of vᵀKv, 1ᵀKv and 1ᵀK1. Centring v takes the
+    large, constant part of K out of the float32 products.
     """
     total = pooled.shape[1]
     n = members.sum(0).to(pooled.device, torch.float64).clamp(2, total - 2)

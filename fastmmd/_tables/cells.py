@@ -1,9 +1,10 @@
-"""The text of cells as numbers, dates and times. Each function takes a column's distinct cells in each set."""
+"""The text of cells as numbers, dates and times. Each function takes a column's distinct cells in each
+set."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,8 @@ _WITH_UNIT = re.compile(
 )
 _DIGITS = {
     mark: re.compile(
-        rf"(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+        rf"(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{group}' "
+        rf"]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
     )
     for mark, group in (".,", ",.")
 }
@@ -29,7 +31,8 @@ _PLAIN = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u2009": " ", "−": "-",
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]((?:\d{4}|\d{2})(?:[ ,T].*)?)")
 _MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _OTHER_DATE = re.compile(
-    rf"\d{{4}}[./-]\d\d?[./-]\d\d?([ T].*)?|\d{{4}}-\d\d|.{{0,16}}\b({_MONTHS})[a-z]{{0,6}}\b.{{0,7}}\d\d.{{0,24}}",
+    rf"\d{{4}}[./-]\d\d?[./-]\d\d?([ "
+    rf"T].*)?|\d{{4}}-\d\d|.{{0,16}}\b({_MONTHS})[a-z]{{0,6}}\b.{{0,7}}\d\d.{{0,24}}",
     re.IGNORECASE,
 )
 _TIME = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([AaPp][Mm])?")
@@ -61,7 +64,7 @@ class Parsed(NamedTuple):
 
 def is_plausible(kind: str, parts: Sequence[Cells]) -> bool:
     """From a few cells, so that columns of text are not parsed three times over."""
-    test = {"numbers": _split_number, "dates": _looks_like_date, "times": _TIME.fullmatch}[kind]
+    test: Any = {"numbers": _split_number, "dates": _looks_like_date, "times": _TIME.fullmatch}[kind]
     for part in parts:
         probed = [text for text in part.texts[:PROBED_CELLS] if text.lower() not in BLANK_AMONG_NUMBERS]
         if any(map(test, probed)):
@@ -149,7 +152,8 @@ def _borrowed_mark(
     ]
     if not marked:
         return "."
-    # The other set speaks for this one if it is written alike. So do a file's other columns, unless they could be lists.
+    # The other set speaks for this one if it is written alike. So do a file's other columns, unless they
+    # could be lists.
     for other in every:
         if other is not part and other.separator == part.separator and (mark := evident_mark(other.texts)):
             return mark
@@ -160,7 +164,8 @@ def _borrowed_mark(
     )
     if conventions.strict and mostly_numbers:
         raise ValueError(
-            f"{part.source}, row {part.first_rows[marked[0]]}: {part.texts[marked[0]]!r} in {name!r} may have a decimal mark or a "
+            f"{part.source}, row {part.first_rows[marked[0]]}: {part.texts[marked[0]]!r} in {name!r} may "
+            "have a decimal mark or a "
             "thousands mark; give --decimal point or --decimal comma"
         )
     return "."
@@ -187,7 +192,8 @@ def dates(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[P
             if match := _NUMERIC_DATE.fullmatch(text):
                 if order is None and conventions.strict and match[1] != match[2]:
                     raise ValueError(
-                        f"{part.source}, row {part.first_rows[index]}: {text!r} in {name!r} may have the day or the "
+                        f"{part.source}, row {part.first_rows[index]}: {text!r} in {name!r} may have the "
+                        "day or the "
                         "month first; give --dates dmy or --dates mdy"
                     )
                 text = (

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from .columns import BLANK, PRESENT, REPEATED, Column, largest_gap
 
 
 class Size(NamedTuple):
-    """From 0 to 1. Chance alone adds at most `bias` + `spread` · √(log(2 / α) / 2), but for a share α of samples."""
+    """From 0 to 1. Chance alone adds at most `bias` + `spread` · √(log(2 / α) / 2), but for a share α of
+    samples."""
 
     value: float
     spread: float = 1.0
@@ -30,7 +32,8 @@ class Change(NamedTuple):
 
 
 def size_of_numbers(first: np.ndarray, second: np.ndarray, independent_share: float) -> Size:
-    """Dependent rows count as this share of independent ones. The spread is Dvoretzky, Kiefer and Wolfowitz's."""
+    """Dependent rows count as this share of independent ones. The spread is Dvoretzky, Kiefer and
+    Wolfowitz's."""
     return Size(
         largest_gap(np.sort(first), np.sort(second)),
         math.sqrt((1 / len(first) + 1 / len(second)) / independent_share),
@@ -132,6 +135,7 @@ def _in_units(column: Column, values: list[float]) -> list[str]:
         texts = [
             f"{value:,.0f}" if 10**digits <= abs(value) < 1e15 else f"{value:,.{digits}g}" for value in values
         ]
+        texts = [re.sub(r"^(\d),(\d{3})$", r"\1\2", text) for text in texts]  # as years are written
         if len(set(texts)) == len(set(values)):
             break
     return texts

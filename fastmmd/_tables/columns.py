@@ -42,12 +42,13 @@ class Typing(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One set's column. It is `typed` as numbers, dates or times already, or has `cells` and each row's `index` in them."""
+    """One set's column. It is `typed` as numbers, dates or times already, or has `cells` and each row's place
+    in them."""
 
     typed: str | None
     values: np.ndarray | None = None
     cells: Cells | None = None
-    index: np.ndarray | None = None
+    cell_of_row: np.ndarray | None = None
     precision: Any = np.float64
 
 
@@ -96,7 +97,7 @@ def _part(source: str, series: Any, as_text: bool) -> _Part:
     texts = [cell.strip() if type(cell) is str and cell.isascii() else _as_text(cell) for cell in distinct]
     first_rows = series.index.to_numpy()[np.unique(index, return_index=True)[1]]
     facts = series.attrs.get("separator", ","), series.attrs.get("decimal")
-    return _Part(None, cells=Cells(texts, np.bincount(index), first_rows, source, *facts), index=index)
+    return _Part(None, cells=Cells(texts, np.bincount(index), first_rows, source, *facts), cell_of_row=index)
 
 
 def _as_text(cell: Any) -> str:
@@ -112,7 +113,8 @@ def _as_text(cell: Any) -> str:
 
 
 def _coded(labels_of_parts: Sequence[Sequence[str]], indices: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
-    """Each row's code, and the labels. They are sorted, so that a code does not depend on a row's set or place."""
+    """Each row's code, and the labels. They are sorted, so that a code does not depend on a row's set or
+    place."""
     labels = sorted(set().union(*labels_of_parts))
     code_of = {label: code for code, label in enumerate(labels)}
     codes = [
@@ -142,7 +144,7 @@ def _quantities(
             strays |= {i: f"in {unit}" for i, unit in enumerate(each.units or ()) if unit}
         index = failed.astype(np.int32)
         index[list(strays)] = 2 + np.arange(len(strays))
-        rows = slice(None) if part.index is None else part.index
+        rows = slice(None) if part.cell_of_row is None else part.cell_of_row
         values.append(each.values[rows])
         labels.append([PRESENT, BLANK, *strays.values()])
         indices.append(index[rows])
@@ -156,7 +158,7 @@ def _quantities(
         return None
     column = Column(name, kind, *_coded(labels, indices), np.concatenate(values))
     if stray_labels := [label for label in column.labels if label not in (PRESENT, BLANK)]:
-        column.note = f"besides its {kind}, it holds {_listed(stray_labels)}, which count as categories"
+        column.note = f"besides its {kind}, it holds {_listed(stray_labels)}, which are compared as categories"
     if kind == "numbers":
         column.numbers = _without_rounding_noise(values, [part.precision for part in parts])
         return _as_identifier(column, values) or column
@@ -173,7 +175,8 @@ def _listed(labels: Sequence[str]) -> str:
 
 
 def _without_rounding_noise(parts: list[np.ndarray], precisions: list[Any]) -> np.ndarray:
-    """Values that were equal before one set passed through a shorter float, or through arithmetic, are made equal."""
+    """Values that were equal before one set passed through a shorter float, or through arithmetic, are made
+    equal."""
     pooled = np.concatenate(parts)
     with np.errstate(all="ignore"):
         for short, shorter_bits in ((np.float16, 6), (np.float32, 12)):
@@ -270,7 +273,7 @@ def _lists(name: str, parts: list[_Part]) -> Column | None:
         ]
         for pair in zip(texts, lists, strict=True)
     ]
-    codes, names = _coded(labels, [part.index for part in parts])
+    codes, names = _coded(labels, [part.cell_of_row for part in parts])
     if np.mean(np.isin(codes, [names.index(label) for label in (PRESENT, BLANK) if label in names])) < MOSTLY:
         return None
     longest = max(len(values) for each in lists for values in each if values is not None)
@@ -284,8 +287,8 @@ def _lists(name: str, parts: list[_Part]) -> Column | None:
                     (len(values), values.std()),
                     values.mean(),
                 )
-        vectors.append(table[part.index])
-        means.append(mean[part.index])
+        vectors.append(table[part.cell_of_row])
+        means.append(mean[part.cell_of_row])
     note = (
         f"past {MOST_LIST_ENTRIES:,} entries, its lists are compared on their length, mean and spread alone"
         * (longest > width)
@@ -305,7 +308,7 @@ def _words(name: str, parts: list[_Part], embed: Embed, forced: str | None) -> C
     elif all(text.lower() in cells.BOOLEANS for text in every - blanks):
         label_of |= {text: "yes" if cells.BOOLEANS[text.lower()] else "no" for text in every - blanks}
     codes, labels = _coded(
-        [[label_of.get(text, text) for text in each] for each in texts], [part.index for part in parts]
+        [[label_of.get(text, text) for text in each] for each in texts], [part.cell_of_row for part in parts]
     )
     column = Column(name, "categories", codes, labels)
     if spelled := sorted(blanks - {""}):
@@ -315,7 +318,7 @@ def _words(name: str, parts: list[_Part], embed: Embed, forced: str | None) -> C
     if forced == "categories" or (forced is None and len(labels) <= MANY_VALUES):
         return column
 
-    counts = [len(part.index) for part in parts]  # type: ignore[arg-type]
+    counts = [len(part.cell_of_row) for part in parts]  # type: ignore[arg-type]
     blank = codes == (labels.index(BLANK) if BLANK in labels else -1)
     seldom = _seldom_repeats(
         [part[part >= 0] for part in np.split(np.where(blank, -1, codes), np.cumsum(counts)[:-1])]

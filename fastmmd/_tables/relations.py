@@ -13,7 +13,8 @@ STRONG = 0.3  # a correlation between rows that makes false alarms likely
 
 
 def most_changed_pair(table: Table) -> tuple[str, str] | None:
-    """The two columns whose products of features differ most between the sets, beside their chance variation."""
+    """The two columns whose products of features differ most between the sets, beside their chance
+    variation."""
     features, widths = table.features
     if len(widths) < 2:
         return None
@@ -41,15 +42,17 @@ def most_changed_pair(table: Table) -> tuple[str, str] | None:
 
 
 def lagged_correlations(sets: tuple[Tensor, ...]) -> Tensor:
-    """For each feature, its correlation between neighbouring rows; 0 where that could be chance, or sorting."""
+    """For each feature, its correlation between neighbouring rows; 0 where that could be chance, or
+    sorting."""
     correlations = []
     for rows in sets:
         rows = rows[:MOST_ROWS].double()
         moved, steps = rows - rows.mean(0), rows.diff(dim=0)
         correlation = ((moved[1:] * moved[:-1]).sum(0) / moved.square().sum(0)).nan_to_num(0)
-        # A rare value's two rows may be neighbours by chance, so the error comes from the products themselves.
+        # A rare value's two rows may be neighbours by chance, so the error comes from the products
+        # themselves.
         error = (moved[1:] * moved[:-1]).square().sum(0).sqrt() / moved.square().sum(0)
-        is_sorted = (steps >= 0).all(0) | (steps <= 0).all(0)
+        is_sorted = steps.sign().sum(0).abs() >= 0.9 * steps.sign().abs().sum(0)
         correlations.append(torch.where(is_sorted | ~(correlation > 4.5 * error), 0, correlation))
     return torch.stack(correlations).amax(0)
 
@@ -89,5 +92,6 @@ def sign_of_dependence(table: Table) -> str | None:
         ):
             return f"rows with the same {column.name!r} are alike"
     if measured and (correlations := lagged_correlations(leading.split(table.counts))).max() > STRONG:
-        return f"neighbouring rows are alike in {names[int(correlations.argmax())]!r} (correlation {correlations.max():.2f})"
+        name = names[int(correlations.argmax())]
+        return f"neighbouring rows are alike in {name!r} (correlation {correlations.max():.2f})"
     return None

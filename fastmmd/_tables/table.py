@@ -82,7 +82,8 @@ def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
 def check_width(owner: str, columns: int) -> None:
     if columns > MOST_COLUMNS:
         raise ValueError(
-            f"{owner} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for a table; pass its numbers as an array"
+            f"{owner} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for a table; pass its "
+            "numbers as an array"
         )
 
 
@@ -129,7 +130,7 @@ def pooled_table(
     )
     for name, kind in (forced or {}).items():
         check_named(
-            [name], {"matched": matched | dict.fromkeys(map(column_key, ignored), {})}, f"read as {kind}"
+            [name], {"matched": matched | {column_key(other): {} for other in ignored}}, f"read as {kind}"
         )
     columns = [
         type_column(str(next(iter(series.values())).name), series, typing or Typing(), kinds.get(key))
@@ -198,7 +199,7 @@ def _features(column: Column, width: int) -> Tensor:
         if (
             common := np.count_nonzero(sizes >= LEAST_CATEGORY_ROWS)
         ) < LEAST_WIDTH:  # The rare ones count as one.
-            count = min(np.count_nonzero(sizes), max(1, common) + 1)
+            count = min(int(np.count_nonzero(sizes)), max(1, int(common)) + 1)
             directions, places = torch.eye(count, device="cpu"), places.clip(max=count - 1)
         else:
             directions = _random_directions(len(sizes), LEAST_WIDTH)

@@ -89,7 +89,7 @@ def test_frames_of_numbers_are_their_values_matched_by_name(function):
     ],
 )
 def test_a_seed_may_be_a_generator(function):
-    a, b, source = *torch.randn(2, 60, 2), torch.Generator().manual_seed(5)
+    a, b, source = *torch.randn(2, 61, 2), torch.Generator().manual_seed(5)
     assert function(a, b, seed=source) == function(a, b, seed=5) != function(a, b, seed=source)
 
 

@@ -26,11 +26,13 @@ def test_pairs_are_divided_evenly_and_taken_once(ranks):
     taken, work = torch.zeros(3, 60, 60), []
     for rank in range(ranks):
         work.append(0)
-        for block, rows, columns in (
-            (block.kind, *tile)
-            for block in Task(None, "auto", "float32", "all").each_block(60, 60)
-            for tile in fastmmd.distributed._share_of_tiles(block, [60, 60], rank, ranks)
-        ):
+        blocks = Task(None, "auto", "float32", "all").each_block(60, 60)
+        share = [
+            (b.kind, *tile)
+            for b in blocks
+            for tile in fastmmd.distributed._share_of_tiles(b, [60, 60], rank, ranks)
+        ]
+        for block, rows, columns in share:
             taken[block, rows, columns] += 1
             if block < 2 and rows != columns:
                 taken[block, columns, rows] += 1

@@ -4,6 +4,7 @@ import gzip
 
 import numpy as np
 import pytest
+import torch
 
 import fastmmd
 
@@ -257,7 +258,7 @@ def series(draw):
 
 
 def test_dependent_rows_hold_the_level_given_their_groups():
-    draw, options = np.random.default_rng(0), {"permutations": 39, "seed": 0}
+    draw, options = np.random.default_rng(0), {"permutations": 39, "seed": torch.Generator().manual_seed(0)}
     grouped = [
         fastmmd.mmd_test(subjects(draw, 0), subjects(draw, 40), groups="who", **options) for _ in range(60)
     ]

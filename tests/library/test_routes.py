@@ -138,7 +138,8 @@ def backward(f):
 def dual(f):
     with forward_ad.dual_level():
         return forward_ad.unpack_dual(f(forward_ad.make_dual(b, a))).tangent
-for use in (backward, dual, lambda f: vmap(grad(f))(b[None]), lambda f: torch.autograd.functional.hessian(f, b, vectorize=True),
+for use in (backward, dual, lambda f: vmap(grad(f))(b[None]),
+            lambda f: torch.autograd.functional.hessian(f, b, vectorize=True),
             lambda f: jvp(lambda z: jvp(f, (z,), (a,))[1], (b,), (a,))):
     torch.testing.assert_close(use(ours), use(exact))
 main(["check", "--no-timing", "--device", "cpu"])

@@ -12,6 +12,7 @@ from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
 from fastmmd._engine import dependence, resampling
 from fastmmd._statistics.bandwidths import bind
+from fastmmd._statistics.splits import Splits
 from fastmmd.kernels import Energy, Gaussian, Laplace, Linear, Polynomial
 
 
@@ -197,10 +198,7 @@ def test_mostly_equal_rows_get_a_width_and_equal_rows_no_alarm():
 
 
 def test_many_permutations_go_in_chunks(monkeypatch):
-    counts, members = [], fastmmd._statistics.two_sample._memberships
-    monkeypatch.setattr(
-        "fastmmd._statistics.two_sample._memberships",
-        lambda *given: counts.append(given[2]) or members(*given),
-    )
+    counts, draw = [], Splits.draw
+    monkeypatch.setattr(Splits, "draw", lambda *given: counts.append(given[1]) or draw(*given))
     assert fastmmd.mmd_test(torch.randn(20), torch.randn(20) + 9, permutations=19_999).pvalue == 1 / 20_000
     assert sum(counts) == 20_000 and max(counts) <= 8192

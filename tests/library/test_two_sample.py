@@ -15,10 +15,11 @@ from fastmmd.kernels import Gaussian
 def test_each_permutation_gets_its_unbiased_mmd(n, m, features, dtype, backend, device, monkeypatch):
     monkeypatch.setattr(tiles, "tile_side", lambda rows: 128)
     pooled, sigmas = torch.randn(n + m, features, dtype=dtype) + 1e3, (2.0, 9.0)
-    members, options = two_sample._memberships(n, n + m, 6, True, None), Options(backend, "float32")
+    members = torch.stack([torch.randperm(n + m) < n for _ in range(6)], 1)
+    options = Options(backend, "float32")
     rows = pooled[None].to(device)
     found = two_sample.permuted_statistics(
-        bind(Gaussian(sigmas), [rows], options), rows, n, members, True, options
+        bind(Gaussian(sigmas), [rows], options), rows, members, True, options
     ).cpu()
     expected = torch.tensor(
         [[reference.mmd2(pooled[s], pooled[~s], sigmas=w, unbiased=True) for s in members.T] for w in sigmas]

@@ -47,7 +47,12 @@ def load_file(path: str, torch_threads: bool = True) -> dict[str, Any]:
         function.argtypes = [ctypes.c_char_p, ctypes.c_int]
     python = ctypes.pythonapi
     parallel = torch_compat.openmp_parallel() if torch_threads else None
-    host = (parallel, python.PyEval_SaveThread, python.PyEval_RestoreThread, python.PyErr_CheckSignals)
+    host: tuple[Any, ...] = (
+        parallel,
+        python.PyEval_SaveThread,
+        python.PyEval_RestoreThread,
+        python.PyErr_CheckSignals,
+    )
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in host]
     functions["configure"](struct.pack("4Q", *addresses) + TOLERANCES, 0)
     return functions

@@ -39,9 +39,10 @@ LEAST_SIZE, MOST_SIZE = constant(tolerances.LEAST_SIZE), constant(tolerances.MOS
     ]
 )
 def finish_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
-    results: Results, first: tl.tensor, count: tl.tensor, splits: tl.tensor, first_slot: tl.tensor, slots: tl.tensor,
-    ROWS: tl.constexpr, FEATURES: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, results: Results, first: tl.tensor,
+    count: tl.tensor, splits: tl.tensor, first_slot: tl.tensor, slots: tl.tensor, ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradient of `count` rows from `first` on, and adds up its squares for the guard."""
     blocks = tl.cdiv(count, ROWS)
@@ -106,7 +107,8 @@ def needs_float64(
     gradient_only: tl.tensor,
     BOUNDED: tl.constexpr,
 ) -> tl.tensor:
-    """Whether float32 could not hold the data, or its rounding could pass a bound. A NaN needs no second try."""
+    """Whether float32 could not hold the data, or its rounding could pass a bound. A NaN needs no second
+    try."""
     out_of_range = (entry_of(sums, layout.TOO_LARGE) > 0) | (entry_of(sums, layout.LARGE_ENOUGH) == 0)
     for term in range(bandwidths):
         rate = tl.load(facts_ptr + layout.TERMS + 2 * term)
@@ -130,11 +132,13 @@ def needs_float64(
 
 @triton.jit(do_not_specialize=["bandwidths", "outputs", "slots", "whole", "nonnegative", "gradient_only"])
 def total_kernel(
-    sums_ptr: tl.tensor, facts_ptr: tl.tensor, total_ptr: tl.tensor, gate_ptr: tl.tensor, weight_sum: tl.tuple,
-    bandwidths: tl.tensor, outputs: tl.tensor, slots: tl.tensor, whole: tl.tensor, nonnegative: tl.tensor, gradient_only: tl.tensor,
-    BOUNDED: tl.constexpr, FLOAT64: tl.constexpr, ROWS: tl.constexpr,
+    sums_ptr: tl.tensor, facts_ptr: tl.tensor, total_ptr: tl.tensor, gate_ptr: tl.tensor,
+    weight_sum: tl.tuple, bandwidths: tl.tensor, outputs: tl.tensor, slots: tl.tensor, whole: tl.tensor,
+    nonnegative: tl.tensor, gradient_only: tl.tensor, BOUNDED: tl.constexpr, FLOAT64: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each problem. After a float32 sweep it sets the gate, and after a float64 one it obeys it."""
+    """One program for each problem. After a float32 sweep it sets the gate, and after a float64 one it obeys
+    it."""
     problem = tl.program_id(0).to(tl.int64)
     facts_ptr += problem * (layout.TERMS + 2 * bandwidths)
     if FLOAT64 and gate_ptr is not None:

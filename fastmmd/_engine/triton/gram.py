@@ -22,8 +22,9 @@ from .layout import Buffers, Formula, buffers_of, locate_block, part_bounds, set
     ]
 )
 def matrix_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
-    source_ptr: tl.tensor, values_ptr: tl.tensor, first_block: tl.tensor, row_blocks: tl.tensor, column_blocks: tl.tensor, first_column: tl.tensor,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, source_ptr: tl.tensor, values_ptr: tl.tensor,
+    first_block: tl.tensor, row_blocks: tl.tensor, column_blocks: tl.tensor, first_column: tl.tensor,
     MODE: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`a` against `b`, whose columns start at `first_column`; if that is 0, all rows against each other.
@@ -77,9 +78,9 @@ def gram_tile(
 
 @triton.jit(do_not_specialize=["n", "x_bandwidths", "y_bandwidths", "unbiased"])
 def centre_kernel(
-    t_ptrs: tl.tuple, facts_ptrs: tl.tuple, x_formula: Formula, y_formula: Formula, x_bandwidths: tl.tensor, y_bandwidths: tl.tensor,
-    margins_ptr: tl.tensor, centred_ptrs: tl.tuple, inner_ptr: tl.tensor, n: tl.tensor, unbiased: tl.tensor, scale: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    t_ptrs: tl.tuple, facts_ptrs: tl.tuple, x_formula: Formula, y_formula: Formula, x_bandwidths: tl.tensor,
+    y_bandwidths: tl.tensor, margins_ptr: tl.tensor, centred_ptrs: tl.tuple, inner_ptr: tl.tensor,
+    n: tl.tensor, unbiased: tl.tensor, scale: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `centred_ptrs`, writes the float64 row sums of both sides' gram matrices. With them, writes the
     centred matrices times `scale`, and each program's share of their inner products xy, xx and yy."""
@@ -134,9 +135,10 @@ def centre_kernel(
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth"])
 def multiply_kernel(
-    left_ptr: tl.tensor, right_ptr: tl.tensor, out_ptr: tl.tensor, left_strides: tl.tuple, right_strides: tl.tuple, out_strides: tl.tuple,
-    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
-    ADD: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    left_ptr: tl.tensor, right_ptr: tl.tensor, out_ptr: tl.tensor, left_strides: tl.tuple,
+    right_strides: tl.tuple, out_strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor,
+    ADD: tl.constexpr, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """For when the global setting would give cuBLAS another precision than the one that was asked for."""
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)

@@ -1,7 +1,7 @@
 """What the kernels share: how rows are numbered, and where things lie in their buffers.
 
-The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never crosses
-from one part into the next, so that its scale and its weights have one source.
+The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never
+crosses from one part into the next, so that its scale and its weights have one source.
 """
 
 from typing import Any, NamedTuple

@@ -72,8 +72,8 @@ def leaders_of(residuals: tl.tensor, norms: tl.tensor, sample: tl.tensor) -> tl.
 
 @triton.jit
 def write_facts(
-    buffers: Buffers, constants: tl.tuple, mix_ptr: tl.tensor, bandwidths: tl.tensor, typical_norm: tl.tensor, anchors: tl.tensor, may_shift: tl.tensor,
-    flat_below: tl.tensor, harmless: tl.tensor, formula: Formula,
+    buffers: Buffers, constants: tl.tuple, mix_ptr: tl.tensor, bandwidths: tl.tensor, typical_norm: tl.tensor,
+    anchors: tl.tensor, may_shift: tl.tensor, flat_below: tl.tensor, harmless: tl.tensor, formula: Formula,
 ) -> None:  # fmt: skip
     for term in tl.static_range(len(constants)):
         tl.store(buffers.rates + term, decoded(constants[term]))
@@ -101,8 +101,9 @@ def write_facts(
 
 @triton.jit(do_not_specialize=["n", "part_rows", "draws", "bandwidths", "chunks", "may_shift"])
 def anchors_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
-    gaps_ptr: tl.tensor, constants: tl.tuple, mix_ptr: tl.tensor, chunks: tl.tensor, may_shift: tl.tensor, flat_below: tl.tensor, harmless: tl.tensor,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, gaps_ptr: tl.tensor, constants: tl.tuple,
+    mix_ptr: tl.tensor, chunks: tl.tensor, may_shift: tl.tensor, flat_below: tl.tensor, harmless: tl.tensor,
     CLUSTERS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program writes one chunk of the anchors' features, and that chunk's share of their squared gaps.
@@ -197,9 +198,10 @@ def split_in_halves(values: tl.tensor) -> tuple:
 
 @triton.jit(do_not_specialize=["n", "part_rows", "draws", "bandwidths", "chunks", "first", "count"])
 def pack_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
-    gaps_ptr: tl.tensor, packed_ptr: tl.tensor, chunks: tl.tensor, first: tl.tensor, count: tl.tensor,
-    MODE: tl.constexpr, ROWS: tl.constexpr, FEATURES: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, gaps_ptr: tl.tensor, packed_ptr: tl.tensor,
+    chunks: tl.tensor, first: tl.tensor, count: tl.tensor, MODE: tl.constexpr, ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gives `count` rows from `first` on their anchors, and writes their residuals as the MODE needs them."""
     blocks = tl.cdiv(count, ROWS)

@@ -1,4 +1,5 @@
-"""The host's side of prepare, sweep and finish. It allocates and launches, and does no arithmetic on the data."""
+"""The host's side of prepare, sweep and finish. It allocates and launches, and does no arithmetic on the
+data."""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ PANEL_BYTES, FLOAT64_SCRATCH_BYTES = 64 << 20, 96 << 20
 
 
 def multiply_into(out: Tensor, left: Tensor, right: Tensor, precision: str, add: bool = False) -> Tensor:
-    """By cuBLAS if the global setting gives the precision that was asked for. The setting is never changed."""
+    """By cuBLAS if the global setting gives the precision that was asked for. The setting is never
+    changed."""
     if (torch.backends.cuda.matmul.fp32_precision == "tf32") == (precision == "tf32"):
         return out.baddbmm_(left, right) if add else torch.bmm(left, right, out=out)
     tiles, (batch, rows, columns) = tile_table(out.device)["multiply"], out.shape
@@ -73,7 +75,8 @@ class Problem:
     def prepare(
         self, task: Task, rates: Tensor | None, may_shift: bool = False, mix: Tensor | None = None
     ) -> None:
-        """The anchors, and the facts about the task's kernel. Without `rates`, it writes the task's constants."""
+        """The anchors, and the facts about the task's kernel. Without `rates`, it writes the task's
+        constants."""
         self.task, profile, tiles = task, task.profile, self.table["anchors"]
         bandwidths = len(task.constants) if rates is None else rates.shape[1]
         self.chunks = ceil_div(self.features, tiles.features)
@@ -182,7 +185,8 @@ class Sweep:
         self.swept = self.learning if task.gradient_only else Span(0, problem.rows)
 
     def in_float32(self, guarded: bool, known: Tensor | None = None) -> Tensor | None:
-        """Returns the gate, which marks the problems that need float64. `known` holds t, and is overwritten."""
+        """Returns the gate, which marks the problems that need float64. `known` holds t, and is
+        overwritten."""
         problem, gradients = self.problem, _pair(self.grad_a, self.grad_b)
         if problem.mode == PRODUCTS:
             tiles, splits = problem.table["sweep products"], 1
@@ -213,6 +217,8 @@ class Sweep:
             gradients,
         )
         weights, slot, current = _pointers(self.weights, torch.float32), 0, None
+        left: Any
+        right: Any
         if problem.mode != PRODUCTS or problem.rows <= self.panel_rows():
             problem.pack(Span(0, problem.rows))
         for (rows, columns), programs in zip(planned, counts, strict=True):
@@ -226,12 +232,8 @@ class Sweep:
                 right = left if columns == rows else problem.pack(columns)
                 mode, packed = GIVEN, known
                 if known is None:
-                    mode, packed = (
-                        PRODUCTS,
-                        multiply_into(
-                            problem.empty(rows.size, columns.size), left, right.mT, self.task.precision
-                        ),
-                    )
+                    mode, packed = PRODUCTS, problem.empty(rows.size, columns.size)
+                    multiply_into(packed, left, right.mT, self.task.precision)
             self._launch(
                 mode, tiles, packed, weights, results, None, rows, columns, programs, splits, slot, fresh
             )
@@ -333,8 +335,8 @@ class Sweep:
         return None if gradient is None else gradient[:, rows.first - first : rows.stop - first]
 
     def _launch(
-        self, mode: Any, tiles: Tiles, packed: Tensor | None, weights: Weights, results: Results, gate: Tensor | None,
-        rows: Span, columns: Span, programs: int, splits: int, slot: int, fresh: bool,
+        self, mode: Any, tiles: Tiles, packed: Tensor | None, weights: Weights, results: Results,
+        gate: Tensor | None, rows: Span, columns: Span, programs: int, splits: int, slot: int, fresh: bool,
     ) -> None:  # fmt: skip
         problem, task = self.problem, self.task
         launch(

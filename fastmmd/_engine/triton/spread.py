@@ -13,8 +13,8 @@ LARGEST = constant(0x7F800000)
 
 @triton.jit(do_not_specialize=["n", "part_rows", "draws", "chunks", "splits"])
 def moments_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, moments_ptr: tl.tensor, chunks: tl.tensor, splits: tl.tensor,
-    ROWS: tl.constexpr, FEATURES: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    moments_ptr: tl.tensor, chunks: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
     problem, split = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(1)
@@ -98,7 +98,8 @@ def count_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found."""
+    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes
+    found."""
     problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     counts_ptr += problem * PASSES * programs * RECORD
     prefix, shift = descend(counts_ptr, programs, count, passes, ROWS)[0], 8 * (PASSES - 1 - passes)

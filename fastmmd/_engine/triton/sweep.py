@@ -1,8 +1,8 @@
 """Sweep: each program takes a block of rows past the columns, for the value and for those rows' gradient.
 
-With C = w · k′, row i's gradient is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The
-sweep gathers the pulls Σ_j C_ij r_j and the masses Σ_j C_ij, and `finish` puts them together. No program adds
-to another's memory, so the same input gives the same bits.
+With C = w · k′, row i's gradient is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product.
+The sweep gathers the pulls Σ_j C_ij r_j and the masses Σ_j C_ij, and `finish` puts them together. No program
+adds to another's memory, so the same input gives the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -192,11 +192,14 @@ def scales_of(
     ]
 )
 def sweep_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor, bandwidths: tl.tensor, buffers: Buffers, formula: Formula,
-    packed_ptr: tl.tensor, packed_stride: tl.tensor, weights: Weights, scales: tl.tuple, mix_ptr: tl.tensor, results: Results, gate_ptr: tl.tensor,
-    first_block: tl.tensor, stop_block: tl.tensor, programs: tl.tensor, splits: tl.tensor, first_row: tl.tensor, first_column: tl.tensor, stop_column: tl.tensor,
-    first_slot: tl.tensor, slots: tl.tensor, self_pairs: tl.tensor, grad_a: tl.tensor, grad_b: tl.tensor, fresh: tl.tensor,
-    GRADIENT: tl.constexpr, MODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
+    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, packed_ptr: tl.tensor,
+    packed_stride: tl.tensor, weights: Weights, scales: tl.tuple, mix_ptr: tl.tensor, results: Results,
+    gate_ptr: tl.tensor, first_block: tl.tensor, stop_block: tl.tensor, programs: tl.tensor,
+    splits: tl.tensor, first_row: tl.tensor, first_column: tl.tensor, stop_column: tl.tensor,
+    first_slot: tl.tensor, slots: tl.tensor, self_pairs: tl.tensor, grad_a: tl.tensor, grad_b: tl.tensor,
+    fresh: tl.tensor, GRADIENT: tl.constexpr, MODE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The grid is (batch × programs, outputs × splits). With several outputs, each takes one bandwidth.
 
