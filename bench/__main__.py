@@ -23,7 +23,8 @@ Job = tuple[str, str, Callable[[], Any]]  # name, section of the results, work
 
 
 def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]) -> list[Job]:
-    catalogue, cuda = Catalogue(device, args.data), device.type == "cuda"
+    catalogue = Catalogue(device, args.data)
+    cuda = device.type == "cuda"
 
     def loops(preset: str, rounds: int, switches: bool) -> Job:
         return (
@@ -79,9 +80,12 @@ def main(argv: list[str] | None = None) -> None:
     if args.data and not args.data.exists():
         sys.exit(f"error: --data {args.data} does not exist")
 
-    start, device = time.monotonic(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    start = time.monotonic()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     results: dict[str, Any] = {"environment": environment(device), "ceilings": ceilings(device)}
-    results["command"] = "python -m bench" + " --quick" * args.quick + " --data IMAGES" * bool(args.data)
+    results["command"] = (
+        "python -m bench" + (" --quick" if args.quick else "") + (" --data IMAGES" if args.data else "")
+    )
     results["images"] = (
         "/".join(args.data.parts[-2:]) if args.data else "crops of scikit-learn's two sample photographs"
     )

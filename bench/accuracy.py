@@ -22,7 +22,8 @@ def errors(
     """Errors of the gram matrix (absolute), the losses (as shares of their bounds) and their gradients."""
     n, m, features = shape
     a, b, sigmas = regimes.make(regime, n, n, features)
-    fewer, y = b if regime == "close" else b[:m], regimes.conditions(kind, n)
+    fewer = b if regime == "close" else b[:m]
+    y = regimes.conditions(kind, n)
     gram = fastmmd.rbf_gram(a.to(device), fewer.to(device), sigmas=sigmas, backend=backend).cpu()
     found = {"gram": (gram - reference.rbf_gram(a, fewer, sigmas=sigmas)).abs().max().item()}
     losses = {
@@ -55,7 +56,8 @@ def main() -> None:
     warnings.filterwarnings("ignore", "with one draw for each condition")  # Nothing is trained here.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", nargs="?", default="auto")
-    backend, device = parser.parse_args().backend, "cuda" if torch.cuda.is_available() else "cpu"
+    backend = parser.parse_args().backend
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     for index, regime in enumerate(regimes.REGIMES):
         runs = [errors(regime, shape, backend, device) for shape in SHAPES]
         if index == 0:

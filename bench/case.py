@@ -36,13 +36,14 @@ class Case:
     @property
     def name(self) -> str:
         work = "value and gradient" if self.gradient else "value"
-        return (
-            f"{self.op}, {self.rows} × {self.features}, {self.data}, {work}" + ", CUDA graph" * self.graphed
+        return f"{self.op}, {self.rows} × {self.features}, {self.data}, {work}" + (
+            ", CUDA graph" if self.graphed else ""
         )
 
     def contenders(self, compiled: bool = True) -> tuple[dict[str, Function], dict[str, str]]:
         """Who runs, and why the other rivals do not."""
-        running, absent = {"fastmmd": self.ours}, dict(self.left_out)
+        running = {"fastmmd": self.ours}
+        absent = dict(self.left_out)
         if not self.eager_fits:
             absent["eager"] = "its matrices would not fit in memory"
         if compiled:

@@ -40,10 +40,8 @@ class Catalogue:
             "GeomLoss": ("geomloss", partial(rivals.geomloss_mmd2, kernel=kernel)),
         }
         if kernel == "energy":
-            ours, textbook = (
-                partial(ours, kernel=kernels.Energy()),
-                partial(textbook, kernel=rivals.energy_gram),
-            )
+            ours = partial(ours, kernel=kernels.Energy())
+            textbook = partial(textbook, kernel=rivals.energy_gram)
         left_out = {}
         if rows * rows * features > (1 << 34 if self.device.type == "cuda" else 1 << 28):
             reasons = {"KeOps": "it uses no matrix product, and is far behind at this size"}
@@ -53,10 +51,8 @@ class Catalogue:
                 else {}
             )
             left_out = {name: why for name, why in reasons.items() if packages.pop(name, None)}
-        op, flops = (
-            "mmd2" + f", {kernel}" * (kernel != "gaussians"),
-            4 * rows * rows * features * (1 + gradient),
-        )
+        op = "mmd2" + (f", {kernel}" if kernel != "gaussians" else "")
+        flops = 4 * rows * rows * features * (1 + gradient)
         inputs = partial(self.sets, data, rows, features)
         return Case(
             op,
@@ -103,10 +99,8 @@ class Catalogue:
         def inputs(seed: int) -> tuple[Tensor, ...]:
             return (0.15 * self.sets("random", systems * 64, 64, seed)[0].view(systems, 64, 64),)
 
-        ours, flops = (
-            partial(fastmmd.cmmd_weights, batch_dims=1),
-            systems * 64**3 * (1 + 1 / 3 + 4) * (1 + gradient),
-        )
+        ours = partial(fastmmd.cmmd_weights, batch_dims=1)
+        flops = systems * 64**3 * (1 + 1 / 3 + 4) * (1 + gradient)
         op = f"cmmd_weights, {systems} system{'s' * (systems > 1)}"
         return Case(op, 64, 64, "random", inputs, ours, rivals.cmmd_weights, flops, gradient, **options)
 
@@ -118,7 +112,8 @@ class Catalogue:
             "prdc": ("prdc", rivals.prdc_scores),
             "torch-fidelity": ("torch_fidelity", rivals.torch_fidelity_scores),
         }
-        inputs, flops = partial(self.sets, "embedded", rows, 768), 4 * rows * rows * 768
+        inputs = partial(self.sets, "embedded", rows, 768)
+        flops = 4 * rows * rows * 768
         return Case("precision_recall", rows, 768, "embedded", inputs, ours, None, flops, **options)
 
     def rke(self, rows: int, **options: Any) -> Case:
@@ -141,7 +136,8 @@ class Catalogue:
         options["note"] = (
             "In `mmd_test`, fastmmd takes 999 permutations, alibi-detect only 99 and hyppo only 9."
         )
-        inputs, flops = partial(self.sets, "random", rows, 784), 4 * rows * rows * (784 + 1000)
+        inputs = partial(self.sets, "random", rows, 784)
+        flops = 4 * rows * rows * (784 + 1000)
         return Case("mmd_test", rows, 784, "random", inputs, ours, None, flops, **options)
 
     def statistics(self, rows: int, target: float | None = None) -> list[Case]:
@@ -156,10 +152,8 @@ class Catalogue:
             /,
             **packages: Any,
         ) -> Case:
-            inputs, named = (
-                partial(self.sets, "random", rows, features),
-                {k.replace("_", "-"): v for k, v in packages.items()},
-            )
+            inputs = partial(self.sets, "random", rows, features)
+            named = {k.replace("_", "-"): v for k, v in packages.items()}
             return Case(
                 op,
                 rows,

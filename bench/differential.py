@@ -20,30 +20,26 @@ from fastmmd._engine.dispatch import steered
 from . import regimes
 
 FUNCTIONS = (
-    *(
-        "mmd2",
-        "cmmd",
-        "cmmd_weights",
-        "gram",
-        "rbf_gram",
-        "kernel_matmul",
-        "witness",
-        "rke",
-        "mode_count",
-        "rrke",
-    ),
-    *(
-        "vendi",
-        "median_sigma",
-        "sigma_ladder",
-        "mmd_estimate",
-        "kid",
-        "hsic",
-        "cka",
-        "mmd_test",
-        "hsic_test",
-        "cmmd_test",
-    ),
+    "mmd2",
+    "cmmd",
+    "cmmd_weights",
+    "gram",
+    "rbf_gram",
+    "kernel_matmul",
+    "witness",
+    "rke",
+    "mode_count",
+    "rrke",
+    "vendi",
+    "median_sigma",
+    "sigma_ladder",
+    "mmd_estimate",
+    "kid",
+    "hsic",
+    "cka",
+    "mmd_test",
+    "hsic_test",
+    "cmmd_test",
 )
 
 
@@ -78,14 +74,14 @@ def _stored(rows: Tensor, dtype: torch.dtype, pick: random.Random) -> Tensor:
 
 def _problem(name: str, a: Tensor, b: Tensor, width: float, scale: float, pick: random.Random) -> Problem:
     bounded = name in ("rke", "mode_count", "rrke", "vendi", "cmmd_weights", "cka", "rbf_gram")
-    kernel, n, m = _kernel(pick, width, scale, bounded), len(a), len(b)
+    kernel = _kernel(pick, width, scale, bounded)
+    n = len(a)
+    m = len(b)
     pooled = reference.gram(torch.cat([a, b]), kernel=kernel)
     size = 1.0 if hasattr(kernel, "sigmas") else max(pooled.abs().mean().item(), 1e-300)
-    ours, gram, options = (
-        getattr(fastmmd, name),
-        partial(reference.gram, kernel=kernel),
-        dict[str, Any](kernel=kernel),
-    )
+    ours = getattr(fastmmd, name)
+    gram = partial(reference.gram, kernel=kernel)
+    options = dict[str, Any](kernel=kernel)
     entry = 1e-4 * size + 2e-7 * pooled.abs().max().item()  # Float32 cannot hold a large entry more exactly.
     if name == "mmd2":
         options["unbiased"] = pick.random() < 0.5
@@ -98,15 +94,11 @@ def _problem(name: str, a: Tensor, b: Tensor, width: float, scale: float, pick: 
             partial(ours, **options), partial(reference.mmd2, **options), 3e-7 * size, gradient=True
         )
     if name == "cmmd":
-        kind, draws = (
-            pick.choice(["dense", "diagonal", "singular", "labels"]),
-            pick.choice([1, 2, 3] if m >= 12 else [1]),
-        )
+        kind = pick.choice(["dense", "diagonal", "singular", "labels"])
+        draws = pick.choice([1, 2, 3] if m >= 12 else [1])
         rows = min(n, m // draws)
-        y, options = (
-            regimes.conditions(kind, rows),
-            options | {"ridge": pick.choice([0.01, 1.0]), "draws": draws},
-        )
+        y = regimes.conditions(kind, rows)
+        options = options | {"ridge": pick.choice([0.01, 1.0]), "draws": draws}
         weight = reference.cmmd_weights(y, ridge=options["ridge"]).abs().sum().item()
         each = [
             lambda a, b, f=f, **how: f(a[:rows], y, b[: rows * draws], **options, **how)
@@ -162,7 +154,8 @@ def _problem(name: str, a: Tensor, b: Tensor, width: float, scale: float, pick: 
         )
         exact = partial(reference.mmd2, kernel=kernel, unbiased=True)
         return Problem(lambda a, b, **how: getattr(ours(a, b, **options, **how), field), exact, 3e-7 * size)
-    rows, y_kernel = min(n, m), _kernel(pick, width, scale, True)
+    rows = min(n, m)
+    y_kernel = _kernel(pick, width, scale, True)
     options["y_kernel"] = y_kernel
     if name == "cmmd_test":
 
@@ -187,7 +180,9 @@ def _problem(name: str, a: Tensor, b: Tensor, width: float, scale: float, pick: 
     unbiased = name == "hsic" and pick.random() < 0.5
 
     def criterion(a: Tensor, b: Tensor) -> Tensor:
-        x, y, hsic = a[:rows], b[:rows], partial(reference.hsic, unbiased=unbiased)
+        x = a[:rows]
+        y = b[:rows]
+        hsic = partial(reference.hsic, unbiased=unbiased)
         norm = (
             hsic(x, x, kernel=kernel, y_kernel=kernel) * hsic(y, y, kernel=y_kernel, y_kernel=y_kernel)
             if name == "cka"
@@ -209,7 +204,8 @@ def _median(distances: Tensor) -> Tensor:
 
 def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     """What was drawn, and its worst error as a share of the bound."""
-    pick, name = random.Random(seed), FUNCTIONS[seed % len(FUNCTIONS)]
+    pick = random.Random(seed)
+    name = FUNCTIONS[seed % len(FUNCTIONS)]
     torch.manual_seed(seed)
     n, m = (pick.randint(4, pick.choice([12, 70, most_rows])) for _ in range(2))
     regime, features = pick.choice(regimes.REGIMES), pick.choice([2, 3, 7, 16, 33, 130, 300])
@@ -217,9 +213,9 @@ def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     dtype = pick.choice(
         [torch.float32] * 4
         + [torch.float64]
-        + [torch.float16, torch.bfloat16] * (regime in ("plain", "pixels"))
+        + ([torch.float16, torch.bfloat16] if regime in ("plain", "pixels") else [])
     )
-    scale = 2.0 ** pick.choice([0, 0, -12, 9] * (dtype != torch.float16) + [0])
+    scale = 2.0 ** pick.choice(([0, 0, -12, 9] if dtype != torch.float16 else []) + [0])
     scale = 1.0 if name == "kid" or regime == "outlier" else scale
     a, b = (_stored(rows * scale, dtype, pick) for rows in (a, b))
     width = scale * a.shape[1] ** 0.5 * (50 if regime == "pixels" else 1)
@@ -229,7 +225,8 @@ def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     differentiate = problem.gradient and dtype in (torch.float32, torch.float64)
     leaves = [rows.detach().requires_grad_(differentiate) for rows in (b, b.double())]
     with steered(without=avoided):
-        found, truth = problem.ours(a, leaves[0], backend=backend), problem.exact(a.double(), leaves[1])
+        found = problem.ours(a, leaves[0], backend=backend)
+        truth = problem.exact(a.double(), leaves[1])
         gradients = (
             [torch.autograd.grad(*pair)[0] for pair in zip((found, truth), leaves, strict=True)] * 1
             if differentiate
@@ -249,7 +246,9 @@ def main() -> None:
     parser.add_argument("backend", nargs="?", default="torch")
     parser.add_argument("--trials", type=int, default=4000)
     parser.add_argument("--first", type=int, default=0, help="seed")
-    args, worst, missed = parser.parse_args(), dict.fromkeys(FUNCTIONS, 0.0), Counter[str]()
+    args = parser.parse_args()
+    worst = dict.fromkeys(FUNCTIONS, 0.0)
+    missed = Counter[str]()
     warnings.simplefilter("ignore")
     for seed in range(args.first, args.first + args.trials):
         drawn, share = trial(seed, args.backend)

@@ -44,7 +44,8 @@ def draw_case(
 ) -> Case:
     rows, features = _log_uniform(source, ROWS[0], most_rows), _log_uniform(source, *FEATURES)
     kind, bandwidths, data = source.choice(KERNELS), source.choice(BANDWIDTHS), source.choice(inputs.KINDS)
-    x_features, first_seed = _log_uniform(source, *FEATURES), source.randrange(1 << 30)
+    x_features = _log_uniform(source, *FEATURES)
+    first_seed = source.randrange(1 << 30)
     kind = kernels.Energy if op == "cmmd" else kind  # as the README calls it
 
     def make(seed: int) -> tuple[Tensor, ...]:
@@ -64,31 +65,31 @@ def draw_case(
     rival: Any
     # The products that the problem needs: symmetric blocks once, and the gradient of the last input.
     if op == "mmd2":
-        ours, rival, flops = (
-            partial(fastmmd.mmd2, kernel=kernel),
-            textbook.mmd2,
-            8 * pairs * features * (not textbook.linear),
-        )
+        ours = partial(fastmmd.mmd2, kernel=kernel)
+        rival = textbook.mmd2
+        flops = 8 * pairs * features * (not textbook.linear)
     elif op == "cmmd":
-        ours, rival = partial(fastmmd.cmmd, draws=2, kernel=kernel, ridge=1), textbook.cmmd_with_two_draws
+        ours = partial(fastmmd.cmmd, draws=2, kernel=kernel, ridge=1)
+        rival = textbook.cmmd_with_two_draws
         flops = 15 * pairs * features + 22 * rows**3 // 3  # Float64 counts twice.
     elif op == "cached cmmd":
-        ours, rival = partial(_cached_cmmd, kernel=kernel), textbook.cached_cmmd
+        ours = partial(_cached_cmmd, kernel=kernel)
+        rival = textbook.cached_cmmd
         flops = (2 if textbook.linear else 8) * pairs * features
     elif op == "gram":
-        ours, rival, flops = partial(fastmmd.gram, kernel=kernel), textbook.gram, 4 * pairs * features
+        ours = partial(fastmmd.gram, kernel=kernel)
+        rival = textbook.gram
+        flops = 4 * pairs * features
     else:
         of_x = _kernel_for(
             kind, bandwidths, inputs.two_sets(data, min(rows, 512), x_features, first_seed, images)[0]
         )
         ours = partial(getattr(fastmmd, op), kernel=of_x.kernel, y_kernel=kernel)
-        rival, flops = (
-            partial(formulas.dependence, (of_x, textbook), op == "cka"),
-            pairs * (x_features + 3 * features),
-        )
+        rival = partial(formulas.dependence, (of_x, textbook), op == "cka")
+        flops = pairs * (x_features + 3 * features)
         flops = min(flops, 4 * rows * x_features * features) if textbook.linear else flops
-    label = f"{op}, {kind.__name__}" + f", {bandwidths}" * (kind in WITH_BANDWIDTHS)
-    label += f", against {x_features} features" * (op in ("hsic", "cka"))
+    label = f"{op}, {kind.__name__}" + (f", {bandwidths}" if kind in WITH_BANDWIDTHS else "")
+    label += f", against {x_features} features" if op in ("hsic", "cka") else ""
     terms = {"several": 7, "ladder": 5}.get(bandwidths, 1) if kind in WITH_BANDWIDTHS else 1
     eager_fits = 3 * pairs * terms < EAGER_ENTRIES
     return Case(

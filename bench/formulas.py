@@ -116,7 +116,8 @@ def dependence(sides: tuple[Textbook, Textbook], normalised: bool, x: Tensor, y:
         first, second = x @ x.T, y @ y.T
     else:
         first, second = (side.grams([rows], [(0, 0)])[0] for side, rows in zip(sides, (x, y), strict=True))
-        first, second = _centred(first), _centred(second) if normalised else second
+        first = _centred(first)
+        second = _centred(second) if normalised else second
     across = (first * second).sum()
     return across / (first.norm() * second.norm()) if normalised else across / n**2
 

@@ -1,6 +1,6 @@
-"""Everything that needs a card, the most valuable first. Each stage keeps its results as they come.
+"""Everything that needs a GPU, the most valuable first. Each stage keeps its results as they come.
 
-A stage is a process with a time limit and a log, so one failure does not stop the rest. Without a card, it
+A stage is a process with a time limit and a log, so one failure does not stop the rest. Without a GPU, it
 rehearses the stages on CPU.
 """
 
@@ -33,7 +33,7 @@ class Stage(NamedTuple):
 
 def stages(folder: Path, cuda: bool, data: Path | None) -> list[Stage]:
     python = [sys.executable, "-u", "-m"]
-    pytest = [*python, "pytest", "-v", "-p", "no:cacheprovider", "-m", "card"]
+    pytest = [*python, "pytest", "-v", "-p", "no:cacheprovider", "-m", "gpu"]
     parallel = ["-n", str(min(8, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
     tests = ["tests/library", "tests/training/test_step.py"] if cuda else ["tests/library/test_cases.py"]
     targets = [*python, "bench", "--targets" if cuda else "--quick", "--out"]
@@ -65,7 +65,7 @@ def stages(folder: Path, cuda: bool, data: Path | None) -> list[Stage]:
             120,
             [sanitizer, "--tool", "memcheck", "--error-exitcode", "1", *checked]
             if sanitizer and cuda
-            else "it needs a card and compute-sanitizer",
+            else "it needs a GPU and compute-sanitizer",
         ),
         Stage("tune", 420, [*python, "fastmmd", "check", "--no-timing", "--tune", "--seconds", "300"]),
         Stage("tuned-targets", 200, [*targets, str(folder / "tuned-targets")]),
@@ -105,7 +105,9 @@ def run_stage(stage: Stage, folder: Path, environment: dict[str, str]) -> str:
         if "%]" in line and (found := re.search(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", line))
     )
     outcome = "incomplete" if outcome == "passed" and counts["skipped"] else outcome
-    return outcome + f" ({', '.join(f'{count} {kind}' for kind, count in counts.items())})" * bool(counts)
+    return outcome + (
+        f" ({', '.join(f'{count} {kind}' for kind, count in counts.items())})" if counts else ""
+    )
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -114,8 +116,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"))
     parser.add_argument("--data", type=Path, help="CIFAR-10, as the trainer takes it")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="end within this time")
-    args, cuda = parser.parse_args(argv), torch.cuda.is_available()
-    folder, deadline = args.out.absolute(), time.monotonic() + args.seconds - GRACE_SECONDS
+    args = parser.parse_args(argv)
+    cuda = torch.cuda.is_available()
+    folder = args.out.absolute()
+    deadline = time.monotonic() + args.seconds - GRACE_SECONDS
     planned = stages(folder, cuda, args.data and args.data.absolute())
     if unknown := set(args.stages) - {stage.name for stage in planned}:
         parser.error(

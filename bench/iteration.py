@@ -30,11 +30,9 @@ class PlainStep:
     def __init__(
         self, config: Config, images: Tensor, codes: Tensor, device: torch.device, our_loss: bool
     ) -> None:
-        self.images, self.codes, self.device = (
-            images.permute(0, 3, 1, 2).contiguous() / 127.5 - 1,
-            codes,
-            device,
-        )
+        self.images = images.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
+        self.codes = codes
+        self.device = device
         with seeded(config.seed, "generator"):
             self.generator = Generator(66, config.widths, images.shape[1:]).to(device)
         self.optimizer = torch.optim.Adam(self.generator.parameters(), 1e-3)

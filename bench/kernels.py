@@ -48,10 +48,8 @@ class Count(NamedTuple):
 def count(loss: str, rows: int, features: int, capability: int = 89, both: bool = False) -> Count:
     """For a value and the gradient of the second set, or of `both`. No value can be read, as there is
     none."""
-    a, b = (
-        empty(rows, features).requires_grad_(both),
-        empty(rows * (2 if "draws" in loss else 1), features).requires_grad_(),
-    )
+    a = empty(rows, features).requires_grad_(both)
+    b = empty(rows * (2 if "draws" in loss else 1), features).requires_grad_()
     with pretend_gpu(capability) as launches, TorchOps() as ops:
         value = LOSSES[loss](a, b)
         torch.autograd.grad(value, [a, b] if both else b, torch.ones_like(value), allow_unused=True)

@@ -65,10 +65,8 @@ def everyday_sets(rows: int, features: int, seed: int = 0) -> dict[str, tuple[Te
     """Ordinary data that must not need the float64 redo."""
     source = torch.Generator().manual_seed(seed)
     noise = torch.randn(2, rows, features, generator=source)
-    classes, centres = (
-        torch.randint(10, (2, rows), generator=source),
-        torch.randn(10, features, generator=source),
-    )
+    classes = torch.randint(10, (2, rows), generator=source)
+    centres = torch.randn(10, features, generator=source)
     with_nan = noise.clone()
     with_nan[1, 0, 0] = torch.nan
     sets = {

@@ -117,8 +117,8 @@ def _every_contender(cases: list[dict[str, Any]]) -> list[str]:
 def _saving(before: dict[str, Any], after: dict[str, Any]) -> str:
     saved = before["ms"] - after["ms"]
     noise = max(record["ms_high"] - record["ms_low"] for record in (before, after))
-    return f"{'saves' if saved >= 0 else 'costs'} {abs(saved):,.1f} ms" + " (within noise)" * (
-        abs(saved) < noise
+    return f"{'saves' if saved >= 0 else 'costs'} {abs(saved):,.1f} ms" + (
+        " (within noise)" if abs(saved) < noise else ""
     )
 
 
@@ -198,8 +198,10 @@ def plot(results: dict[str, Any], folder: Path) -> None:
     from matplotlib.figure import Figure
 
     if drawn := results["drawn"]:
-        figure, ratios = Figure(figsize=(8, 4.5), layout="constrained"), [case["ratio"] for case in drawn]
-        mean, slower = statistics.geometric_mean(ratios), sum(ratio < 1 for ratio in ratios) / len(ratios)
+        figure = Figure(figsize=(8, 4.5), layout="constrained")
+        ratios = [case["ratio"] for case in drawn]
+        mean = statistics.geometric_mean(ratios)
+        slower = sum(ratio < 1 for ratio in ratios) / len(ratios)
         axes = figure.add_subplot(
             xscale="log",
             yscale="log",

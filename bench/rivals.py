@@ -163,10 +163,8 @@ def ckatorch_cka(x: Tensor, y: Tensor) -> Tensor:
 def hyppo_hsic(x: Tensor, y: Tensor, sigma: float, permutations: int) -> None:
     from hyppo.independence import Hsic
 
-    test, arrays = (
-        Hsic("gaussian", bias=True, gamma=0.5 / sigma**2),
-        (x.double().cpu().numpy(), y.double().cpu().numpy()),
-    )
+    test = Hsic("gaussian", bias=True, gamma=0.5 / sigma**2)
+    arrays = (x.double().cpu().numpy(), y.double().cpu().numpy())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about the few permutations
         test.test(*arrays, reps=permutations, auto=False, workers=1) if permutations else test.statistic(

@@ -41,7 +41,8 @@ def sections() -> dict[str, str]:
         name: [] for name in ("headline", "reports", "missed", "named", "iterations")
     }
     for path in sorted(ROOT.glob("bench/results/*/results.json")):
-        run, folder = json.loads(path.read_text()), f"../bench/results/{path.parent.name}"
+        run = json.loads(path.read_text())
+        folder = f"../bench/results/{path.parent.name}"
         device = run["environment"]["device"]
         missed = sorted(
             (case for case in run["drawn"] if "missed" in verdict(case)), key=lambda case: case["ratio"]

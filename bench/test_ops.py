@@ -16,7 +16,8 @@ CASES = [case for case in Catalogue(DEVICE).full() if case.textbook and not case
 @pytest.mark.parametrize("contender", ["fastmmd", "eager", "torch.compile"])
 @pytest.mark.parametrize("case", CASES, ids=[case.name.replace("×", "x") for case in CASES])
 def test_op(benchmark: Any, case: Case, contender: str) -> None:
-    function, inputs = case.contenders(compiled=contender == "torch.compile")[0][contender], case.inputs(0)
+    function = case.contenders(compiled=contender == "torch.compile")[0][contender]
+    inputs = case.inputs(0)
 
     def work() -> tuple[Any, ...]:
         outputs = case.call(function, inputs)

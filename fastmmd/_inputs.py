@@ -85,7 +85,7 @@ def for_backend(tensor: Tensor) -> Tensor:
 
 
 def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
-    """The sets as (P, rows, D) tensors of one floating type."""
+    """The sets as (batch, rows, D) tensors of one floating type."""
     given: list[Any] = list(named.values())
     if type(batch_dims) is int and batch_dims in (0, 1) and _need_nothing(given, batch_dims):
         layout = Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
@@ -117,8 +117,8 @@ def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
     dtype = torch.float64 if torch.float64 in typed else torch.float32
     working = torch.float64 if any(tensor.dtype in _WIDE for tensor in tensors.values()) else torch.float32
     layout = Layout(first.shape[:batch_dims], dtype, first.device)
-    problems = math.prod(layout.batch_shape)
-    shaped = [for_backend(t).to(working).reshape(problems, t.shape[batch_dims], -1) for t in tensors.values()]
+    batch = math.prod(layout.batch_shape)
+    shaped = [for_backend(t).to(working).reshape(batch, t.shape[batch_dims], -1) for t in tensors.values()]
     return shaped, layout
 
 
@@ -157,7 +157,7 @@ def check_beside(
 
 
 def weights_for(name: str, value: Array, owner: str, layout: Layout, *shape: int) -> Tensor:
-    """Weights as (P, *shape); without batch axes they serve every problem."""
+    """Weights as (batch, *shape); without batch axes they serve every problem."""
     tensor = as_tensor(name, value)
     check_beside(name, tensor, owner, layout.device, ())
     full = (*layout.batch_shape, *shape)

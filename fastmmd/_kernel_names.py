@@ -22,12 +22,10 @@ def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
             f"--kernel must be one of {', '.join(KERNELS)}, perhaps with a number as in "
             f"matern:2.5; got {text!r}"
         )
-    kind, numbers = (
-        KERNELS[match[1]],
-        [] if match[2] is None else [int(match[2]) if match[2].isdigit() else float(match[2])],
-    )
+    kind = KERNELS[match[1]]
+    numbers = [] if match[2] is None else [int(match[2]) if match[2].isdigit() else float(match[2])]
     if numbers and match[1] in ("gaussian", "laplace", "linear"):
-        raise ValueError(f"--kernel {match[1]} takes no number; widths have their own flag")
+        raise ValueError(f"--kernel {match[1]} takes no number; bandwidths have their own flag")
     if issubclass(kind, kernels._WithBandwidths):
         return kind(sigmas, *numbers)
     return kind(*numbers)

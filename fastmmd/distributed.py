@@ -64,15 +64,14 @@ def mmd2(
         >>> fastmmd.distributed.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)
         tensor(0.9943)
     """
-    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     whole, _ = _gather(
         group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
     )
     sets, layout = sample_sets(batch_dims, a=whole["a_shard"], b=whole["b_shard"])
-    summed, weights = (
-        functools.partial(_shared_pair_sum, group),
-        (whole.get("a_weights"), whole.get("b_weights")),
-    )
+    summed = functools.partial(_shared_pair_sum, group)
+    weights = (whole.get("a_weights"), whole.get("b_weights"))
     return mmd2_by(summed, sets, layout, kernel, options, unbiased, weights, per_sigma)
 
 
@@ -115,7 +114,8 @@ def cmmd(
         >>> fastmmd.distributed.cmmd(x, 10 * x, x.flip(0), sigmas=1)  # on one rank
         tensor(1.5429)
     """
-    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     check_count("draws", draws, least=1)
     whole, counts = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
     (x, x_gen), layout = sample_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
@@ -127,7 +127,8 @@ def cmmd(
             )
         shards = zip(x_gen.split(counts["x_gen"], 1), counts["x"], strict=True)
         x_gen = torch.cat([shard.unflatten(1, (draws, rows)) for shard, rows in shards], 2).flatten(1, 2)
-    summed, conditions = functools.partial(_shared_pair_sum, group), (whole.get("y"), whole.get("y_gen"))
+    summed = functools.partial(_shared_pair_sum, group)
+    conditions = (whole.get("y"), whole.get("y_gen"))
     conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
     return cmmd_by(summed, [x, x_gen], layout, conditions, kernel, conditioning, weights, draws, options)
 
@@ -301,11 +302,14 @@ def _shared_pair_sum(
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""
     task = Task(kernel.profile, *options, blocks, **settings)
-    kernel, parts = resolved(kernel, [a] if blocks == "own" else [a, b], options), task.parts(a, b)
+    kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options)
+    parts = task.parts(a, b)
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
     share = kernel.rates.new_zeros(len(a), kernel.bandwidths if task.per_bandwidth else 1)
     share = share + sum(tensor[:0].sum() for tensor in (*parts, kernel.rates, *weights))
-    sizes, rank, ranks = [rows.shape[1] for rows in parts], dist.get_rank(group), dist.get_world_size(group)
+    sizes = [rows.shape[1] for rows in parts]
+    rank = dist.get_rank(group)
+    ranks = dist.get_world_size(group)
     for block in task.each_block(a.shape[1], b.shape[1]):
         for rows, columns in _share_of_tiles(block, sizes, rank, ranks):
             own = block.left == block.right

@@ -62,7 +62,8 @@ class _SentenceEncoder:
     """Maps sentences to unit vectors: the mean of a model's last states."""
 
     def __init__(self, model: str | None, device: str) -> None:
-        self.source, self.device = model or SENTENCE_MODEL, torch.device(device)
+        self.source = model or SENTENCE_MODEL
+        self.device = torch.device(device)
 
     @cached_property
     def _parts(self) -> tuple[Any, Any]:
@@ -124,7 +125,7 @@ class Extractor:
                 )
             name, model = "dinov2", name
         self.name = name
-        self._source = (model or DINOV2) if name == "dinov2" else name + "+logits" * logits
+        self._source = (model or DINOV2) if name == "dinov2" else name + ("+logits" if logits else "")
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def __call__(self, images: Tensor) -> Tensor:

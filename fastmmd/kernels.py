@@ -1,4 +1,4 @@
-"""Kernels. Each is Σ φ(rate · t) over its widths, where t is a pair's squared distance or dot product."""
+"""Kernels. Each is Σ φ(rate · t) over its bandwidths, where t is a pair's squared distance or dot product."""
 
 import functools
 import math
@@ -34,7 +34,7 @@ class Kernel:
         raise NotImplementedError
 
     def _rate(self, features: int) -> float:
-        """The factor of t; for a kernel with widths, at σ = 1."""
+        """The factor of t; for a kernel with bandwidths, at σ = 1."""
         return 1.0
 
     def _is_constant(self) -> bool:
@@ -50,8 +50,10 @@ class _WithBandwidths(Kernel):
         object.__setattr__(self, "sigmas", _checked_bandwidths("sigmas", self.sigmas))
 
     def _is_constant(self) -> bool:
-        widths = self.sigmas
-        return type(widths) is float or (type(widths) is tuple and set(map(type, widths)) == {float})
+        bandwidths = self.sigmas
+        return type(bandwidths) is float or (
+            type(bandwidths) is tuple and set(map(type, bandwidths)) == {float}
+        )
 
 
 @dataclass(frozen=True)

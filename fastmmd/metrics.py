@@ -50,7 +50,8 @@ class _RowMetric(Metric):
         self, names: str, reference: Array | None, backend: str, precision: str, **metric_options: Any
     ) -> None:
         super().__init__(**metric_options)
-        self._options, self._names = check_options(backend, precision), names.split()
+        self._options = check_options(backend, precision)
+        self._names = names.split()
         self.register_buffer(
             "reference", None if reference is None else _kept("reference", reference), persistent=False
         )
@@ -118,7 +119,7 @@ class _RowMetric(Metric):
         return super()._apply(moved, exclude_state)
 
     def _sync_dist(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        """Every rank must send rows of one width and type, also a rank that has none."""
+        """Every rank must send rows of one length and type, also a rank that has none."""
         if dist.is_available() and dist.is_initialized():
             group = process_group or self.process_group
             held = {name: dim_zero_cat(state) for name in self._names if len(state := getattr(self, name))}
@@ -188,7 +189,9 @@ class MMD(_RowMetric):
         self._add(a=a, b=b)
 
     def _score(self) -> Tensor:
-        a, options, unbiased = self._rows("a"), self._options, self.unbiased
+        a = self._rows("a")
+        options = self._options
+        unbiased = self.unbiased
         kernel = chosen_kernel("sigmas", self.sigmas, self.kernel, None)
         if self.reference is None:
             return mmd2(a, self._rows("b"), kernel=kernel, unbiased=unbiased, **options._asdict())
@@ -259,12 +262,12 @@ class KID(_RowMetric):
 
     def _score(self) -> Any:
         a = self._rows("a")
-        found = kid(
+        estimate = kid(
             a,
             self._rows("b") if self.reference is None else self.reference.to(a.device),
             **self._options._asdict(),
         )
-        return _TrackedEstimate(*(torch.tensor(number, device=self.device) for number in found))  # type: ignore[arg-type]
+        return _TrackedEstimate(*(torch.tensor(number, device=self.device) for number in estimate))  # type: ignore[arg-type]
 
     def _undefined(self) -> Any:
         return _TrackedEstimate(*[super()._undefined()] * 2)

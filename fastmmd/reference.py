@@ -44,10 +44,8 @@ def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
     if isinstance(kernel, kernels.RationalQuadratic):
         return ((1 + t / (2 * kernel.alpha * sigmas**2)) ** -kernel.alpha).sum(0)
     if isinstance(kernel, kernels.Matern):
-        s, near_zero = (
-            math.sqrt(2 * kernel.nu) * r / sigmas,
-            1 - kernel.nu / (kernel.nu - 1) * t / (2 * sigmas**2),
-        )
+        s = math.sqrt(2 * kernel.nu) * r / sigmas
+        near_zero = 1 - kernel.nu / (kernel.nu - 1) * t / (2 * sigmas**2)
         return torch.where(t == 0, near_zero, (1 + s + (kernel.nu == 2.5) * s**2 / 3) * torch.exp(-s)).sum(0)
     raise TypeError(f"fastmmd.reference has no formula for {kernel!r}")
 
@@ -126,7 +124,8 @@ def cmmd(
 
     y = y.double() if y.is_floating_point() else y
     y_gen = y if y_gen is None else y_gen.to(y.dtype)
-    real, drawn = (x.double(), y), [(rows, y_gen) for rows in x_gen.double().chunk(draws)]
+    real = (x.double(), y)
+    drawn = [(rows, y_gen) for rows in x_gen.double().chunk(draws)]
     pairs = list(itertools.permutations(drawn, 2)) or [(drawn[0], drawn[0])]
     within = sum(term(*pair) for pair in pairs) / len(pairs)
     return term(real, real) + within - 2 * sum(term(real, one) for one in drawn) / draws
@@ -134,7 +133,9 @@ def cmmd(
 
 def hsic(x: Tensor, y: Tensor, *, kernel: Kernel, y_kernel: Kernel, unbiased: bool = False) -> Tensor:
     """`fastmmd.hsic` of one problem, by its dense float64 formula."""
-    first, second, n = gram(x, kernel=kernel), gram(y, kernel=y_kernel), len(x)
+    first = gram(x, kernel=kernel)
+    second = gram(y, kernel=y_kernel)
+    n = len(x)
     if not unbiased:
         centring = torch.eye(n, dtype=torch.float64, device=x.device) - 1 / n
         return (centring @ first @ centring * (centring @ second @ centring)).sum() / n**2

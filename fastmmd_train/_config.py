@@ -113,8 +113,8 @@ class Config:
     vae_widths: tuple[int, ...] = _setting("the hidden layers of the VAE or DAE")
     learning_rate: float = _setting("of Adam", 1e-3)
     betas: tuple[float, ...] = _setting("of Adam", (0.9, 0.999), least=0, below=1)
-    sigmas: tuple[float, ...] = _setting("kernel widths for images in [-1, 1]", PAPER_SIGMAS)
-    y_sigmas: tuple[float, ...] = _setting("kernel widths for codes", (1.0,))
+    sigmas: tuple[float, ...] = _setting("bandwidths for images in [-1, 1]", PAPER_SIGMAS)
+    y_sigmas: tuple[float, ...] = _setting("bandwidths for codes", (1.0,))
     ridge: float = _setting("λ", 0.01)
     bandwidth: float = _setting(
         "h of the sampling KDE (default: 0.15 for CIFAR-10, else 0.3)", least=0, free=True
@@ -143,8 +143,8 @@ class Config:
     minutes: float = _setting(
         "fit the whole run, with its set-up, into this time; may grow on resume", free=True
     )
-    kernel: str = _setting(f"on pixels, with --sigmas as its widths: {KERNEL_HELP}", "gaussian")
-    y_kernel: str = _setting("on codes, with --y-sigmas as its widths", "gaussian")
+    kernel: str = _setting(f"on pixels, with --sigmas as its bandwidths: {KERNEL_HELP}", "gaussian")
+    y_kernel: str = _setting("on codes, with --y-sigmas as its bandwidths", "gaussian")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
@@ -214,11 +214,12 @@ def _length(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(given: dict[str, Any], device: torch.device) -> Config:
-    dataset, discrete = given["dataset"], given.get("partition") in DISCRETE
-    roomy = (
+    dataset = given["dataset"]
+    discrete = given.get("partition") in DISCRETE
+    large_gpu = (
         device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= PAPER_PRESET_MEMORY
     )
-    preset = given.get("preset", "paper" if roomy else "small")
+    preset = given.get("preset", "paper" if large_gpu else "small")
     by_data = {
         "code_dim": 16 if dataset in ("digits", "mnist") else 64,
         "noise_dim": 16 if discrete else 2,

@@ -123,20 +123,23 @@ def _from_torchvision(config: Config, root: Path, download: bool) -> Dataset:
 def _from_files(config: Config, path: Path) -> Dataset:
     train, test = (path, None) if path.is_file() else (path / "train.npz", path / "test.npz")
     images, labels = read_images(train, config), None
-    names, key = archive_names(train), config.key or _training_key(train)
+    names = archive_names(train)
+    key = config.key or _training_key(train)
     if config.partition == "labels":
-        found = next(
+        label_key = next(
             (name for name in (key.replace("x", "y", 1), *LABEL_NAMES) if name != key and name in names), None
         )
-        if found is not None and train.suffix.lower() == ".npz":  # They may be text, which no tensor holds.
+        if (
+            label_key is not None and train.suffix.lower() == ".npz"
+        ):  # They may be text, which no tensor holds.
             try:
-                labels = np.load(train)[found].squeeze()
+                labels = np.load(train)[label_key].squeeze()
             except ValueError as error:
                 raise ValueError(
-                    f"{found} in {train} holds Python objects; save it as numbers or text"
+                    f"{label_key} in {train} holds Python objects; save it as numbers or text"
                 ) from error
-        elif found is not None:
-            labels = load_array(train, found).squeeze().numpy()
+        elif label_key is not None:
+            labels = load_array(train, label_key).squeeze().numpy()
         if labels is not None and labels.shape != images.shape[:1]:
             raise ValueError(f"{train} has labels of shape {tuple(labels.shape)} for {len(images)} images")
     held_out = read_images(test, config) if test and test.is_file() else None

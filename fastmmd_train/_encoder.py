@@ -44,7 +44,8 @@ class FrozenEncoder(nn.Module):
         images = images * self.scale + self.shift
         if (zoom := ENCODED_SIDE // max(images.shape[2:])) > 1:
             images = nn.functional.interpolate(images, scale_factor=zoom, mode="bilinear")
-        maps, outputs = self.stem(images.contiguous(memory_format=torch.channels_last)), []
+        maps = self.stem(images.contiguous(memory_format=torch.channels_last))
+        outputs = []
         for stage in self.stages:
             maps = stage(maps)
             outputs.append(maps.permute(0, 2, 3, 1))

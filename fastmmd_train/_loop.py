@@ -89,10 +89,8 @@ class Loop:
         """The run's progress at each of the steps up to the next look at the loss."""
         config, clock = self.config, self.clock
         until_due = config.checkpoint_every - self.done % config.checkpoint_every
-        count, left = (
-            min(config.log_every, until_due, config.steps - self.done),
-            clock.remaining() - self.ending,
-        )
+        count = min(config.log_every, until_due, config.steps - self.done)
+        left = clock.remaining() - self.ending
         if left < math.inf:  # Half of what fits, in case the pace changes. Every run takes at least one step.
             count = min(
                 count, math.ceil(int(left / self.pace) / 2) if self.pace else int(left > 0 or self.done == 0)
@@ -156,7 +154,8 @@ class Loop:
             raise self._diverged(f"the weights are non-finite (NaN or infinite) at step {self.done}")
         state = dataclasses.replace(self.state, learned=learned, step=self.done, seconds=self.clock.elapsed())
         files.save_checkpoint(self.folder, state)
-        self.state, self.ending = state, ENDING_SECONDS + 4 * (time.monotonic() - began)
+        self.state = state
+        self.ending = ENDING_SECONDS + 4 * (time.monotonic() - began)
 
     def _preview(self) -> None:
         network, self.previewed = self.step.average or self.step.generator, self.done

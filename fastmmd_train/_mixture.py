@@ -44,9 +44,12 @@ def fit_mixture(
             modes.append(count + _even_clusters(rows, max(1, round(len(rows) / MODE_IMAGES))))
             count = int(modes[-1].max()) + 1
 
-    mode_of, size, rank = torch.cat(modes), sketch_size(*images.shape[1:3]), config.noise_dim - 1
+    mode_of = torch.cat(modes)
+    size = sketch_size(*images.shape[1:3])
+    rank = config.noise_dim - 1
     means = torch.zeros(count, images.shape[3] * size[0] * size[1], dtype=torch.float16)
-    axes, coordinates = means.new_zeros(count, rank, means.shape[1]), torch.zeros(len(chosen), rank)
+    axes = means.new_zeros(count, rank, means.shape[1])
+    coordinates = torch.zeros(len(chosen), rank)
     for mode, members in enumerate(mode_of.argsort(stable=True).split(mode_of.bincount().tolist())):
         rows = adaptive_avg_pool2d(to_float(images[chosen[members]]), size).flatten(1)
         means[mode], rows = rows.mean(0), rows - rows.mean(0)
@@ -62,7 +65,8 @@ def fit_mixture(
 def _classes_in_turn(labels: Tensor) -> Tensor:
     """Shuffled image numbers, of which every prefix holds the classes as evenly as it can."""
     order = torch.randperm(len(labels))
-    order, sizes = order[labels[order].argsort(stable=True)], labels.bincount()
+    order = order[labels[order].argsort(stable=True)]
+    sizes = labels.bincount()
     turn = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels[order]]
     return order[turn.argsort(stable=True)]
 

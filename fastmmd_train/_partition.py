@@ -24,7 +24,7 @@ def partition(config: Config, dataset: Dataset, device: torch.device, seconds: f
     """An autoencoder or a mixture stops after `seconds`, if it would take longer."""
     images, labels, decoder, mixture = dataset.images, None, None, None
     deadline = time.monotonic() + seconds
-    if config.loss == "mmd":  # Plain GMMN draws fresh codes, so only their width matters.
+    if config.loss == "mmd":  # Plain GMMN draws fresh codes, so only their length matters.
         codes = torch.zeros(1, config.code_dim)
     elif config.partition in ("vae", "dae"):
         codes, decoder = _autoencode(config, images, device, deadline)
@@ -88,8 +88,10 @@ def _autoencode(
             target.copy_(encode(to_float(part.to(device)))[0])
         decoder.cpu()
         if not variational:  # σ_y and h assume unit scale; the decoder's first layer undoes the change.
-            mean, deviation = codes.mean(0), codes.std(0, correction=0).clamp(min=1e-6)
-            codes, first = (codes - mean) / deviation, decoder.layers[0].state_dict()
+            mean = codes.mean(0)
+            deviation = codes.std(0, correction=0).clamp(min=1e-6)
+            codes = (codes - mean) / deviation
+            first = decoder.layers[0].state_dict()
             first["bias"] += first["weight"] @ mean
             first["weight"] *= deviation
     return codes, decoder.state_dict()

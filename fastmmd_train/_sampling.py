@@ -37,17 +37,13 @@ def _loaded(build: Callable[[], nn.Module], weights: Weights, device: torch.devi
 class Sampler:
     def __init__(self, state: Checkpoint, generator: nn.Module | None, device: torch.device) -> None:
         """Without a `generator`, the checkpoint's is loaded."""
-        self.config, self.facts, self.step, self.device = (
-            resumed(state.config, {}),
-            state.data,
-            state.step,
-            device,
-        )
-        self.codes, self.labels, self.shape = (
-            state.partition.codes,
-            state.partition.labels,
-            state.data["shape"][1:],
-        )
+        self.config = resumed(state.config, {})
+        self.facts = state.data
+        self.step = state.step
+        self.device = device
+        self.codes = state.partition.codes
+        self.labels = state.partition.labels
+        self.shape = state.data["shape"][1:]
         config, width, self.decoder = self.config, self.codes.shape[1], None
         if generator is None:
             build = partial(recipe_for(config).network, config, state.partition, self.shape)
@@ -69,7 +65,8 @@ class Sampler:
             raise ValueError(f"--bandwidth must be zero or more, and finite, got {bandwidth}")
         if not 1 <= count <= (most := min(MOST_SAMPLES, MOST_BYTES // math.prod(self.shape))):
             raise ValueError(f"--count must be from 1 to {most:,}, got {count}; draw more with other seeds")
-        source, candidates = random_source(seed, "sample"), self._candidates(label)
+        source = random_source(seed, "sample")
+        candidates = self._candidates(label)
         # Without replacement while codes last: repeats would lower every diversity score at small h.
         rounds = [
             torch.randperm(len(candidates), generator=source)

@@ -9,7 +9,8 @@ RRKE_ROWS = 10_000
 
 def set_scores(samples: Tensor, real: Tensor, sigma: float) -> dict[str, float]:
     subsample = RRKE_ROWS if max(len(samples), len(real)) > RRKE_ROWS else None
-    kid, neighbours = fastmmd.kid(samples, real), min(5, len(samples) - 1, len(real) - 1)
+    kid = fastmmd.kid(samples, real)
+    neighbours = min(5, len(samples) - 1, len(real) - 1)
     manifold = fastmmd.precision_recall(real, samples, neighbours=neighbours)
     return {
         "frechet": fastmmd.frechet_distance(samples, real).item(),

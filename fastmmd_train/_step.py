@@ -49,7 +49,8 @@ class Step:
         if config.channels_last:
             self.generator.use_channels_last()  # type: ignore[operator]
         self.average = copy.deepcopy(self.generator).requires_grad_(False) if config.average else None
-        self.amp, cuda = amp_dtype(config.amp, device), device.type == "cuda"
+        self.amp = amp_dtype(config.amp, device)
+        cuda = device.type == "cuda"
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=self.amp == torch.float16)
         # Loss scaling reads its overflow flag on the host unless Adam is fused.
         self.graphed = (

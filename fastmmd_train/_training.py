@@ -38,7 +38,8 @@ def train(asked: Config, resume: bool, overwrite: bool, began: float) -> Path:
         config = dataclasses.replace(config, data=given.get("data", config.data))  # Machines may differ here.
         clock = Clock(config, began - (saved.seconds if saved else 0))
         dataset = load_dataset(config, saved.data if saved else None)
-        facts, settings = _checked_facts(config, dataset, saved, ranks), dataclasses.asdict(config)
+        facts = _checked_facts(config, dataset, saved, ranks)
+        settings = dataclasses.asdict(config)
         _introduce(config, dataset, saved, ranks)
         if not replaces:
             ranks.on_first(lambda: files.write_settings(folder, settings))

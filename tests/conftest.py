@@ -104,7 +104,7 @@ def pytest_collection_modifyitems(items):
             "device" in item.fixturenames
             and getattr(item, "callspec", NO_PARAMETERS).params.get("backend") != "torch"
         ):
-            item.add_marker("card")
+            item.add_marker("gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -56,7 +56,8 @@ def learned_spread(target: str, columns: int, options: dict[str, Any], steps: in
 
 
 def sections(args: argparse.Namespace) -> Iterator[str]:
-    figure, rows = Figure(figsize=(12, 3.2), layout="constrained"), {name: [name] for name in LOSSES}
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    rows = {name: [name] for name in LOSSES}
     settings = [(target, columns) for columns in COLUMNS for target in TARGETS]
     titles = [f"{target}, {columns} column{'s' * (columns > 1)}" for target, columns in settings]
     for axes, (target, columns), title in zip(

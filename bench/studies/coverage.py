@@ -41,7 +41,8 @@ def coverage(
 
 
 def sections(args: argparse.Namespace) -> Iterator[str]:
-    gaussian, shifts = partial(fastmmd.mmd_estimate, sigmas=3.0), (0.0, 0.1, 0.25, 0.5)
+    gaussian = partial(fastmmd.mmd_estimate, sigmas=3.0)
+    shifts = (0.0, 0.1, 0.25, 0.5)
     estimates = [(f"`mmd_estimate`, {rows:,} rows", gaussian, rows) for rows in args.rows]
     estimates += [
         (

@@ -31,7 +31,8 @@ def rejections(values: np.ndarray, shift: float, stretch: float, seed: int) -> l
     # A column of few values would give the change away by its new values alone.
     column = draw.choice([i for i in range(values.shape[1]) if len(np.unique(values[:, i])) > 20])
     if (shift, stretch) != (0, 1):
-        mean, deviation = values[:, column].mean(), values[:, column].std()
+        mean = values[:, column].mean()
+        deviation = values[:, column].std()
         b[:, column] = mean + stretch * (b[:, column] - mean) + shift * deviation * draw.choice([-1, 1])
     scaled: Any = [(part - values.mean(0)) / values.std(0) for part in (a, b)]
     pvalues = [
@@ -44,7 +45,7 @@ def rejections(values: np.ndarray, shift: float, stretch: float, seed: int) -> l
 
 
 def _mixed(draw: np.random.Generator, rows: int) -> pd.DataFrame:
-    words = ["card", "loan", "fee", "late", "new", "my", "why", "where", "transfer", "account"]
+    words = ["gpu", "loan", "fee", "late", "new", "my", "why", "where", "transfer", "account"]
     return pd.DataFrame(
         {
             "key": [f"{number:x}" for number in draw.integers(1 << 40, size=rows)],

@@ -60,7 +60,8 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     images, labels = labelled_pixels("mnist", args.mnist)
     count = args.count
     real, pool, labels = images[: 4 * count], images[4 * count :], labels[4 * count :]
-    half, sigma = pool[labels < 5], fastmmd.median_sigma(real).item() / 2
+    half = pool[labels < 5]
+    sigma = fastmmd.median_sigma(real).item() / 2
     yield f"MNIST pixels in [−1, 1], σ = {sigma:.3g} (half the median distance)."
     mixed = mixtures(5 * count)
     yield from ("## Gaussian mixtures", table(["modes", "mode count", "closed form"], mixed))

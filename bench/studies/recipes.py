@@ -43,9 +43,12 @@ def trained(args: argparse.Namespace, dataset: str, recipe: str, minutes: float,
 
 class Judge:
     def __init__(self, data: Dataset, count: int) -> None:
-        self.images, self.count, self.extractor = data.images, count, Extractor("dinov2")
+        self.images = data.images
+        self.count = count
+        self.extractor = Extractor("dinov2")
         held_out = data.held_out[torch.linspace(0, len(data.held_out) - 1, count).long()]
-        self.real, self.unseen = self.extractor(held_out), nearest(held_out, data.images)[0].median().item()
+        self.real = self.extractor(held_out)
+        self.unseen = nearest(held_out, data.images)[0].median().item()
 
     def score(self, images: Tensor, own: Tensor | None = None) -> dict[str, float]:
         scores = set_scores(self.extractor(images), self.real, fastmmd.median_sigma(self.real).item() / 2)

@@ -69,7 +69,8 @@ def _permutations(args: argparse.Namespace) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    paths, permutations = [args.a, args.b], _permutations(args)
+    paths = [args.a, args.b]
+    permutations = _permutations(args)
     if args.min_size is not None and not 0 <= args.min_size < 1:
         raise ValueError(f"--min-size must be at least 0 and below 1, got {args.min_size:g}")
     if args.block is not None and args.block < 1:

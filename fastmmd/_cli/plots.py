@@ -45,7 +45,8 @@ def plot_differences(path: Path, verdict: Verdict) -> None:
     shown = verdict.result.columns[: max(3, min(SHOWN_COLUMNS, len(verdict.changed)))]
     with figure_in(path, 11, 6.5 if len(shown) > 3 and not verdict.pair else 3.8) as figure:
         figure.suptitle(
-            f"p = {verdict.result.pvalue:.3g}" + f", size {verdict.result.size:.2f}" * verdict.differ
+            f"p = {verdict.result.pvalue:.3g}"
+            + (f", size {verdict.result.size:.2f}" if verdict.differ else "")
         )
         if verdict.tables:
             table = verdict.tables.table
@@ -109,9 +110,9 @@ def _column(axes: Any, column: Column, verdict: Verdict, names: list[str]) -> No
                 present,
                 np.arange(1, len(present) + 1) / max(1, len(present)),
                 where="post",
-                label=name + f" ({other:.0%} blank or text)" * bool(other),
+                label=name + (f" ({other:.0%} blank or text)" if other else ""),
             )
-        axes.set(ylabel="share of rows below", xlabel="hours" * (column.kind == "times"))
+        axes.set(ylabel="share of rows below", xlabel=("hours" if column.kind == "times" else ""))
         axes.tick_params(axis="x", labelrotation=30 * (column.kind == "dates"))
         return
     codes, labels = _as_labels(column)

@@ -78,7 +78,8 @@ class Reference:
 
     def scores(self, name: str, samples: Tensor, count: int) -> tuple[dict[str, Any], Details]:
         """KID uses every row. The other scores depend on the number of rows, so they use `count`."""
-        estimate, kept = estimate_kid(samples, self.rows), self.sample(samples, count)
+        estimate = estimate_kid(samples, self.rows)
+        kept = self.sample(samples, count)
         if not estimate.variance.isfinite():
             raise ValueError(f"the KID of {name} overflows; scale the features down")
         entry: dict[str, Any] = {
@@ -111,7 +112,8 @@ class Copies(NamedTuple):
 class CopyCheck:
     def __init__(self, training: Tensor, reference: Tensor) -> None:
         self.training, distances = training, nearest(reference, training).distances[:, 0].sort().values
-        self.limit, self.rows = distances[int(COPY_SHARE * len(distances))], len(reference)
+        self.limit = distances[int(COPY_SHARE * len(distances))]
+        self.rows = len(reference)
         # Where new rows often equal training rows, nothing can be nearer, and equal rows are what is counted.
         self.expected = max(COPY_SHARE, (distances == 0).double().mean().item())
 
@@ -145,15 +147,17 @@ def run(args: argparse.Namespace) -> None:
         if len(rows) < 4:
             raise ValueError(f"{path} has {len(rows)} rows, and an error bar needs at least 4")
 
-    count, source = min(map(len, models)), random_source(args.seed)
+    count = min(map(len, models))
+    source = random_source(args.seed)
     kernel = named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(real).item() / 2)
-    reference, check = Reference(real, kernel, source), CopyCheck(sets[-1], real) if args.train else None
+    reference = Reference(real, kernel, source)
+    check = CopyCheck(sets[-1], real) if args.train else None
     scored = [
         reference.scores(str(path), rows, count) for path, rows in zip(args.models, models, strict=True)
     ]
     copies = [check(rows) for rows in models] if check else []
-    for (entry, _), found in zip(scored, copies, strict=False):
-        entry |= {"copies": found.share, "copying": found.suspicious}
+    for (entry, _), model_copies in zip(scored, copies, strict=False):
+        entry |= {"copies": model_copies.share, "copying": model_copies.suspicious}
     scored.sort(key=lambda pair: pair[0]["kid"])
     for entry, estimate in scored:
         entry["tied_with"] = [
@@ -216,15 +220,18 @@ def _remarks(
         "Lower KID, Fréchet distance and RRKE are better. KID uses every row, and ± is its 95% interval. "
         "The other scores depend on the "
         f"number of rows, so they use {count:,} of each model"
-        + f", and mode count and RRKE {MOST_DIVERSITY_ROWS:,}" * (count > MOST_DIVERSITY_ROWS)
+        + (f", and mode count and RRKE {MOST_DIVERSITY_ROWS:,}" if count > MOST_DIVERSITY_ROWS else "")
         + "."
     )
     if halves:
         remarks.append(
             f"The last row is what a perfect model would score: {halves['rows']:,} of the reference's rows "
             "against the rest."
-            + " With fewer rows than the models have, its Fréchet distance is higher than theirs would be."
-            * (halves["rows"] < count)
+            + (
+                " With fewer rows than the models have, its Fréchet distance is higher than theirs would be."
+                if halves["rows"] < count
+                else ""
+            )
         )
     remarks.append(
         "Mode count and RRKE mislead on their own: noise raises the first, and blur can win the second."
@@ -260,14 +267,14 @@ def _plot(
         return loaded[side].rows[rows].reshape(len(rows), -1).cpu().float()
 
     names = [
-        f"{printable(path, 80)}: {found.share:.1%} copies"
-        for path, found in zip(args.models, copies, strict=True)
+        f"{printable(path, 80)}: {model_copies.share:.1%} copies"
+        for path, model_copies in zip(args.models, copies, strict=True)
     ]
     plot_copies(
         args.plot,
         names,
         [
-            (shown(1 + index, found.likeliest), shown(-1, found.originals))
-            for index, found in enumerate(copies)
+            (shown(1 + index, model_copies.likeliest), shown(-1, model_copies.originals))
+            for index, model_copies in enumerate(copies)
         ],
     )

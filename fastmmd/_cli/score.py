@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
-    sets = [found.rows for found in reading.load_sets([path for path in (args.a, args.b) if path], args)]
+    sets = [loaded.rows for loaded in reading.load_sets([path for path in (args.a, args.b) if path], args)]
     kernel = named_kernel(args.kernel or "gaussian", 1.0)
     counts = [min(len(rows), args.subsample or len(rows)) for rows in sets]
     if len(sets) == 2 and math.prod(counts) > SPECTRUM_ENTRIES and not isinstance(kernel, Energy):
@@ -44,14 +44,14 @@ def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
         )
     has_widths = hasattr(kernel, "sigmas")
     if args.sigma and not has_widths:
-        raise ValueError(f"--kernel {args.kernel} has no width, so leave out --sigma")
+        raise ValueError(f"--kernel {args.kernel} has no bandwidth, so leave out --sigma")
     sigmas = args.sigma or [median_sigma(sets[-1]).item() if has_widths else None]
     each = [named_kernel(args.kernel or "gaussian", sigma) for sigma in sigmas]
     scores: dict[str, torch.Tensor] = {}
     if len(sets) == 1 or not isinstance(kernel, Energy):
         if args.kernel:
             entropies = torch.stack([rke(sets[0], kernel=one) for one in each])
-        else:  # one pass for all widths
+        else:  # one pass for all bandwidths
             entropies = rke(sets[0], sigma=sigmas)  # type: ignore[arg-type]
         scores |= {"rke": entropies, "mode_count": entropies.exp()}
     if len(sets) == 2:

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unit (0..1), signed (-1..1), byte, or 10bit to 16bit; or one for each set, with commas",
     )
     parser.add_argument(
-        "--sigma", type=float, nargs="+", help="kernel widths (default: from the median distance)"
+        "--sigma", type=float, nargs="+", help="bandwidths (default: from the median distance)"
     )
     parser.add_argument("--kernel", help=KERNEL_HELP)
     parser.add_argument("--seed", type=int, default=0)
@@ -92,24 +92,26 @@ def load_sets(paths: list[Path], args: argparse.Namespace) -> list[Loaded]:
             device=args.device,
         )
         sets = _pictures(paths, arrays, args, extractor._side)
-        channels = max((found.pictures.shape[3] for found in sets if found.pictures is not None), default=1)
+        channels = max(
+            (loaded.pictures.shape[3] for loaded in sets if loaded.pictures is not None), default=1
+        )
         sets = [
             s if s.pictures is None else s._replace(rows=extractor(s.pictures.expand(-1, -1, -1, channels)))
             for s in sets
         ]
     else:
         sets = [Loaded(array) for array in arrays if array is not None]
-    for path, found in zip(paths, sets, strict=True):
-        if found.rows.is_floating_point():
-            check_finite(**{str(path): found.rows})
-        if (width := found.rows[0].numel()) != sets[0].rows[0].numel():
+    for path, loaded in zip(paths, sets, strict=True):
+        if loaded.rows.is_floating_point():
+            check_finite(**{str(path): loaded.rows})
+        if (width := loaded.rows[0].numel()) != sets[0].rows[0].numel():
             advice = "give --size to bring images to one size" if as_pictures else "they must match"
             raise ValueError(
                 f"{paths[0]} has {sets[0].rows[0].numel()} features but {path} has {width}; {advice}"
             )
         if args.features is None and not as_pictures:
-            _check_conventions(paths[0], sets[0].rows, path, found.rows)
-    return [found._replace(rows=found.rows.to(args.device)) for found in sets]
+            _check_conventions(paths[0], sets[0].rows, path, loaded.rows)
+    return [loaded._replace(rows=loaded.rows.to(args.device)) for loaded in sets]
 
 
 def _array(path: Path, key: str | None) -> Tensor:

@@ -102,7 +102,7 @@ def load_tables(
             if also_ignored
             else str(error)
         )
-        raise ValueError(message + " with --ignore" * message.endswith(" out")) from None
+        raise ValueError(message + (" with --ignore" if message.endswith(" out") else "")) from None
     notes = [note for frame in frames.values() for note in frame.attrs.get("notes", ())]
     if by_meaning and not any(column.kind == "text" for column in table.columns):
         notes.append("No column holds free text, so no sentence model was used.")

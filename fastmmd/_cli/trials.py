@@ -74,7 +74,8 @@ def loss(
     dtype: torch.dtype = torch.float32,
 ) -> Trial:
     a, b = (part.to(dtype) for part in _sets(rows, features, data, device))
-    chosen, large = kernel or Gaussian(PAPER_SIGMAS), rows * rows * features > 1 << 25
+    chosen = kernel or Gaussian(PAPER_SIGMAS)
+    large = rows * rows * features > 1 << 25
     # On plain data, the textbook formula is good enough in float64, and far quicker than direct differences.
     exact = (
         (lambda z: _discrepancies(a.double(), z).mean())
@@ -92,7 +93,8 @@ def loss(
 
 
 def diagonal(rows: int, features: int, device: torch.device, backend: str) -> Trial:
-    (a, b), weights = _sets(rows, features, "plain", device), torch.eye(rows, device=device)
+    a, b = _sets(rows, features, "plain", device)
+    weights = torch.eye(rows, device=device)
     return Trial(
         f"cmmd, diagonal W, {rows} × {features}",
         _differentiated(lambda z: cmmd(a, None, z, weights=weights, backend=backend), b),
@@ -119,7 +121,8 @@ def solve(systems: int, device: torch.device, backend: str) -> Trial:
 
 
 def dependence(device: torch.device, backend: str) -> Trial:
-    (x, y), kernel = _sets(100, 20, "plain", device), Gaussian(6.0)
+    x, y = _sets(100, 20, "plain", device)
+    kernel = Gaussian(6.0)
     ours = _differentiated(lambda z: hsic(x, z, kernel=kernel, y_kernel=kernel, backend=backend), y)
     exact = _differentiated(lambda z: reference.hsic(x, z, kernel=kernel, y_kernel=kernel), y.double())
     return Trial("hsic, 100 × 20", ours, exact, exact, pair_weight=1e-2)

@@ -30,7 +30,9 @@ def _time(trial: trials.Trial, device: torch.device) -> float:
 
 
 def tune(device: torch.device, seconds: float) -> None:
-    deadline, table, path = time.monotonic() + seconds, tile_table(device), tuning_file(device)
+    deadline = time.monotonic() + seconds
+    table = tile_table(device)
+    path = tuning_file(device)
     path.parent.mkdir(parents=True, exist_ok=True)
     print()
     for name, (features, shapes) in CANDIDATES.items():

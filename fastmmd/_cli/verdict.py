@@ -29,13 +29,11 @@ class Verdict:
     def __init__(
         self, args: argparse.Namespace, findings: Findings, tables: Tables | None, sets: list[Loaded]
     ) -> None:
-        self.args, self.findings, self.result, self.tables, self.sets = (
-            args,
-            findings,
-            findings.result,
-            tables,
-            sets,
-        )
+        self.args = args
+        self.findings = findings
+        self.result = findings.result
+        self.tables = tables
+        self.sets = sets
         self.paths = args.a, args.b
         self.counts = findings.splits.n, len(findings.splits.unit_of_row) - findings.splits.n
         self.differ = self.result.pvalue <= args.level
@@ -67,10 +65,13 @@ class Verdict:
         """For a table, by the columns that changed alone, as the others would only add noise."""
         if not (self.tables and self.shown_columns):
             return self.findings.separation
-        table, splits, source = self.tables.table, self.findings.splits, random_source(self.args.seed)
+        table = self.tables.table
+        splits = self.findings.splits
+        source = random_source(self.args.seed)
         if (first := table.columns[table.names.index(self.shown_columns[0])]).kind == "text":
             return self.separation_of_text(first)
-        sets, options = table.rows(self.shown_columns), Options("auto", "float32")
+        sets = table.rows(self.shown_columns)
+        options = Options("auto", "float32")
         kernel = Gaussian([0.5 * len(self.shown_columns) ** 0.5, len(self.shown_columns) ** 0.5])
         return separation(bind(kernel, [sets[0][None]], options), sets, splits, source, options)
 
@@ -111,7 +112,7 @@ class Verdict:
             how = "a sample of the rows" if self.findings.splits.grouped else "rows within random blocks"
             notes.append(
                 f"The kernel compared {how}, to stay within --pairs {self.args.pairs:g}."
-                + " Each column was tested on every row." * bool(columns)
+                + (" Each column was tested on every row." if columns else "")
             )
         return notes
 
@@ -143,7 +144,7 @@ class Verdict:
         a, b = map(printable, self.paths)
         facts = (
             f"p = {self.result.pvalue:.3g}; "
-            + f"size {self.result.size:.2f}; " * self.differ
+            + (f"size {self.result.size:.2f}; " if self.differ else "")
             + "{:,} and {:,} rows".format(*self.counts)
         )
         partly = self.tables.table.partly_compared if self.tables else {}

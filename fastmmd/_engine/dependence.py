@@ -140,11 +140,9 @@ def _criteria(
     for total, (i, j) in zip(inner, wanted, strict=True):
         first, second, near, far, scale = sums[i], sums[j], n, n * n, n * n
         if unbiased:
-            total, first, second = (
-                total - (diagonals[i] * diagonals[j]).sum(1),
-                first - diagonals[i],
-                second - diagonals[j],
-            )
+            total = total - (diagonals[i] * diagonals[j]).sum(1)
+            first = first - diagonals[i]
+            second = second - diagonals[j]
             near, far, scale = n - 2, (n - 1) * (n - 2), n * (n - 3)
         criteria.append(
             (total - 2 * (first * second).sum(1) / near + first.sum(1) * second.sum(1) / far)

@@ -213,8 +213,8 @@ def _product_vjp(
 
 def _product_jvp(task: Task, inputs: ProductInputs, tangents: ProductInputs) -> Tensor:
     terms = []
-    for motion in _distance_jvp(task, inputs, tangents):
-        left, right = _elementwise_product(inputs.factors, motion)
+    for distance_tangent in _distance_jvp(task, inputs, tangents):
+        left, right = _elementwise_product(inputs.factors, distance_tangent)
         terms.append(_product_of(_slope(task), inputs._replace(left=left, right=right)))
     for name in ("vectors", "left", "right", "dense"):  # It is linear in each of these.
         if (tangent := getattr(tangents, name)) is not None:
@@ -252,10 +252,10 @@ def _matrix_vjp(
 
 
 def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
-    motion = total_of([left @ right.mT for left, right in _distance_jvp(task, inputs, tangents)])
-    if motion is None:
+    distance_tangent = total_of([left @ right.mT for left, right in _distance_jvp(task, inputs, tangents)])
+    if distance_tangent is None:
         return _matrix_shapes(task, inputs)[0].zero_()
-    return (_float64_matrix(_slope(task), *inputs) * motion).to(inputs.a.dtype)
+    return (_float64_matrix(_slope(task), *inputs) * distance_tangent).to(inputs.a.dtype)
 
 
 # PAIR_SUM

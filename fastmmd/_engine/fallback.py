@@ -63,7 +63,7 @@ def pair_sum(
                 continue
             coefficients = profile.slope().evaluate(t, resolved, mix).mul_(tile_weights)
             if profile.radial:
-                coefficients.masked_fill_(t == 0, 0)  # Equal rows do not pull.
+                coefficients.masked_fill_(t == 0, 0)  # Equal rows add nothing to a gradient.
             if (gradient := gradients[block.left]) is not None:
                 _add_gradient(gradient[:, rows], profile, coefficients, left, right, scale)
             if (gradient := gradients[block.right]) is not None:
@@ -106,10 +106,8 @@ def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tenso
     pooled = torch.cat(task.parts(a, b), 1).double()
     if task.rule == "mean":
         return resolved / pooled.var(1).sum(1, keepdim=True)
-    count, distances = (
-        pooled.shape[1],
-        Task(task.profile.identity(), task.backend, task.precision, "own", "", (1.0,)),
-    )
+    count = pooled.shape[1]
+    distances = Task(task.profile.identity(), task.backend, task.precision, "own", "", (1.0,))
     first, second = torch.triu_indices(count, count, 1, device=a.device)
     squares = [matrix(distances, rows, rows, None, None).values[:, first, second] for rows in pooled.split(1)]
     return resolved / median_root(torch.cat(squares)).square()

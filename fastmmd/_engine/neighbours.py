@@ -45,10 +45,8 @@ def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple
     """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of
     `a`."""
     own, b = b is None, a if b is None else b
-    count, task = (
-        min(k + SPARE_CANDIDATES, len(b) - own),
-        Task(_DISTANCE, *options, "own" if own else "cross"),
-    )
+    count = min(k + SPARE_CANDIDATES, len(b) - own)
+    task = Task(_DISTANCE, *options, "own" if own else "cross")
     left, right = _within_float32(a, b)
     best = left.new_full((len(a), count), math.inf)
     indices = torch.zeros((len(a), count), dtype=torch.int64, device=a.device)

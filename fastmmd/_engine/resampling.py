@@ -126,9 +126,7 @@ def shifted_inner_products(
     for offsets in tracked(spans(n // 2 + 1, BAND)):
         distances = torch.arange(offsets.start, offsets.stop, device=first.rows.device)[:, None]
         copies = 2 - (2 * distances % n == 0).int()  # The diagonals d and n − d hold the same pairs.
-        left, right = (
-            torch.fft.rfft(first.band(first_order, offsets) * copies),
-            torch.fft.rfft(second.band(second_order, offsets)),
-        )
+        left = torch.fft.rfft(first.band(first_order, offsets) * copies)
+        right = torch.fft.rfft(second.band(second_order, offsets))
         spectrum = spectrum + (left.conj() * right).sum(0).to(torch.complex128)
     return torch.fft.irfft(spectrum, n)

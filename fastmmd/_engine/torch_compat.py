@@ -14,12 +14,12 @@ from torch.autograd import forward_ad
 
 def _private(module: str, path: str, fallback: Any) -> Any:
     try:
-        found = importlib.import_module(module)
+        attribute = importlib.import_module(module)
         for name in path.split("."):
-            found = getattr(found, name)
+            attribute = getattr(attribute, name)
     except (ImportError, AttributeError):
         return fallback
-    return found
+    return attribute
 
 
 def _functions_need_setup_context() -> bool:

@@ -57,7 +57,7 @@ class Uniform(NamedTuple):
 
 
 class RankOne(NamedTuple):
-    """Float64 (P, rows) weights of each set's rows: in the block ab, and in the set's own block."""
+    """Float64 (batch, rows) weights of each set's rows: in the block ab, and in the set's own block."""
 
     a: Tensor
     b: Tensor

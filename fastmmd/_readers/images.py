@@ -15,24 +15,10 @@ from .pixels import range_of, to_bytes
 
 # Those that Pillow cannot read are here too, so that they stop a command and are not passed over.
 IMAGE_SUFFIXES = {
-    *(
-        ".apng",
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".jfif",
-        ".jp2",
-        ".j2k",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pcx",
-        ".pfm",
-    ),
-    *(".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga", ".tif", ".tiff", ".webp"),
-    *(".dcm", ".exr", ".heic", ".heif", ".jxl"),
-}
+    ".apng", ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".j2k", ".jpe", ".jpeg", ".jpg", ".pbm", ".pcx",
+    ".pfm", ".pgm", ".png", ".pnm", ".ppm", ".qoi", ".tga", ".tif", ".tiff", ".webp",
+    ".dcm", ".exr", ".heic", ".heif", ".jxl",
+}  # fmt: skip
 SUBFILE_TYPE = 254  # The lowest bit of this TIFF tag marks a thumbnail.
 
 
@@ -54,7 +40,7 @@ def image_files(folder: str | Path) -> list[Path]:
         >>> [path.name for path in fastmmd.data.image_files(".")]
         ['cat.png']
     """
-    folder, found, seen = Path(folder), [], set()
+    folder, files, seen = Path(folder), [], set()
     pending = [folder]
     while pending:
         directory = pending.pop()
@@ -67,10 +53,10 @@ def image_files(folder: str | Path) -> list[Path]:
             if path.is_dir():
                 pending.append(path)
             elif path.suffix.lower() in IMAGE_SUFFIXES:
-                found.append(path)
-    if not found:
+                files.append(path)
+    if not files:
         raise ValueError(f"{folder} holds no images, such as PNG, JPEG, TIFF or WebP files")
-    return sorted(found)
+    return sorted(files)
 
 
 def load_images(
@@ -133,12 +119,12 @@ def read_pictures(files: list[Path], size: int | None, value_range: str | None) 
             images[len(sources)] = pixels
             sources.append(index)
             coloured = coloured or bool((pixels != pixels[..., :1]).any())
-    found = torch.from_numpy(images[: len(sources)] if coloured else images[: len(sources), ..., :1].copy())
-    if found.max() == 1:
-        found = to_bytes(
-            found, value_range or range_of(0, 1, torch.uint8, f"the set with {files[0]}"), "images"
+    stacked = torch.from_numpy(images[: len(sources)] if coloured else images[: len(sources), ..., :1].copy())
+    if stacked.max() == 1:
+        stacked = to_bytes(
+            stacked, value_range or range_of(0, 1, torch.uint8, f"the set with {files[0]}"), "images"
         )
-    return found, sources
+    return stacked, sources
 
 
 @contextlib.contextmanager
@@ -164,7 +150,9 @@ def _pages(path: Path) -> list[tuple[Any, str]]:
                 depth = (
                     page.mode[0]
                     if page.mode[0] in "IF"
-                    else "colour" * (";16" in str(getattr(page, "tile", "")) and page.format != "BMP")
+                    else (
+                        "colour" if ";16" in str(getattr(page, "tile", "")) and page.format != "BMP" else ""
+                    )
                 )
                 pages.append((ImageOps.exif_transpose(page), depth))
     return pages
@@ -176,7 +164,7 @@ def _deep_range(files: list[Path], depth: str, given: str | None) -> str:
         return given
     ends = []
     for path in files:
-        for values in (np.asarray(page) for page, found in _pages(path) if found == depth):
+        for values in (np.asarray(page) for page, page_depth in _pages(path) if page_depth == depth):
             values = values[..., :3] if depth == "colour" else values
             ends += [float(values.min()), float(values.max())]
     name = f"the set with {files[0]}"

@@ -76,9 +76,9 @@ def fitting_layouts(array: Tensor) -> list[str]:
 def extremes(array: Tensor, name: str) -> tuple[float, float]:
     if array.dtype == torch.uint8:
         return float(array.min()), float(array.max())
-    found = torch.stack([torch.stack(part.float().aminmax()) for part in array.split(256)])
-    check_finite(**{name: found})
-    return found.min().item(), found.max().item()
+    extremes = torch.stack([torch.stack(part.float().aminmax()) for part in array.split(256)])
+    check_finite(**{name: extremes})
+    return extremes.min().item(), extremes.max().item()
 
 
 def fits(value_range: str, low: float, high: float) -> bool:

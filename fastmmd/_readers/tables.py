@@ -61,7 +61,8 @@ def load_table(path: Path, encoding: str = "utf-8-sig") -> Any:
     filled = {name: sheet for name, sheet in sheets.items() if sheet.size}
     if not filled:
         raise ValueError(f"{path} is empty")
-    name, grid = next(iter(filled)), next(iter(filled.values())).to_numpy(object)
+    name = next(iter(filled))
+    grid = next(iter(filled.values())).to_numpy(object)
     frame = _from_grid(path, grid, _header_row(path, grid[:HEAD_ROWS].tolist()), blank_lines=None)
     if len(filled) > 1:
         frame.attrs["notes"] += (f"{path} has {len(filled)} sheets, of which only {name!r} was read.",)
@@ -105,7 +106,8 @@ def _from_text(path: Path, content: str) -> Any:
     if even <= 0.5 and separator not in content.partition("\n")[0]:
         separator = "\x1f"  # There is one column, whatever its cells hold.
     head = heads.get(separator) or _head(content, separator)
-    header, width = _header_row(path, head), max(map(len, head))
+    header = _header_row(path, head)
+    width = max(map(len, head))
     check_width(str(path), width)
     try:
         options = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True}
@@ -196,10 +198,8 @@ def _from_grid(path: Path, grid: np.ndarray, header: int, blank_lines: list[bool
     """`blank_lines` says, of each row without any cell, whether its line had not even a separator."""
     import pandas as pd
 
-    names, numbers = (
-        np.array([name.strip() for name in grid[header]], dtype=object),
-        np.arange(1, len(grid) + 1),
-    )
+    names = np.array([name.strip() for name in grid[header]], dtype=object)
+    numbers = np.arange(1, len(grid) + 1)
     filled = grid != ""
     kept = (numbers > header + 1) & (
         (grid != grid[header]).any(1) | (grid.shape[1] == 1)
@@ -230,7 +230,7 @@ def _from_grid(path: Path, grid: np.ndarray, header: int, blank_lines: list[bool
     seen: Counter[str] = Counter()
     for place in used.nonzero()[0]:  # Surveys repeat a name, as in "Other".
         seen[key := names[place].casefold()] += 1
-        names[place] += f" ({seen[key]})" * (seen[key] > 1)
+        names[place] += f" ({seen[key]})" if seen[key] > 1 else ""
     frame = pd.DataFrame(grid[kept][:, used], index=numbers[kept], columns=names[used], dtype=object)
     frame.attrs["notes"] = tuple(notes)
     return frame

@@ -102,8 +102,10 @@ def sigma_ladder(
     if around not in ("mean", "median"):
         raise ValueError(f"around must be 'mean' or 'median', got {around!r}")
     sets, layout = one_or_two_sets(batch_dims, a, b)
-    widths = ladder(sets, check_options(backend, precision), count, check_positive("ratio", ratio), around)
-    return layout.restore(widths, count)
+    bandwidths = ladder(
+        sets, check_options(backend, precision), count, check_positive("ratio", ratio), around
+    )
+    return layout.restore(bandwidths, count)
 
 
 def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, around: str) -> Tensor:
@@ -112,10 +114,10 @@ def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, aroun
 
 
 def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, default: Kernel | None) -> Kernel:
-    """What the widths called `name`, or the kernel given in their place, ask for."""
+    """What the bandwidths called `name`, or the kernel given in their place, ask for."""
     other = "y_kernel" if name.startswith("y_") else "kernel"
     if sigmas is not None and kernel is not None:
-        raise ValueError(f"{name} and {other} were both given; a kernel holds its own widths")
+        raise ValueError(f"{name} and {other} were both given; a kernel holds its own bandwidths")
     if sigmas is not None:
         return Gaussian(_checked_bandwidths(name, sigmas))
     kernel = default if kernel is None else kernel
@@ -180,7 +182,8 @@ def _masked_spread(rows: Tensor, kept: Tensor, rule: str, options: Options) -> T
     taken = min(rows.shape[1], EXACT_MEDIAN_ROWS)
     positions = torch.arange(taken, device=rows.device) * count.clamp(min=taken) // taken
     chosen = (~kept).byte().argsort(dim=1, stable=True).gather(1, positions)
-    rows, kept = rows.take_along_dim(chosen[:, :, None], 1), kept.gather(1, chosen)
+    rows = rows.take_along_dim(chosen[:, :, None], 1)
+    kept = kept.gather(1, chosen)
     squares = matrix(
         LazyKernel(Profile("squared_distance"), (1.0,)),
         rows.where(kept[:, :, None], rows[:, :1]),
@@ -205,17 +208,19 @@ def _as_tensor(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) 
         return ladder(sets, options, len(squares), 2.0, rule)
     if isinstance(sigmas, float):
         return constant_rates((sigmas,), like)
-    widths = for_backend(as_tensor(name, sigmas)).double()  # type: ignore[arg-type]
-    if widths.numel() == 0 or (widths.ndim > 1 and math.prod(widths.shape[:-1]) != like.shape[0]):
+    bandwidths = for_backend(as_tensor(name, sigmas)).double()  # type: ignore[arg-type]
+    if bandwidths.numel() == 0 or (bandwidths.ndim > 1 and math.prod(bandwidths.shape[:-1]) != like.shape[0]):
         raise ValueError(
-            f"{name} has shape {tuple(widths.shape)}; it must be a number, a vector, or a "
+            f"{name} has shape {tuple(bandwidths.shape)}; it must be a number, a vector, or a "
             f"vector for each problem"
         )
-    widths = checked(widths, (widths > 0) & (widths < math.inf), f"{name} must be positive and finite")
-    widths = widths.to(like.device, non_blocking=like.is_cuda).reshape(
-        -1, widths.shape[-1] if widths.ndim else 1
+    bandwidths = checked(
+        bandwidths, (bandwidths > 0) & (bandwidths < math.inf), f"{name} must be positive and finite"
     )
-    return widths.expand(like.shape[0], -1)
+    bandwidths = bandwidths.to(like.device, non_blocking=like.is_cuda).reshape(
+        -1, bandwidths.shape[-1] if bandwidths.ndim else 1
+    )
+    return bandwidths.expand(like.shape[0], -1)
 
 
 def bandwidths_of(kernel: Kernel, bound: BoundKernel) -> tuple[float, ...]:

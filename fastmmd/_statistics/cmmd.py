@@ -109,7 +109,8 @@ def cmmd(
         >>> x_gen.grad.shape
         torch.Size([128, 3])
     """
-    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
     sets, layout = sample_sets(batch_dims, x=x, x_gen=x_gen)
     return cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
@@ -196,21 +197,23 @@ def cmmd_weights(
         >>> fastmmd.cmmd(torch.randn(64, 3), None, torch.randn(64, 3), weights=weights[0]).shape
         torch.Size([])
     """
-    options, conditioning = check_options(backend, precision), Conditioning.of(y_sigmas, y_kernel, ridge)
+    options = check_options(backend, precision)
+    conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
     (rows,), layout = sample_sets(batch_dims, y=y)
-    problems, n = rows.shape[:2]
+    batch, n = rows.shape[:2]
     y = as_tensor("y", y)
     _check_solve("y", rows)
     if holds_labels(y, batch_dims):
         return layout.restore(pair_weights(y, None, batch_dims, conditioning, options).block(0).dense(), n, n)  # type: ignore[arg-type]
-    bound, dtype = bind(conditioning.kernel, [rows], options, "y_sigmas"), layout.dtype
+    bound = bind(conditioning.kernel, [rows], options, "y_sigmas")
+    dtype = layout.dtype
 
     def weights(rows: Tensor, rates: Tensor) -> Tensor:
         gram = matrix(bound._replace(rates=rates), rows.double(), None, options)
         return solve(gram, None, conditioning.ridge, options).to(dtype)
 
     # On CPU, a few systems at a time stay in cache from their conditions to their weights.
-    if not can_sync(rows) or problems <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
+    if not can_sync(rows) or batch <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
         return layout.restore(weights(rows, bound.rates), n, n)
     return layout.restore(torch.cat(list(map(weights, rows.split(step), bound.rates.split(step)))), n, n)
 
@@ -251,8 +254,8 @@ def holds_labels(y: Tensor, batch_dims: int) -> bool:
 
 def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
     """From shapes alone, so that it never synchronises."""
-    problems, rows = x_gen.shape[:2]
-    few = ROWS_PER_COLUMN * y.numel() <= problems * rows * rows
+    batch, rows = x_gen.shape[:2]
+    few = ROWS_PER_COLUMN * y.numel() <= batch * rows * rows
     learns = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
     return learns and torch.is_grad_enabled() and y.is_floating_point() and few
 
@@ -263,7 +266,8 @@ def warn_of_labels() -> None:
 
 
 def conditions_for(name: str, value: Any, owner: str, rows: int, layout: Layout) -> Tensor:
-    tensor, axis = as_tensor(name, value), len(layout.batch_shape)
+    tensor = as_tensor(name, value)
+    axis = len(layout.batch_shape)
     check_beside(name, tensor, owner, layout.device, layout.batch_shape)
     if tensor.ndim <= axis or tensor.shape[axis] != rows:
         raise ValueError(
@@ -284,9 +288,9 @@ def _class_sizes(labels: Tensor) -> Tensor:
 
 
 def _check_solve(name: str, conditions: Tensor) -> None:
-    problems, rows = conditions.shape[:2]
+    batch, rows = conditions.shape[:2]
     if rows > SOLVE_ROWS:
         raise ValueError(
             f"{name} has {rows:,} rows, past the limit of {SOLVE_ROWS:,} for a dense W; use mini-batches"
         )
-    check_dense(f"W for {name}", problems * rows * rows, "pass fewer batches at a time", SOLVE_ENTRIES)
+    check_dense(f"W for {name}", batch * rows * rows, "pass fewer batches at a time", SOLVE_ENTRIES)

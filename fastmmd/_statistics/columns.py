@@ -43,22 +43,22 @@ class ColumnTests:
         sums, self.counted, dense_parts, counted_parts = [], [], [], []
         for index, column in enumerate(table.columns):
             dense = list(_dense_features(column))
-            for place, (features, rows) in enumerate(dense):
+            for order_in_column, (features, rows) in enumerate(dense):
                 sums.append(self._unit_sums(features, rows))
-                dense_parts.append(Part(index, HANDICAP * (place > 0), math.inf))
-            for place, counted in enumerate(self._categories(column)):
+                dense_parts.append(Part(index, HANDICAP * (order_in_column > 0), math.inf))
+            for order_in_column, counted in enumerate(self._categories(column)):
                 self.counted.append(counted)
-                counted_parts.append(Part(index, HANDICAP * (place > 0 or bool(dense)), len(counted.sizes)))
+                counted_parts.append(
+                    Part(index, HANDICAP * (order_in_column > 0 or bool(dense)), len(counted.sizes))
+                )
         self.parts, self.widths = dense_parts + counted_parts, [features.shape[1] for features in sums]
         self.sums = torch.cat(sums, 1) if sums else None
 
     def _unit_sums(self, features: Tensor, index: Tensor | None) -> Tensor:
         """Of centred features, with a summed variance of 1. Row i has those at `index[i]`, or at i."""
         units = self.splits.unit_of_row
-        sums, square = (
-            torch.zeros(len(self.splits.sizes), features.shape[1], dtype=torch.float64, device="cpu"),
-            0.0,
-        )
+        sums = torch.zeros(len(self.splits.sizes), features.shape[1], dtype=torch.float64, device="cpu")
+        square = 0.0
         for start in range(0, len(units), step := COUNTED_ENTRIES // 8 // features.shape[1]):
             rows = (
                 features[start : start + step] if index is None else features[index[start : start + step]]
@@ -98,30 +98,28 @@ class ColumnTests:
 
     def statistics(self, members: Tensor) -> Tensor:
         """(parts, splits), for a (units, splits) table of which units count as `a`."""
-        total, (n, scales), weights = (
-            len(self.splits.unit_of_row),
-            self.splits.scales(members),
-            members.float(),
-        )
-        found = []
+        total = len(self.splits.unit_of_row)
+        n, scales = self.splits.scales(members)
+        weights = members.float()
+        each_part = []
         if self.sums is not None:
             squares = multiply(self.sums.T[None], weights[None], _ON_CPU)[0].double().square_()
             owners = torch.repeat_interleave(torch.tensor(self.widths, device="cpu"))
-            found.append(
+            each_part.append(
                 squares.new_zeros(len(self.widths), len(n)).index_add_(0, owners, squares)
                 * total
                 / (n * (total - n))
             )
-        found += [_of_counts(counted, weights, n, total)[None] for counted in self.counted]
-        return torch.cat(found) * scales if found else n.new_zeros(0, len(n))
+        each_part += [_of_counts(counted, weights, n, total)[None] for counted in self.counted]
+        return torch.cat(each_part) * scales if each_part else n.new_zeros(0, len(n))
 
     def deviates(self, statistics: Tensor) -> Tensor:
         """(columns, splits), each about a standard normal number if nothing changed."""
-        found = statistics.new_full(
+        deviates = statistics.new_full(
             (self.columns, statistics.shape[1]), -10
         )  # A constant column cannot change.
         if not self.parts:
-            return found
+            return deviates
         columns, handicaps, freedoms = torch.tensor(self.parts, dtype=torch.float64, device="cpu").T[
             :, :, None
         ]
@@ -133,7 +131,7 @@ class ColumnTests:
         scores = (roots - typical.mean(1, keepdim=True)) / typical.std(1, keepdim=True).maximum(
             least_spread
         ) - handicaps
-        return found.scatter_reduce_(0, columns.long().expand_as(scores), scores, "amax")
+        return deviates.scatter_reduce_(0, columns.long().expand_as(scores), scores, "amax")
 
 
 def _of_counts(counted: Counted, weights: Tensor, n: Tensor, total: int) -> Tensor:

@@ -67,7 +67,8 @@ def cmmd_test(
         >>> fastmmd.cmmd_test(y + torch.randn(200, 1), y, -y + torch.randn(200, 1), seed=0).pvalue
         0.001
     """
-    options, source = check_options(backend, precision), random_source(seed)
+    options = check_options(backend, precision)
+    source = random_source(seed)
     sets, layout = sample_sets(0, **as_rows(x=x, x_gen=x_gen))
     n = sets[0].shape[1]
     y = conditions_for("y", as_tensor("y", as_rows(y=y)["y"]), "x", n, layout)
@@ -77,14 +78,13 @@ def cmmd_test(
         )
     check_finite(x=sets[0], x_gen=sets[1])
     check_two_rows("cmmd_test", x=sets[0])
-    chosen, y_chosen = (
-        chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
-        chosen_kernel("y_sigmas", y_sigmas, y_kernel, MEDIAN_KERNEL),
-    )
+    chosen = chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL)
+    y_chosen = chosen_kernel("y_sigmas", y_sigmas, y_kernel, MEDIAN_KERNEL)
     if has_no_spread(chosen, *sets):
         return result_without_spread(permutations, STATISTIC)
     chosen = _three_bandwidths(sets, options) if sigmas is None and kernel is None else chosen
-    bound, y_given = bind(chosen, sets, options), y_sigmas is not None or y_kernel is not None
+    bound = bind(chosen, sets, options)
+    y_given = y_sigmas is not None or y_kernel is not None
     real, generated = exact_where_ties_are_likely(bound, torch.cat(sets, 1)).split(n, 1)
     if holds_labels(y, 0):
         conditions, y_kernels, y_size = label_rows(y), [], 1.0
@@ -101,10 +101,8 @@ def cmmd_test(
             else _three_bandwidths([conditions], options)
         )
         y_bound = bind(y_chosen, [conditions], options, "y_sigmas")
-        y_kernels, y_size = (
-            [y_bound] if y_given else list(y_bound.each_bandwidth()),
-            kernel_size(y_bound, conditions),
-        )
+        y_kernels = [y_bound] if y_given else list(y_bound.each_bandwidth())
+        y_size = kernel_size(y_bound, conditions)
 
     def statistics(count: int, first: bool) -> Tensor:
         signs = _random_signs(n, count, source).to(real)

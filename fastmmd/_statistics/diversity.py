@@ -214,7 +214,7 @@ def vendi(
 def _with_unit_diagonal(
     sets: list[Tensor], sigma: Sigmas | None, kernel: Kernel | None, options: Options
 ) -> tuple[AnyKernel, list[Tensor]]:
-    """A kernel and sets for which each width has k(z, z) = 1."""
+    """A kernel and sets for which each bandwidth has k(z, z) = 1."""
     bound = bind_lazily(chosen_kernel("sigma", sigma, kernel, None), sets, options, "sigma")
     profile = bound.profile
     if isinstance(kernel, Radial):
@@ -254,7 +254,8 @@ def _subsampled(sets: list[Tensor], count: int | None, seed: Seed) -> list[Tenso
 
 def _scaled_gram(kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Options) -> tuple[Tensor, Tensor]:
     """One problem's mean kernel matrix over a scale, and the logarithm of that scale."""
-    gram, shift = matrix(kernel, a, b, options)[0], a.new_zeros(())
+    gram = matrix(kernel, a, b, options)[0]
+    shift = a.new_zeros(())
     if kernel.profile.traits.bounded and not is_transformed() and gram.max() < FAINT:
         t = matrix(LazyKernel(kernel.profile.identity(), (1.0,)), a, b, options)[0]
         terms = [kernel.profile.terms(t * rate, 0) for rate in kernel.rates[0]]
@@ -290,10 +291,8 @@ def _spectral_scores(
     scores = []
     for index in range(len(bound.rates)):
         a, *b, rates = (part[index : index + 1] for part in (*sets, bound.rates))
-        own, nan_carrier = (
-            bound._replace(rates=rates),
-            sum(0 * part.detach().sum() for part in (a, *b, rates)),
-        )
+        own = bound._replace(rates=rates)
+        nan_carrier = sum(0 * part.detach().sum() for part in (a, *b, rates))
         for each in own.each_bandwidth() if kernel is None else [own]:
             scores.append(score(*_scaled_gram(each, a, b[0] if b else None, options)) + nan_carrier)
     return layout.restore(torch.stack(scores), *score_shape(sigma, bound.bandwidths))

@@ -84,20 +84,19 @@ def mmd_estimate(
         >>> estimate.value > 1.96 * estimate.stderr
         True
     """
-    options, kernel = (
-        check_options(backend, precision),
-        chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
-    )
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL)
     sets, _ = sample_sets(0, **as_rows(a=a, b=b))
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("an estimate", a=sets[0], b=sets[1])
     if has_no_spread(kernel, *sets):
         return Estimate(0.0, 0.0)
-    bound, (first, second) = bind(kernel, sets, options), in_blocks(sets, pairs, random_source(seed))
+    bound = bind(kernel, sets, options)
+    first, second = in_blocks(sets, pairs, random_source(seed))
     bound = bound._replace(rates=bound.rates.expand(len(first), -1), learned=False)
     if len(first) < MANY_BLOCKS:
-        found = details(bound, first, second, options)
-        return Estimate(found.value.mean().item(), math.sqrt(found.variance.mean() / len(first)))
+        blocks = details(bound, first, second, options)
+        return Estimate(blocks.value.mean().item(), math.sqrt(blocks.variance.mean() / len(first)))
     if not bound.profile.radial:  # These blocks are too small to show whether float32 would do.
         first, second = first.double(), second.double()
     parts = [
@@ -156,12 +155,11 @@ def kid(
 
 
 def details(kernel: BoundKernel, a: Tensor, b: Tensor, options: Options) -> Details:
-    (n, m), sets = (a.shape[1], b.shape[1]), [exact_where_ties_are_likely(kernel, rows) for rows in (a, b)]
+    n, m = (a.shape[1], b.shape[1])
+    sets = [exact_where_ties_are_likely(kernel, rows) for rows in (a, b)]
     a, b = (rows.to(torch.result_type(*sets)) for rows in sets)
-    within, across = (
-        [margins(kernel, rows, None, options)[0] for rows in (a, b)],
-        margins(kernel, a, b, options),
-    )
+    within = [margins(kernel, rows, None, options)[0] for rows in (a, b)]
+    across = margins(kernel, a, b, options)
     value = within[0].mean(1) / (n - 1) + within[1].mean(1) / (m - 1) - 2 * across[0].mean(1) / m
     if min(n, m) < 4:
         return Details(value, value * math.nan, across[1] * math.nan)
@@ -228,10 +226,8 @@ def witness(
         >>> fastmmd.witness(torch.randn(99), torch.randn(99) + 5, torch.tensor([0.0, 5.0])).sign()
         tensor([ 1., -1.])
     """
-    options, kernel = (
-        check_options(backend, precision),
-        chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),
-    )
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL)
     (*sets, points), layout = sample_sets(batch_dims, **as_rows(a=a, b=b, at=at))
     bound = bind(kernel, sets, options)
     first, second = (

@@ -106,7 +106,8 @@ def precision_recall(
         PrecisionRecall(precision=0.0, recall=0.0, density=0.0, coverage=0.0)
     """
     check_count("neighbours", neighbours, least=1)
-    options, (sets, _) = check_options(backend, precision), sample_sets(0, real=real, generated=generated)
+    options = check_options(backend, precision)
+    sets, _ = sample_sets(0, real=real, generated=generated)
     check_finite(real=sets[0], generated=sets[1])
     for name, rows in zip(("real", "generated"), sets, strict=True):
         if rows.shape[1] <= neighbours:
@@ -156,7 +157,8 @@ def frechet_distance(a: Array, b: Array, *, backend: str = "auto", precision: st
         >>> fastmmd.frechet_distance(torch.tensor([0.0, 2.0]), torch.tensor([3.0, 5.0]))
         tensor(9.)
     """
-    options, (sets, layout) = check_options(backend, precision), sample_sets(0, a=a, b=b)
+    options = check_options(backend, precision)
+    sets, layout = sample_sets(0, a=a, b=b)
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("frechet_distance", a=sets[0], b=sets[1])
     for rows in sets:

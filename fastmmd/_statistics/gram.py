@@ -117,13 +117,15 @@ def kernel_matmul(
     """
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
-    vectors, (problems, m, _) = as_tensor("v", v), sets[1].shape
+    vectors = as_tensor("v", v)
+    batch, m, _ = sets[1].shape
     check_beside("v", vectors, "b", layout.device, layout.batch_shape)
     if vectors.ndim - batch_dims not in (1, 2) or vectors.shape[batch_dims] != m or vectors.numel() == 0:
         raise ValueError(f"v has shape {tuple(vectors.shape)}, but the rows of b call for ({m},) or ({m}, r)")
     if vectors.dtype == torch.float64 and not isinstance(v, list | tuple):
-        sets, layout = [rows.double() for rows in sets], layout._replace(dtype=torch.float64)
+        sets = [rows.double() for rows in sets]
+        layout = layout._replace(dtype=torch.float64)
     columns = vectors.shape[batch_dims + 1 :]
-    vectors = for_backend(vectors).to(sets[0].dtype).reshape(problems, m, math.prod(columns))
+    vectors = for_backend(vectors).to(sets[0].dtype).reshape(batch, m, math.prod(columns))
     bound = bind(chosen_kernel("sigmas", None, kernel, None), sets, options)
     return layout.restore(product(bound, sets[0], sets[1], vectors, options), sets[0].shape[1], *columns)

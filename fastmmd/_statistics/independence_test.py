@@ -61,7 +61,8 @@ def hsic_test(
         >>> fastmmd.hsic_test(x, x.square(), seed=0).pvalue
         0.001
     """
-    options, source = check_options(backend, precision), random_source(seed)
+    options = check_options(backend, precision)
+    source = random_source(seed)
     sets, _ = paired_sets(0, as_rows(x=x)["x"], as_rows(y=y)["y"])
     check_finite(x=sets[0], y=sets[1])
     kernels = (
@@ -70,7 +71,8 @@ def hsic_test(
     )
     if any(map(has_no_spread, kernels, sets)):
         return result_without_spread(permutations, STATISTIC)
-    n, order = sets[0].shape[1], shuffled(sets[0].shape[1], source)
+    n = sets[0].shape[1]
+    order = shuffled(sets[0].shape[1], source)
     sides = []
     for chosen_side, rows, name in zip(kernels, sets, ("sigmas", "y_sigmas"), strict=True):
         bound = bind(chosen_side, [rows], options, name)

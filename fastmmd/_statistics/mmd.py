@@ -59,7 +59,8 @@ def mmd2(
         >>> fastmmd.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)
         tensor(0.9943)
     """
-    options, kernel = check_options(backend, precision), chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    options = check_options(backend, precision)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
     return mmd2_by(pair_sum, sets, layout, kernel, options, unbiased, (a_weights, b_weights), per_sigma)
 

@@ -30,7 +30,8 @@ def _keyword_options(function: Callable[..., Tensor]) -> tuple[str, ...]:
 def _inner_tensors(name: str, value: Any) -> dict[str, Tensor]:
     """The tensors inside a kernel or a list of bandwidths, by the names under which a module holds them."""
     if name.endswith("kernel"):
-        name, value = f"{name}_sigmas", getattr(value, "sigmas", None)
+        name = f"{name}_sigmas"
+        value = getattr(value, "sigmas", None)
         if isinstance(value, Tensor):
             return {name: value}
     listed = enumerate(value) if isinstance(value, list | tuple) and name.endswith("sigmas") else ()

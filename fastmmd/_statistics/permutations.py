@@ -36,7 +36,7 @@ def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
 
 
 def has_no_spread(kernel: Kernel, *sets: Tensor) -> bool:
-    """Whether the kernel asks for a width of rows that are all equal."""
+    """Whether the kernel asks for a bandwidth of rows that are all equal."""
     return isinstance(getattr(kernel, "sigmas", None), str) and all(
         (rows == sets[0][:, :1]).all() for rows in sets
     )
@@ -83,10 +83,10 @@ def permute(statistics: Callable[[int, bool], Tensor], permutations: int, rows: 
     """
     check_count("permutations", permutations, least=1)
     sizes = spans(permutations + 1, max(256 if rows > 1 << 16 else 1024, CHUNK_ENTRIES // max(rows, 2048)))
-    found = torch.cat([statistics(span.stop - span.start, span.start == 0).cpu() for span in sizes], 1)
-    if not found.isfinite().all():
+    table = torch.cat([statistics(span.stop - span.start, span.start == 0).cpu() for span in sizes], 1)
+    if not table.isfinite().all():
         raise ValueError("the kernel's values overflow on these data; scale them down")
-    return found
+    return table
 
 
 def largest_standardised(statistics: Tensor, noise: float) -> Tensor:
@@ -103,7 +103,8 @@ def pvalues(scores: Tensor) -> Tensor:
 
 def result_of(statistics: Tensor, noise: float, name: str, sigmas: tuple[float, ...]) -> MMDTestResult:
     """For what `permute` gave: the largest standardised statistic is tested, and their sum is reported."""
-    total, pvalue = statistics.sum(0), pvalues(largest_standardised(statistics, noise))[0].item()
+    total = statistics.sum(0)
+    pvalue = pvalues(largest_standardised(statistics, noise))[0].item()
     return MMDTestResult(total[0].item(), pvalue, sigmas, statistic_name=name, null_distribution=total[1:])
 
 

@@ -74,7 +74,8 @@ class Splits:
         Rows of a group are taken to be half alike, which is within a small factor of any truth for like
         sizes.
         """
-        total, sizes = len(self.unit_of_row), self.sizes.double()
+        total = len(self.unit_of_row)
+        sizes = self.sizes.double()
         if not self.grouped:
             ones = sizes.new_ones(members.shape[1])
             return self.n * ones, ones
@@ -96,7 +97,8 @@ def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -
     ]
     places = each_a + each_b
     # Shuffled, neither a large set's median nor any rounding can depend on which set a row is from.
-    kernel_rows, units = torch.cat(rows, 1)[:, shuffled(places, source)], torch.arange(places, device="cpu")
+    kernel_rows = torch.cat(rows, 1)[:, shuffled(places, source)]
+    units = torch.arange(places, device="cpu")
     unit_of_row = places + (torch.arange(n + m, device="cpu") >= n).long()
     unit_of_row[kernel_rows] = units
     return Splits(n, unit_of_row, kernel_rows, [units])
@@ -113,7 +115,8 @@ def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Gene
     alone = torch.ones(len(keys), dtype=torch.bool, device="cpu").index_fill_(
         0, torch.cat([firsts, firsts + 1]), False
     )
-    sizes, units = torch.bincount(unit_of_row), alone.nonzero()[:, 0]
+    sizes = torch.bincount(unit_of_row)
+    units = alone.nonzero()[:, 0]
     strata = []
     while len(units):
         similar = sizes[units] <= LIKE_SIZES * sizes[units].min()

@@ -95,7 +95,8 @@ def mmd_test(
     if isinstance(groups, str):
         if not (is_frame(a) and is_frame(b)):
             raise TypeError(f"groups={groups!r} names a column, so a and b must be data frames")
-        ignored, groups = [groups], group_labels({"a": a, "b": b}, groups)
+        ignored = [groups]
+        groups = group_labels({"a": a, "b": b}, groups)
     table = encoded_table({"a": a, "b": b}, ignored)
     warn_of_partly_compared(table)
     findings = compare(table or (a, b), chosen, permutations, pairs, groups, block, seed, options)
@@ -119,7 +120,8 @@ def compare(
     device: str = "cpu",
 ) -> Findings:
     """`device` is for a table's kernel; arrays stay where they are."""
-    table, source = data if isinstance(data, Table) else None, random_source(seed)
+    table = data if isinstance(data, Table) else None
+    source = random_source(seed)
     a, b = (rows.to(device) for rows in data.rows()) if isinstance(data, Table) else data
     sets, _ = sample_sets(0, a=a, b=b)
     check_finite(a=sets[0], b=sets[1])
@@ -201,13 +203,15 @@ def separation_of_vectors(
 ) -> Separation:
     """For a column of text or lists alone."""
     vectors, index = row_vectors(column)
-    options, sets = (
-        Options("torch", "float32"),
-        (vectors if index is None else vectors[index]).split(table.counts),
-    )
-    width = float(vectors[:2000].float().var(0, correction=0).sum().sqrt().clamp(min=1e-6))
+    options = Options("torch", "float32")
+    sets = (vectors if index is None else vectors[index]).split(table.counts)
+    bandwidth = float(vectors[:2000].float().var(0, correction=0).sum().sqrt().clamp(min=1e-6))
     return separation(
-        bind(Gaussian(width), [torch.zeros(1, 1, 1, device="cpu")], options), sets, splits, source, options
+        bind(Gaussian(bandwidth), [torch.zeros(1, 1, 1, device="cpu")], options),
+        sets,
+        splits,
+        source,
+        options,
     )
 
 
@@ -227,7 +231,8 @@ class _JointTest:
         self.bound = bound = bind(kernel, every, options)._replace(learned=False)
         if not bound.rates.isfinite().all():
             raise ValueError("sigmas must be positive and finite")
-        self.pooled, self.sigmas = exact_where_ties_are_likely(bound, pooled), bandwidths_of(kernel, bound)
+        self.pooled = exact_where_ties_are_likely(bound, pooled)
+        self.sigmas = bandwidths_of(kernel, bound)
         self.units = splits.unit_of_row[splits.kernel_rows[0]]
         smaller = min(in_a := int(splits.in_a[self.units].sum()), len(self.units) - in_a)
         self.outputs = bound.bandwidths if self.adaptive else 1

@@ -92,7 +92,8 @@ def _split_number(text: str) -> tuple[float, str, str] | None:
     if not match or (match["sign"] == "(") != (match["end"] == ")") or not re.search(r"\d", match["digits"]):
         return None
     negative = match["sign"] in ("-", "(") or "-" in (match["inner"], match["end"])
-    digits, after = match["digits"].strip(), match["after"] or ""
+    digits = match["digits"].strip()
+    after = match["after"] or ""
     unit = (match["before"] or "").strip() + after.replace("%", "")
     return -1.0 if negative else 1.0, digits + ("%" if after == "%" else ""), unit
 
@@ -129,14 +130,13 @@ def _numbers_with_marks(name: str, part: Cells, every: Sequence[Cells], conventi
         or _borrowed_mark(name, part, pieces, every, conventions)
     )
     removed = str.maketrans({**dict.fromkeys(",.' %"), mark: "."})
-    values, units = np.full(len(pieces), np.nan), [""] * len(pieces)
+    values = np.full(len(pieces), np.nan)
+    units = [""] * len(pieces)
     for index, piece in enumerate(pieces):
         if piece and _DIGITS[mark].fullmatch(piece[1].rstrip("%")):
             percent = piece[1].endswith("%")
-            values[index], units[index] = (
-                piece[0] * float(piece[1].translate(removed)) / (100 if percent else 1),
-                piece[2],
-            )
+            values[index] = piece[0] * float(piece[1].translate(removed)) / (100 if percent else 1)
+            units[index] = piece[2]
     return Parsed(values, units)
 
 
@@ -185,9 +185,11 @@ def dates(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[P
     """In seconds since 1970."""
     import pandas as pd
 
-    orders, parsed = [_evident_order(part) for part in parts], []
+    orders = [_evident_order(part) for part in parts]
+    parsed = []
     for part, evident in zip(parts, orders, strict=True):
-        order, texts = conventions.dates or evident or next(filter(None, orders), None), []
+        order = conventions.dates or evident or next(filter(None, orders), None)
+        texts = []
         for index, text in enumerate(part.texts):
             if match := _NUMERIC_DATE.fullmatch(text):
                 if order is None and conventions.strict and match[1] != match[2]:

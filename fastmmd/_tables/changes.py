@@ -56,7 +56,8 @@ def change_of(column: Column, n: int, independent_share: float, of_vectors: Size
     if column.kind == "text":  # Sentences that stand alone are no categories.
         common = np.bincount(codes, minlength=len(labels)) >= 5
         common |= np.array([label == BLANK for label in labels])
-        codes, labels = np.where(common[codes], codes, len(labels)), [*labels, PRESENT]
+        codes = np.where(common[codes], codes, len(labels))
+        labels = [*labels, PRESENT]
     before, after = (np.bincount(part, minlength=len(labels)) / len(part) for part in np.split(codes, [n]))
     spread = math.sqrt((1 / n + 1 / (len(codes) - n)) / independent_share)
     shares = np.bincount(codes) / len(codes)
@@ -114,7 +115,7 @@ def _describe_numbers(column: Column, first: np.ndarray, second: np.ndarray, gap
     old, new = (np.quantile(part, levels, method="nearest") for part in (first, second))
     ranks = (np.cumsum(before) + np.cumsum(after)) / 2
     shifts = np.abs(ranks[values.searchsorted(new)] - ranks[values.searchsorted(old)])
-    each = "list mean: " * (column.kind == "lists")
+    each = "list mean: " if column.kind == "lists" else ""
     if not shifts.any():
         return each + "mean {} → {}".format(*_in_units(column, [first.mean(), second.mean()]))
     if shifts[0] >= shifts.max() / 2:

@@ -158,7 +158,9 @@ def _quantities(
         return None
     column = Column(name, kind, *_coded(labels, indices), np.concatenate(values))
     if stray_labels := [label for label in column.labels if label not in (PRESENT, BLANK)]:
-        column.note = f"besides its {kind}, it holds {_listed(stray_labels)}, which are compared as categories"
+        column.note = (
+            f"besides its {kind}, it holds {_listed(stray_labels)}, which are compared as categories"
+        )
     if kind == "numbers":
         column.numbers = _without_rounding_noise(values, [part.precision for part in parts])
         return _as_identifier(column, values) or column
@@ -169,8 +171,8 @@ def _quantities(
 
 
 def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:30]) for label in labels[:3]) + f" and {len(labels) - 3} more" * (
-        len(labels) > 3
+    return ", ".join(repr(label[:30]) for label in labels[:3]) + (
+        f" and {len(labels) - 3} more" if len(labels) > 3 else ""
     )
 
 
@@ -224,7 +226,8 @@ def _as_identifier(column: Column, parts: list[np.ndarray]) -> Column | None:
     present = [part[~np.isnan(part)] for part in parts]
     if not np.isfinite(every := np.concatenate(present)).all() or (every % 1).any():
         return None
-    is_key, distinct = _NAMED_AS_KEY.search(column.name), np.unique(every)
+    is_key = _NAMED_AS_KEY.search(column.name)
+    distinct = np.unique(every)
     unique = [len(part) > 0 and len(np.unique(part)) == len(part) for part in present]
     counts_up = any(
         alone and len(part) > MANY_VALUES and np.ptp(part) == len(part) - 1
@@ -277,9 +280,12 @@ def _lists(name: str, parts: list[_Part]) -> Column | None:
     if np.mean(np.isin(codes, [names.index(label) for label in (PRESENT, BLANK) if label in names])) < MOSTLY:
         return None
     longest = max(len(values) for each in lists for values in each if values is not None)
-    width, vectors, means = min(longest, MOST_LIST_ENTRIES), [], []
+    width = min(longest, MOST_LIST_ENTRIES)
+    vectors = []
+    means = []
     for each, part in zip(lists, parts, strict=True):
-        table, mean = np.zeros((len(each), width + 2)), np.full(len(each), np.nan)
+        table = np.zeros((len(each), width + 2))
+        mean = np.full(len(each), np.nan)
         for row, values in enumerate(each):
             if values is not None and len(values := np.nan_to_num(values, posinf=0, neginf=0)):
                 table[row, : min(width, len(values))], table[row, -2:], mean[row] = (
@@ -291,7 +297,8 @@ def _lists(name: str, parts: list[_Part]) -> Column | None:
         means.append(mean[part.cell_of_row])
     note = (
         f"past {MOST_LIST_ENTRIES:,} entries, its lists are compared on their length, mean and spread alone"
-        * (longest > width)
+        if longest > width
+        else ""
     )
     return Column(
         name, "lists", codes, names, np.concatenate(means), np.concatenate(vectors), note, bool(note)
@@ -330,6 +337,7 @@ def _words(name: str, parts: list[_Part], embed: Embed, forced: str | None) -> C
         and not _NAMED_AS_KEY.search(name)
         and (seldom or np.mean([label.count(" ") for label in probe]) > 3)
     ):
-        column.kind, column.vectors = "text", embed(["" if label == BLANK else label for label in labels])
+        column.kind = "text"
+        column.vectors = embed(["" if label == BLANK else label for label in labels])
         return column
     return _identifier(name, codes, blank, counts) if seldom else column

@@ -66,10 +66,8 @@ def sign_of_dependence(table: Table) -> str | None:
         if column.kind in ("numbers", "categories", "lists")
     ]
     leading = features[:, np.cumsum([0, *widths[:-1]])[measured]]
-    names, numbers = (
-        [table.names[index] for index in measured],
-        [table.columns[index].kind == "numbers" for index in measured],
-    )
+    names = [table.names[index] for index in measured]
+    numbers = [table.columns[index].kind == "numbers" for index in measured]
     candidates = [
         column
         for column in table.columns
@@ -77,7 +75,8 @@ def sign_of_dependence(table: Table) -> str | None:
     ]
     for column in candidates[:MOST_CANDIDATES] if any(numbers) else ():
         codes = torch.from_numpy(column.codes).long()
-        sizes, values = torch.bincount(codes).double()[:, None], leading[:, numbers].double()
+        sizes = torch.bincount(codes).double()[:, None]
+        values = leading[:, numbers].double()
         sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, codes, values)
         explained = (sums.square() / sizes.clamp(min=1)).sum(0) / values.square().sum(0).clamp(min=1e-9)
         chance = (len(sizes) - 1) / (len(codes) - 1)

@@ -91,7 +91,8 @@ def matched_columns(named: dict[str, Any], ignored: Sequence[str] = ()) -> dict[
     """For each column's key, its series in each set. All sets must have the same columns."""
     frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
     check_named(ignored, frames, "ignore")
-    skipped, (first, columns) = set(map(column_key, ignored)), next(iter(frames.items()))
+    skipped = set(map(column_key, ignored))
+    first, columns = next(iter(frames.items()))
     for owner in frames:
         for has, lacks in ((first, owner), (owner, first)):
             # A column without a name is a saved index, which only one of two files may have.
@@ -124,10 +125,8 @@ def pooled_table(
     typing: Typing | None = None,
 ) -> Table:
     """`forced` names the columns that are "categories" or "text", whatever they hold."""
-    matched, kinds = (
-        matched_columns(named, ignored),
-        {column_key(name): kind for name, kind in (forced or {}).items()},
-    )
+    matched = matched_columns(named, ignored)
+    kinds = {column_key(name): kind for name, kind in (forced or {}).items()}
     for name, kind in (forced or {}).items():
         check_named(
             [name], {"matched": matched | {column_key(other): {} for other in ignored}}, f"read as {kind}"
@@ -200,7 +199,8 @@ def _features(column: Column, width: int) -> Tensor:
             common := np.count_nonzero(sizes >= LEAST_CATEGORY_ROWS)
         ) < LEAST_WIDTH:  # The rare ones count as one.
             count = min(int(np.count_nonzero(sizes)), max(1, int(common)) + 1)
-            directions, places = torch.eye(count, device="cpu"), places.clip(max=count - 1)
+            directions = torch.eye(count, device="cpu")
+            places = places.clip(max=count - 1)
         else:
             directions = _random_directions(len(sizes), LEAST_WIDTH)
         blocks.append(directions[torch.from_numpy(places[column.codes])] * (2**0.5 if blocks else 1))

@@ -21,7 +21,8 @@ def _hashed(texts: list[str]) -> np.ndarray:
     padded = [f" {text.lower()} " for text in texts]
     characters = np.frombuffer("".join(padded).encode("utf-32-le", "replace"), np.uint32).astype(np.uint64)
     owners = np.repeat(np.arange(len(texts)), [len(text) for text in padded])
-    counts, hashes = np.zeros(len(texts) * WIDTH), characters
+    counts = np.zeros(len(texts) * WIDTH)
+    hashes = characters
     for length in range(2, max(LENGTHS) + 1):
         hashes = (hashes[:-1] + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) ^ characters[length - 1 :]
         if length in LENGTHS:

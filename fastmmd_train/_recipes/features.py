@@ -25,7 +25,7 @@ class FeaturesLoss(PaperLoss):
         super().__init__(config, images, partition, ranks)
         self.encoder = FrozenEncoder(config.encoder).to(ranks.device)
         self.picks = self.codes.new_empty(LOCAL_FEATURES)
-        self.widths = [
+        self.bandwidths = [
             (fastmmd.median_sigma(maps).item(), fastmmd.median_sigma(maps.flatten(0, 2)).item())
             for maps in self.encoder(self.first_batch[:ENCODED_IMAGES])
         ]
@@ -35,10 +35,11 @@ class FeaturesLoss(PaperLoss):
         self.picks.uniform_(generator=draws)
 
     def compare(self, x: Tensor, x_gen: Tensor, weights: Tensor | None) -> Tensor:
-        config, loss = self.config, super().compare(x, x_gen, weights)
+        config = self.config
+        loss = super().compare(x, x_gen, weights)
         scale = 1 if weights is None else len(x)  # CMMD sums over the batch, where MMD averages.
         encoded = self.encoder(x[:ENCODED_IMAGES]), self.encoder(x_gen[:ENCODED_IMAGES])
-        for real, generated, (whole, local) in zip(*encoded, self.widths, strict=True):
+        for real, generated, (whole, local) in zip(*encoded, self.bandwidths, strict=True):
             count = len(real)
             corner = None if weights is None else weights[:count, :count] * (len(x) / count)
             loss = loss + config.feature_weight * self.match(
@@ -48,7 +49,8 @@ class FeaturesLoss(PaperLoss):
             if len(real) > LOCAL_FEATURES:
                 stride = len(real) // LOCAL_FEATURES
                 chosen = torch.arange(LOCAL_FEATURES, device=x.device) * stride + (self.picks * stride).long()
-                real, generated = real[chosen], generated.index_select(0, chosen)
+                real = real[chosen]
+                generated = generated.index_select(0, chosen)
             texture = self.match(real, generated, None, Gaussian((local / 4, local / 2, local)))
             loss = loss + config.texture_weight * scale * texture
         return loss

@@ -56,13 +56,13 @@ class PaperLoss:
 
     def stage(self, step: int, draws: torch.Generator) -> None:
         batches = self.partition.batches
-        epoch, place = divmod(step * self.ranks.count + self.ranks.rank, len(batches))
+        epoch, position = divmod(step * self.ranks.count + self.ranks.rank, len(batches))
         if epoch != self.epoch:
             self.epoch = epoch
             self.order = torch.randperm(
                 len(batches), generator=random_source(self.config.seed, "order", epoch)
             )
-        batch = int(self.order[place])
+        batch = int(self.order[position])
         self.batch.fill_(batch)
         if not self.config.resident:
             self.staged.copy_(self.images[batches[batch]])
@@ -115,6 +115,6 @@ class PaperLoss:
         ):
             notes.append(
                 "warning: the kernel is saturated, so gradients vanish: images lie about "
-                f"{distances.sqrt():.3g} from the first samples; include a width near that in --sigmas"
+                f"{distances.sqrt():.3g} from the first samples; include a bandwidth near that in --sigmas"
             )
         return notes

@@ -28,9 +28,11 @@ class SharpLoss:
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None:
         assert partition.mixture is not None
         self.config, self.mixture, device = config, partition.mixture, ranks.device
-        self.encoder, numbers = FrozenEncoder(config.encoder).to(device), self.mixture["images"]
+        self.encoder = FrozenEncoder(config.encoder).to(device)
+        numbers = self.mixture["images"]
         self.images = images[numbers].to(device if config.resident else "cpu")
-        self.coordinates, sizes = self.mixture["coordinates"].to(device), self.mixture["class_sizes"]
+        self.coordinates = self.mixture["coordinates"].to(device)
+        sizes = self.mixture["class_sizes"]
         picks = torch.cat([(torch.arange(size) + 0.5) / size for size in sizes.tolist()])
         self.conditions = torch.cat([partition.codes[numbers], picks[:, None]], 1).to(device)
         some = to_float(self.images[:: 1 + len(numbers) // 128].to(device))
@@ -65,7 +67,8 @@ class SharpLoss:
         return torch.cat([self.conditions[self.batch], torch.special.ndtr(coordinates)], 1)
 
     def __call__(self, generated: Tensor) -> Tensor:
-        loss, described = generated.new_zeros(()), self._describe(to_float(self.real))
+        loss = generated.new_zeros(())
+        described = self._describe(to_float(self.real))
         for real, samples, unit in zip(described, self._describe(generated), self.units, strict=True):
             loss = loss + self._shape(real, samples) / unit
             if real.shape[1] > 1:
@@ -105,7 +108,8 @@ class SharpLoss:
         return max(0.02, min(1, WARM_UP + progress / WARM_UP, 2 * (1 - progress)))
 
     def notes(self) -> list[str]:
-        sizes, modes = self.mixture["class_sizes"], len(self.mixture["means"])
+        sizes = self.mixture["class_sizes"]
+        modes = len(self.mixture["means"])
         notes = [
             f"{len(sizes)} classes or clusters, with {modes:,} modes fitted to {len(self.images):,} images"
         ]

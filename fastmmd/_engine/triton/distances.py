@@ -92,10 +92,8 @@ def tile_arguments(
     """
     if MODE == layout.FLOAT64:
         products = tl.zeros(products.shape, tl.float64)
-        row_norms, column_norms = (
-            tl.zeros(rows.numbers.shape, tl.float64),
-            tl.zeros(columns.numbers.shape, tl.float64),
-        )
+        row_norms = tl.zeros(rows.numbers.shape, tl.float64)
+        column_norms = tl.zeros(columns.numbers.shape, tl.float64)
         for start in range(0, sets.features, FEATURES):
             left = float64_residuals(sets, buffers, rows, start + tl.arange(0, FEATURES))
             right = float64_residuals(sets, buffers, columns, start + tl.arange(0, FEATURES))
@@ -221,10 +219,10 @@ def add_to_rows(
 
 
 @triton.jit
-def repair_pulls(
-    sets: Sets, rows: Side, columns: Side, coefficients: tl.tensor, near: tl.tensor, pulls: tl.tensor
+def repair_row_products(
+    sets: Sets, rows: Side, columns: Side, coefficients: tl.tensor, near: tl.tensor, row_products: tl.tensor
 ) -> None:
-    """Adds C_ij (z_j − z_i) of the near pairs to the rows at `pulls`."""
+    """Adds C_ij (z_j − z_i) of the near pairs to the rows at `row_products`."""
     column = next_near(near, tl.full(rows.numbers.shape, -1, tl.int32))
     while tl.min(column, 0) < near.shape[1]:
         coefficient = tl.sum(
@@ -234,7 +232,7 @@ def repair_pulls(
             k = start + tl.arange(0, STEP)
             steps = differences(sets, rows, columns, column, k, coefficients.dtype)
             add_to_rows(
-                rows_from(pulls, rows, sets.features),
+                rows_from(row_products, rows, sets.features),
                 column < near.shape[1],
                 k,
                 sets.features,

@@ -1,4 +1,5 @@
-"""Finish: the gradient from its pulls and masses, the total in a fixed order, and the guard on both."""
+"""Finish: the gradient from its row products and row sums, the total in a fixed order, and the guard on
+both."""
 
 import triton
 import triton.language as tl
@@ -52,14 +53,14 @@ def finish_kernel(
     rows, each = first + block * ROWS + tl.arange(0, ROWS), tl.arange(0, ANCHORS)[None, :]
     present, anchors = rows < first + count, tl.load(buffers.facts + layout.ANCHOR_COUNT).to(tl.int32)
     own = tl.load(buffers.rows + layout.ANCHOR * sets.count + rows, present, 0.0).to(tl.int32)
-    mass, anchor_masses = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float64)
+    row_sum, anchor_row_sums = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float64)
     for split in range(splits):
-        lines = results.masses + (problem * splits + split) * (1 + ANCHORS) * sets.count + rows
-        mass += tl.load(lines, present, 0.0)
-        anchor_masses += tl.load(
+        lines = results.row_sums + (problem * splits + split) * (1 + ANCHORS) * sets.count + rows
+        row_sum += tl.load(lines, present, 0.0)
+        anchor_row_sums += tl.load(
             lines[:, None] + (1 + each) * sets.count, present[:, None] & (anchors > 1), 0.0
         )
-    mass, anchor_masses = mass.to(tl.float32), anchor_masses.to(tl.float32)
+    row_sum, anchor_row_sums = row_sum.to(tl.float32), anchor_row_sums.to(tl.float32)
 
     gradients = sets_of(results.gradients[0], results.gradients[1], n, part_rows, draws, features, problem)
     squares = tl.zeros((ROWS,), tl.float32)
@@ -67,24 +68,31 @@ def finish_kernel(
         k = start + tl.arange(0, FEATURES)
         gradient = tl.zeros((ROWS, FEATURES), tl.float32)
         for split in range(splits):
-            pulls = sets_of(
-                results.pulls[0], results.pulls[1], n, part_rows, draws, features, problem * splits + split
+            row_products = sets_of(
+                results.row_products[0],
+                results.row_products[1],
+                n,
+                part_rows,
+                draws,
+                features,
+                problem * splits + split,
             )
-            gradient += load_rows(row_pointers(pulls, rows), present, k, features)
+            gradient += load_rows(row_pointers(row_products, rows), present, k, features)
         if formula.radial:
             point = load_rows(buffers.points + own * features, present, k, features)
             gradient = (
-                mass[:, None] * (load_rows(row_pointers(sets, rows), present, k, features) - point) - gradient
+                row_sum[:, None] * (load_rows(row_pointers(sets, rows), present, k, features) - point)
+                - gradient
             )
             for anchor in range(tl.where(anchors > 1, anchors, 0)):
                 other = tl.load(buffers.points + anchor * features + k, k < features, 0.0)[None, :]
-                gradient += tl.sum(tl.where(each == anchor, anchor_masses, 0.0), 1)[:, None] * (point - other)
+                gradient += tl.sum(tl.where(each == anchor, anchor_row_sums, 0.0), 1)[:, None] * (
+                    point - other
+                )
         squares += tl.sum(gradient * gradient, 1)
-        tl.debug_barrier()  # The gradient may take the place of the pulls.
-        targets, inside = (
-            row_pointers(gradients, rows)[:, None] + k[None, :],
-            present[:, None] & (k < features)[None, :],
-        )
+        tl.debug_barrier()  # The gradient may take the place of the row products.
+        targets = row_pointers(gradients, rows)[:, None] + k[None, :]
+        inside = present[:, None] & (k < features)[None, :]
         tl.store(targets, 2 * gradient if formula.radial else gradient, inside)
     entries = tl.arange(0, SUMS)
     of_set = entries[None, :] == layout.GRADIENT + (rows >= n).to(tl.int32)[:, None]

@@ -42,11 +42,9 @@ def matrix_kernel(
     if row_first + top <= column_first + left:  # The lower triangle is a copy of the upper one.
         rows = side_of(sets, row_first + top, row_first + row_count, ROWS)
         columns = side_of(sets, column_first + left, column_first + column_count, ROWS)
-        i, j, width = (
-            rows.numbers[:, None],
-            (columns.numbers - first_column)[None, :],
-            sets.count - first_column,
-        )
+        i = rows.numbers[:, None]
+        j = (columns.numbers - first_column)[None, :]
+        width = sets.count - first_column
         inside = rows.present[:, None] & columns.present[None, :] & (i <= columns.numbers[None, :])
         start = problem * tl.where(first_column == 0, sets.count, n) * width
         products = tl.zeros((ROWS, ROWS), values_ptr.dtype.element_ty)
@@ -85,10 +83,8 @@ def centre_kernel(
     """Without `centred_ptrs`, writes the float64 row sums of both sides' gram matrices. With them, writes the
     centred matrices times `scale`, and each program's share of their inner products xy, xx and yy."""
     blocks = tl.cdiv(n, ROWS)
-    problem, i = (
-        (tl.program_id(0) // blocks).to(tl.int64),
-        tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS),
-    )
+    problem = (tl.program_id(0) // blocks).to(tl.int64)
+    i = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)
     margins_ptr += problem * 2 * n
     if centred_ptrs is not None:
         near = (n - 2 * unbiased).to(tl.float64)
@@ -100,11 +96,9 @@ def centre_kernel(
         x_level, y_level = tl.sum(x_sum, 0) / (2 * (n - unbiased)), tl.sum(y_sum, 0) / (2 * (n - unbiased))
         x_rows = ((tl.load(margins_ptr + i, i < n, 0.0) - x_level) / near).to(tl.float32)
         y_rows = ((tl.load(margins_ptr + n + i, i < n, 0.0) - y_level) / near).to(tl.float32)
-    first, second, third = (
-        tl.zeros((ROWS,), tl.float64),
-        tl.zeros((ROWS,), tl.float64),
-        tl.zeros((ROWS,), tl.float64),
-    )
+    first = tl.zeros((ROWS,), tl.float64)
+    second = tl.zeros((ROWS,), tl.float64)
+    third = tl.zeros((ROWS,), tl.float64)
     for left in range(0, n, COLUMNS):
         j = left + tl.arange(0, COLUMNS)
         inside, places = (i < n)[:, None] & (j < n)[None, :], (problem * n + i[:, None]) * n + j[None, :]

@@ -117,12 +117,10 @@ class Problem:
         else:
             panel = self.empty(span.size, self.features if self.mode == PRODUCTS else 1)
         launch(
-            *(
-                pack_kernel,
-                (self.batch * ceil_div(span.size, self.row_tiles.rows),),
-                self.row_tiles.warps,
-                *self.common,
-            ),
+            pack_kernel,
+            (self.batch * ceil_div(span.size, self.row_tiles.rows),),
+            self.row_tiles.warps,
+            *self.common,
             gaps_ptr=self.gaps,
             packed_ptr=panel,
             chunks=self.chunks,
@@ -150,10 +148,8 @@ class Problem:
             self.pack(Span(0, self.rows))
         if mode == PRODUCTS:
             source = multiply_into(values, self.pack(rows), self.pack(columns).mT, self.task.precision)
-        first_block, row_blocks = (
-            self.block_of(columns.first, tiles.rows),
-            self.block_of(rows.stop, tiles.rows),
-        )
+        first_block = self.block_of(columns.first, tiles.rows)
+        row_blocks = self.block_of(rows.stop, tiles.rows)
         column_blocks = self.block_of(columns.stop, tiles.rows) - first_block
         launch(
             *(matrix_kernel, (self.batch * row_blocks * column_blocks,), tiles.warps, *self.common),
@@ -242,13 +238,11 @@ class Sweep:
                 multiply_into(target, packed, right, self.task.precision, add=True)
         if gradients:
             launch(
-                *(
-                    finish_kernel,
-                    (problem.batch * finishing,),
-                    problem.row_tiles.warps,
-                    *problem.common,
-                    results,
-                ),
+                finish_kernel,
+                (problem.batch * finishing,),
+                problem.row_tiles.warps,
+                *problem.common,
+                results,
                 first=self.learning.first,
                 count=self.learning.size,
                 splits=splits,
@@ -264,11 +258,9 @@ class Sweep:
 
     def in_float64(self, gate: Tensor | None = None) -> None:
         """With a `gate`, only for the problems that it marks. The host never learns which those are."""
-        problem, gradients, tiles = (
-            self.problem,
-            _pair(self.grad_a, self.grad_b),
-            self.problem.table["sweep float64"],
-        )
+        problem = self.problem
+        gradients = _pair(self.grad_a, self.grad_b)
+        tiles = self.problem.table["sweep float64"]
         blocks = problem.block_of(self.swept.stop, tiles.rows) - problem.block_of(
             self.swept.first, tiles.rows
         )
@@ -310,10 +302,8 @@ class Sweep:
                 for part in parts
                 for span in spans(part.size, side, int(TURN))
             ]
-            a_panels, b_panels = (
-                [p for p in panels if p.first < problem.n],
-                [p for p in panels if p.first >= problem.n],
-            )
+            a_panels = [p for p in panels if p.first < problem.n]
+            b_panels = [p for p in panels if p.first >= problem.n]
         for rows in a_panels + b_panels:
             in_a = rows.first < problem.n
             learns, other_learns = (task.grad_a, task.grad_b) if in_a else (task.grad_b, task.grad_a)

@@ -94,15 +94,13 @@ def _rates_by_variance(problem: Problem) -> Tensor:
     moments = problem.empty(splits, 2, problem.features, dtype=torch.float64)
     result = problem.empty(len(constants), dtype=torch.float64)
     launch(
-        *(
-            spread.moments_kernel,
-            (problem.batch * chunks, splits),
-            tiles.warps,
-            *problem.sets,
-            moments,
-            chunks,
-            splits,
-        ),
+        spread.moments_kernel,
+        (problem.batch * chunks, splits),
+        tiles.warps,
+        *problem.sets,
+        moments,
+        chunks,
+        splits,
         ROWS=tiles.rows,
         FEATURES=tiles.features,
     )
@@ -121,16 +119,14 @@ def _count_bytes(problem: Problem, distances: Tensor) -> Tensor:
     counts = distances.new_empty((batch, int(spread.PASSES), programs, int(spread.RECORD)), dtype=torch.int32)
     for passes in range(int(spread.PASSES)):
         launch(
-            *(
-                spread.count_kernel,
-                (batch * programs,),
-                tiles.warps,
-                distances,
-                counts,
-                rows,
-                programs,
-                passes,
-            ),
+            spread.count_kernel,
+            (batch * programs,),
+            tiles.warps,
+            distances,
+            counts,
+            rows,
+            programs,
+            passes,
             ROWS=tiles.rows,
             COLUMNS=tiles.columns,
         )
@@ -183,13 +179,11 @@ def dependence(
     margins, shares = sides[0].empty(2, n, dtype=torch.float64), sides[0].empty(blocks, 3)
     for targets in (None, tuple(centred)):
         launch(
-            *(
-                centre_kernel,
-                (batch * blocks,),
-                tiles.warps,
-                tuple(distances),
-                tuple(side.buffers.facts for side in sides),
-            ),
+            centre_kernel,
+            (batch * blocks,),
+            tiles.warps,
+            tuple(distances),
+            tuple(side.buffers.facts for side in sides),
             *(formula_of(each.profile) for each in tasks),
             *(side.buffers.rates.shape[1] for side in sides),
             *(margins, targets, shares, n, int(unbiased), 1 / (n * (n - 3 * unbiased))),

@@ -18,10 +18,8 @@ def moments_kernel(
 ) -> None:  # fmt: skip
     """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
     problem, split = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(1)
-    sets, k = (
-        sets_of(a, b, n, part_rows, draws, features, problem),
-        tl.program_id(0) % chunks * FEATURES + tl.arange(0, FEATURES),
-    )
+    sets = sets_of(a, b, n, part_rows, draws, features, problem)
+    k = tl.program_id(0) % chunks * FEATURES + tl.arange(0, FEATURES)
     origin = tl.load(sets.a + k, k < features, 0.0).to(tl.float64)[None, :]
     sums, squares = tl.zeros((ROWS, FEATURES), tl.float64), tl.zeros((ROWS, FEATURES), tl.float64)
     for top in range(split * ROWS, sets.count, splits * ROWS):
@@ -103,11 +101,9 @@ def count_kernel(
     problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     counts_ptr += problem * PASSES * programs * RECORD
     prefix, shift = descend(counts_ptr, programs, count, passes, ROWS)[0], 8 * (PASSES - 1 - passes)
-    counts, zeros, nans = (
-        tl.zeros((BINS,), tl.int32),
-        tl.zeros((COLUMNS,), tl.int32),
-        tl.zeros((COLUMNS,), tl.int32),
-    )
+    counts = tl.zeros((BINS,), tl.int32)
+    zeros = tl.zeros((COLUMNS,), tl.int32)
+    nans = tl.zeros((COLUMNS,), tl.int32)
     beyond = tl.full((COLUMNS,), LARGEST, tl.int32)
     for row in range(program, count, programs):
         for left in range(row + 1, count, COLUMNS):
@@ -149,7 +145,7 @@ def median_kernel(
     roots = tl.sqrt(lower.to(tl.float32, bitcast=True).to(tl.float64)) + tl.sqrt(
         upper.to(tl.float32, bitcast=True).to(tl.float64)
     )
-    spoilt = (tl.sum(tl.load(last + NANS, slots < programs, 0), 0) > 0) | (upper >= LARGEST)
+    has_nan = (tl.sum(tl.load(last + NANS, slots < programs, 0), 0) > 0) | (upper >= LARGEST)
     write_rates(
-        rates_ptr + problem * len(constants), constants, tl.where(spoilt, float("nan"), roots * roots / 4)
+        rates_ptr + problem * len(constants), constants, tl.where(has_nan, float("nan"), roots * roots / 4)
     )

@@ -1,8 +1,8 @@
 """Sweep: each program takes a block of rows past the columns, for the value and for those rows' gradient.
 
 With C = w · k′, row i's gradient is Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product.
-The sweep gathers the pulls Σ_j C_ij r_j and the masses Σ_j C_ij, and `finish` puts them together. No program
-adds to another's memory, so the same input gives the same bits.
+The sweep gathers the row products Σ_j C_ij r_j and the row sums Σ_j C_ij, and `finish` puts them together. No
+program adds to another's memory, so the same input gives the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from .distances import (
     line_of,
     pairs_inside,
     product_of_halves,
-    repair_pulls,
+    repair_row_products,
     rows_from,
     same_row,
     side_of,
@@ -60,11 +60,11 @@ class Weights(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The pulls and the gradients are pairs of pointers, for `a` and `b`."""
+    """The row_products and the gradients are pairs of pointers, for `a` and `b`."""
 
     sums: Any  # float64 (batch, outputs, slots, SUMS)
-    pulls: Any  # (batch, splits, rows, features); in FLOAT64, rows for each program
-    masses: Any  # float64 (batch, splits, 1 + ANCHORS, rows): of all columns, then of each anchor's
+    row_products: Any  # (batch, splits, rows, features); in FLOAT64, rows for each program
+    row_sums: Any  # float64 (batch, splits, 1 + ANCHORS, rows): of all columns, then of each anchor's
     gradients: Any
 
 
@@ -104,11 +104,9 @@ def tile_weights(
     """The weights without the rows' factors, and what rounding took from the columns' factors."""
     row_first, row_count = part_bounds(sets, row_part)
     column_first, column_count = part_bounds(sets, column_part)
-    i, j, between = (
-        rows.numbers - row_first,
-        columns.numbers - column_first,
-        (row_part == 0) != (column_part == 0),
-    )
+    i = rows.numbers - row_first
+    j = columns.numbers - column_first
+    between = (row_part == 0) != (column_part == 0)
     w, remainders = tl.where(columns.present, 1.0, 0.0).to(dtype)[None, :], tl.zeros((1, j.shape[0]), dtype)
     if weights.across is not None:
         factors = factors_of(weights, sets, column_part, between, problem, j, columns.present)[None, :]
@@ -117,21 +115,17 @@ def tile_weights(
     if weights.groups is not None:
         own = tl.load(of_set(weights.groups, sets, row_part, problem) + i, rows.present, 0)
         other = tl.load(of_set(weights.groups, sets, column_part, problem) + j, columns.present, 0)
-        w, remainders = (
-            tl.where(own[:, None] == other[None, :], w, 0.0),
-            tl.where(own[:, None] == other[None, :], remainders, 0.0),
-        )
+        w = tl.where(own[:, None] == other[None, :], w, 0.0)
+        remainders = tl.where(own[:, None] == other[None, :], remainders, 0.0)
     if weights.dense is not None:
         matrix = tl.where(
             between, weights.dense[2], tl.where(row_part == 0, weights.dense[0], weights.dense[1])
         )
         matrix += problem * row_count * column_count
         # Within a set only the symmetric part counts, and `b` sees the matrix between the sets transposed.
-        inside, forward, backward = (
-            pairs_inside(rows, columns),
-            ~between | (row_part == 0),
-            ~between | (row_part != 0),
-        )
+        inside = pairs_inside(rows, columns)
+        forward = ~between | (row_part == 0)
+        backward = ~between | (row_part != 0)
         entries = tl.load(matrix + i[:, None] * column_count + j[None, :], inside & forward, 0.0).to(dtype)
         entries += tl.load(matrix + j[None, :] * row_count + i[:, None], inside & backward, 0.0).to(dtype)
         w = entries * tl.where(between, 1.0, 0.5)
@@ -178,17 +172,15 @@ def scales_of(
 @triton.jit(
     do_not_specialize=[
         *("n", "part_rows", "draws", "bandwidths", "first_block", "stop_block", "programs", "splits"),
-        *(
-            "first_row",
-            "first_column",
-            "stop_column",
-            "first_slot",
-            "slots",
-            "self_pairs",
-            "grad_a",
-            "grad_b",
-            "fresh",
-        ),
+        "first_row",
+        "first_column",
+        "stop_column",
+        "first_slot",
+        "slots",
+        "self_pairs",
+        "grad_a",
+        "grad_b",
+        "fresh",
     ]
 )
 def sweep_kernel(
@@ -204,7 +196,8 @@ def sweep_kernel(
     """The grid is (batch × programs, outputs × splits). With several outputs, each takes one bandwidth.
 
     `packed_ptr` has the HALVES of all rows, or a tile of PRODUCTS or GIVEN t that starts at `first_row` and
-    `first_column`, over which C is written. Unless `fresh`, the pulls and masses hold those of earlier tiles.
+    `first_column`, over which C is written. Unless `fresh`, the row products and sums hold those of
+    earlier tiles.
     """
     WIDE: tl.constexpr = MODE == layout.FLOAT64
     IN_MEMORY: tl.constexpr = MODE == layout.PRODUCTS or MODE == layout.GIVEN
@@ -212,11 +205,9 @@ def sweep_kernel(
     problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     if gate_ptr is not None:
         stop_block = tl.where(tl.load(gate_ptr + problem) != 0, stop_block, 0)
-    outputs, output, split = (
-        tl.num_programs(1) // splits,
-        tl.program_id(1) // splits,
-        tl.program_id(1) % splits,
-    )
+    outputs = tl.num_programs(1) // splits
+    output = tl.program_id(1) // splits
+    split = tl.program_id(1) % splits
     first_term, stop_term = output, tl.where(outputs > 1, output + 1, bandwidths)
     sets = sets_of(a, b, n, part_rows, draws, features, problem)
     buffers = buffers_of(buffers, sets, bandwidths, problem)
@@ -235,29 +226,29 @@ def sweep_kernel(
         learns = tl.where(row_part == 0, grad_a, grad_b) != 0
         if GRADIENT:
             if WIDE:
-                pulls = results.pulls[0] + tl.program_id(0).to(tl.int64) * ROWS * features
+                row_products = results.row_products[0] + tl.program_id(0).to(tl.int64) * ROWS * features
             else:
-                own_pulls = sets_of(
-                    results.pulls[0],
-                    results.pulls[1],
+                own_row_products = sets_of(
+                    results.row_products[0],
+                    results.row_products[1],
                     n,
                     part_rows,
                     draws,
                     features,
                     problem * splits + split,
                 )
-                pulls = row_pointers(own_pulls, rows.first)
+                row_products = row_pointers(own_row_products, rows.first)
             if learns & (fresh != 0):
                 for start in range(0, features, FEATURES):
                     k = start + tl.arange(0, FEATURES)
                     tl.store(
-                        rows_from(pulls, rows, features)[:, None] + k[None, :],
+                        rows_from(row_products, rows, features)[:, None] + k[None, :],
                         0.0,
                         rows.present[:, None] & (k < features)[None, :],
                     )
             tl.debug_barrier()
-        held_pulls = tl.zeros((ROWS, FEATURES), tl.float32)
-        mass, anchor_masses = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float32)
+        held_row_products = tl.zeros((ROWS, FEATURES), tl.float32)
+        row_sum, anchor_row_sums = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float32)
         total, squares = tl.zeros((), tl.float64), tl.zeros((), tl.float32)
         size, weight = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         alike, own_weight = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
@@ -267,7 +258,7 @@ def sweep_kernel(
         turns = tl.cdiv(tl.maximum(n, part_rows), TURN)
         for step in tl.range(tl.cdiv(turns - split, splits) * (1 + draws), disable_licm=True):
             turn, column_part = split + step // (1 + draws) * splits, step % (1 + draws)
-            value_scale, pull_scale = scales_of(
+            value_scale, gradient_scale = scales_of(
                 scales, sets, row_part, column_part, turn, top, grad_a, grad_b
             )
             column_first, column_count = part_bounds(sets, column_part)
@@ -280,10 +271,10 @@ def sweep_kernel(
             if weights.across is not None:
                 row_factors = factors_of(weights, sets, row_part, between, problem, i, rows.present)
             in_value = (value_scale * row_factors).to(tl.float32)[:, None]
-            in_gradient = (pull_scale * row_factors).to(dtype)[:, None]
+            in_gradient = (gradient_scale * row_factors).to(dtype)[:, None]
             # Sums over a turn's tiles, which spare each tile the exchanges between threads.
             coarse, fine = tl.zeros((ROWS, COLUMNS), dtype), tl.zeros((ROWS, COLUMNS), dtype)
-            masses, sizes, magnitudes = tl.zeros_like(coarse), tl.zeros_like(coarse), tl.zeros_like(coarse)
+            row_sums, sizes, magnitudes = tl.zeros_like(coarse), tl.zeros_like(coarse), tl.zeros_like(coarse)
 
             for left in tl.range(start_column, end_column, COLUMNS, disable_licm=True):
                 columns = side_of(sets, left, end_column, COLUMNS)
@@ -318,11 +309,11 @@ def sweep_kernel(
                     values = tl.where(left_out, 0 * values, values)
                     coefficients = tl.where(
                         t == 0 if formula.radial else left_out, 0.0, coefficients
-                    )  # Equal rows do not pull.
+                    )  # Equal rows add nothing to a gradient.
                     if GRADIENT and formula.radial and MODE != layout.DIRECT:  # noqa: SIM102
                         if learns:
                             near = are_near(buffers, rows, columns, t, norms) & (t != 0)
-                            repair_pulls(sets, rows, columns, coefficients, near, pulls)
+                            repair_row_products(sets, rows, columns, coefficients, near, row_products)
                             squares += tl.sum(tl.where(near, coefficients * t * coefficients, 0.0)).to(
                                 tl.float32
                             )
@@ -347,20 +338,20 @@ def sweep_kernel(
                         if not WIDE:
                             sizes += coefficients * (t + norms if formula.radial else norms) * coefficients
                         if formula.radial and MODE != layout.DIRECT:
-                            masses += coefficients
+                            row_sums += coefficients
                             if not WIDE:
-                                anchor_masses = add_anchor_masses(
-                                    sets, buffers, columns, coefficients, anchor_masses
+                                anchor_row_sums = add_anchor_row_sums(
+                                    sets, buffers, columns, coefficients, anchor_row_sums
                                 )
                         if MODE == layout.DIRECT:
-                            held_pulls += pulls_by_features(
+                            held_row_products += products_by_features(
                                 sets, rows, columns, coefficients, formula.radial, FEATURES
                             )
                         elif MODE == layout.HALVES:
                             coefficients *= column_scales
                             row_scales = halves_scale(tl.max(tl.abs(coefficients), 1))[:, None]
                             upper, lower = split_in_halves(coefficients * (1 / row_scales))
-                            held_pulls += row_scales * product_of_halves(upper, lower, high, low)
+                            held_row_products += row_scales * product_of_halves(upper, lower, high, low)
                         elif IN_MEMORY:
                             tl.store(packed_ptr + places, coefficients, pairs_inside(rows, columns))
                         else:
@@ -370,13 +361,15 @@ def sweep_kernel(
                                 more = tl.dot(
                                     coefficients, others, input_precision="ieee", out_dtype=tl.float64
                                 )
-                                add_to_rows(rows_from(pulls, rows, features), rows.present, k, features, more)
+                                add_to_rows(
+                                    rows_from(row_products, rows, features), rows.present, k, features, more
+                                )
                             tl.debug_barrier()
             if start_column < end_column:
                 total += value_scale * tl.sum(
                     row_factors * (tl.sum(coarse, 1).to(tl.float64) + tl.sum(fine, 1).to(tl.float64)), 0
                 )
-                mass += tl.sum(masses, 1).to(tl.float64)
+                row_sum += tl.sum(row_sums, 1).to(tl.float64)
                 if not WIDE:
                     size += tl.sum(tl.abs(in_value * coarse))
                     if weights.dense is None and weights.across is None:
@@ -394,8 +387,8 @@ def sweep_kernel(
                         sets,
                         buffers,
                         rows,
-                        pulls,
-                        mass,
+                        row_products,
+                        row_sum,
                         row_pointers(gradients, rows.numbers),
                         formula.radial,
                         FEATURES,
@@ -403,18 +396,18 @@ def sweep_kernel(
                 else:
                     if not IN_MEMORY:
                         add_to_rows(
-                            rows_from(pulls, rows, features),
+                            rows_from(row_products, rows, features),
                             rows.present,
                             tl.arange(0, FEATURES),
                             features,
-                            held_pulls,
+                            held_row_products,
                         )
                     lines = (
-                        results.masses
+                        results.row_sums
                         + (problem * splits + split) * (1 + ANCHORS) * sets.count
                         + rows.numbers
                     )
-                    add_masses(lines, rows.present, sets.count, mass, anchor_masses, fresh)
+                    add_row_sums(lines, rows.present, sets.count, row_sum, anchor_row_sums, fresh)
         sums += tl.where(entries == layout.TOTAL, total, 0.0)
         if not WIDE:
             reach = line_of(sets, buffers, rows, layout.CENTRE_DISTANCE)
@@ -445,25 +438,25 @@ def count_of(marks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_anchor_masses(
-    sets: Sets, buffers: Buffers, columns: Side, coefficients: tl.tensor, masses: tl.tensor
+def add_anchor_row_sums(
+    sets: Sets, buffers: Buffers, columns: Side, coefficients: tl.tensor, row_sums: tl.tensor
 ) -> tl.tensor:
     if tl.load(buffers.facts + layout.ANCHOR_COUNT) > 1:
         one_hot = (
             line_of(sets, buffers, columns, layout.ANCHOR)[:, None] == tl.arange(0, ANCHORS)[None, :]
         ).to(tl.float32)
         high = leading_bits(coefficients, -8192)  # as many as tf32 holds
-        masses += tl.dot(
+        row_sums += tl.dot(
             high,
             one_hot,
             tl.dot(coefficients - high, one_hot, input_precision="tf32"),
             input_precision="tf32",
         )
-    return masses
+    return row_sums
 
 
 @triton.jit
-def pulls_by_features(
+def products_by_features(
     sets: Sets,
     rows: Side,
     columns: Side,
@@ -471,31 +464,31 @@ def pulls_by_features(
     RADIAL: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> tl.tensor:
-    pulls = tl.zeros((coefficients.shape[0], FEATURES), tl.float32)
+    row_products = tl.zeros((coefficients.shape[0], FEATURES), tl.float32)
     for k in tl.static_range(FEATURES):
         steps = feature_of(sets, columns, k)[None, :]
         if RADIAL:
             steps -= feature_of(sets, rows, k)[:, None]
-        pulls = tl.where(
-            tl.arange(0, FEATURES)[None, :] == k, tl.sum(coefficients * steps, 1)[:, None], pulls
+        row_products = tl.where(
+            tl.arange(0, FEATURES)[None, :] == k, tl.sum(coefficients * steps, 1)[:, None], row_products
         )
-    return pulls
+    return row_products
 
 
 @triton.jit
-def add_masses(
+def add_row_sums(
     lines: tl.tensor,
     present: tl.tensor,
     count: tl.tensor,
-    mass: tl.tensor,
-    anchor_masses: tl.tensor,
+    row_sum: tl.tensor,
+    anchor_row_sums: tl.tensor,
     fresh: tl.tensor,
 ) -> None:
     of_anchors = lines[:, None] + (1 + tl.arange(0, ANCHORS))[None, :] * count
-    mass += tl.load(lines, present & (fresh == 0), 0.0)
-    every = anchor_masses.to(tl.float64) + tl.load(of_anchors, present[:, None] & (fresh == 0), 0.0)
+    row_sum += tl.load(lines, present & (fresh == 0), 0.0)
+    every = anchor_row_sums.to(tl.float64) + tl.load(of_anchors, present[:, None] & (fresh == 0), 0.0)
     tl.debug_barrier()  # Several warps may have read one number.
-    tl.store(lines, mass, present)
+    tl.store(lines, row_sum, present)
     tl.store(of_anchors, every, present[:, None])
 
 
@@ -504,17 +497,19 @@ def write_float64_gradient(
     sets: Sets,
     buffers: Buffers,
     rows: Side,
-    pulls: tl.tensor,
-    mass: tl.tensor,
+    row_products: tl.tensor,
+    row_sum: tl.tensor,
     targets: tl.tensor,
     RADIAL: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
     for start in range(0, sets.features, FEATURES):
         k = start + tl.arange(0, FEATURES)
-        gradient = layout.load_rows(rows_from(pulls, rows, sets.features), rows.present, k, sets.features)
+        gradient = layout.load_rows(
+            rows_from(row_products, rows, sets.features), rows.present, k, sets.features
+        )
         if RADIAL:
-            gradient = 2 * (mass[:, None] * float64_residuals(sets, buffers, rows, k) - gradient)
+            gradient = 2 * (row_sum[:, None] * float64_residuals(sets, buffers, rows, k) - gradient)
         tl.store(
             targets[:, None] + k[None, :], gradient, rows.present[:, None] & (k < sets.features)[None, :]
         )

@@ -5,9 +5,8 @@
 
 // The thresholds of tolerances.py.
 struct Tolerances {
-    double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error,
-        value_relative, value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass,
-        diagonal_gradient;
+    double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error, value_relative,
+        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient;
 };
 inline Tolerances tolerances = {};
 

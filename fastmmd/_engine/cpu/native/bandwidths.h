@@ -31,11 +31,11 @@ public:
     // The median distance; that of the distances that are not zero, where the plain median is.
     double median() {
         const Index count = places.size() * (places.size() - 1) / 2;
-        double found = mean_root((count - 1) / 2, count / 2, count);
-        if (found == 0)
+        double median = mean_root((count - 1) / 2, count / 2, count);
+        if (median == 0)
             if (const Index zeros = gather(0, 0).second.size(); zeros < count)
-                found = mean_root((zeros + count - 1) / 2, (zeros + count) / 2, count);
-        return found;
+                median = mean_root((zeros + count - 1) / 2, (zeros + count) / 2, count);
+        return median;
     }
 
 private:
@@ -51,7 +51,7 @@ private:
         std::atomic<Index> below{0};
         team.for_ranges(places.size(), ROWS, [&](Index start, Index stop) {
             Scratch scratch;
-            T* found = scratch.take<T>(ROWS * places.size() + LANES<T>);
+            T* kept = scratch.take<T>(ROWS * places.size() + LANES<T>);
             Index count = 0, under = 0;
             for (Index index = start; index < stop; ++index)
                 for (const Span& part : parts) {
@@ -60,11 +60,11 @@ private:
                         const Vector<T> values = load<T>(&t(row, j), end - j);
                         const unsigned present = end - j < LANES<T> ? (1u << (end - j)) - 1 : ~0u;
                         under += __builtin_popcount(lane_bits<T>(values < low) & present);
-                        count += store_lanes<T>(found + count, values, lane_bits<T>((values >= low) & (values <= high)) & present);
+                        count += store_lanes<T>(kept + count, values, lane_bits<T>((values >= low) & (values <= high)) & present);
                     }
                 }
             below += under;
-            inside[start / ROWS].assign(found, found + count);
+            inside[start / ROWS].assign(kept, kept + count);
         });
         for (size_t index = 1; index < inside.size(); ++index)
             inside[0].insert(inside[0].end(), inside[index].begin(), inside[index].end());
@@ -132,7 +132,8 @@ struct Prepared {
         for (double rate : rates) require_float32_range(rate);
         const Profile& profile = sets.profile;
         if (!profile.radial)
-            require_float32_range(std::pow(rows.largest_norm * largest_rate + profile.offset, profile.exponent * (1 + profile.squared)));
+            require_float32_range(
+                std::pow(rows.largest_norm * largest_rate + profile.offset, profile.exponent * (1 + profile.squared)));
         distances.forgive_for(profile, largest_rate);
     }
 

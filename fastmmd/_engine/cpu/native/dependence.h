@@ -10,7 +10,7 @@
 struct Criteria {
     enum { XX, YY, XY };
     double inner[3] = {};  // of two gram matrices, and after `centre` of the centred ones
-    double *margins[2];    // each gram's row sums, and after `centre` what each row adds to its entries
+    double* margins[2];    // each gram's row sums, and after `centre` what each row adds to its entries
 
     void centre(Index n, bool unbiased) {
         const double near = unbiased ? n - 2 : n, far = unbiased ? (n - 1) * near : n * near;
@@ -55,7 +55,8 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
     Criteria criteria;
     for (int side : {0, 1}) {
         const Sets& sets = call.sides[side];
-        auto& prepared = sides[side].emplace(team, scratch, sets, problem, call.gradients[side] != nullptr, clustered, is_linear(sets.profile));
+        auto& prepared = sides[side].emplace(team, scratch, sets, problem, call.gradients[side] != nullptr, clustered,
+                                             is_linear(sets.profile));
         if (learns && n <= MOST_KEPT_ROWS && sets.features > 48 && !prepared.distances.known.data)
             keep_distances(team, scratch, prepared.distances);
         mixtures.emplace_back(sets.profile, prepared.rates.data(), sets.bandwidths, nullptr, prepared.is_flat());
@@ -78,7 +79,8 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
                     for (int side : {0, 1}) {
                         const bool sloped = with_slopes && call.gradients[side];
                         trim_row(patch, i, &buffers[side](i, 0), T(1));
-                        mixtures[side](&buffers[side](i, from), patch.columns.count - from, values[side] + from, sloped ? slopes[side] + from : nullptr);
+                        mixtures[side](&buffers[side](i, from), patch.columns.count - from, values[side] + from,
+                                       sloped ? slopes[side] + from : nullptr);
                         if (sloped) trim_row(patch, i, slopes[side], own_factor);
                     }
                     use(patch, i, values, slopes);
@@ -90,28 +92,32 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
     };
 
     const Matrix<double> row_sums{scratch.take<double>(PATCH_SIDE * 3), 3};
-    sweep(false, [&](const Patch& patch, Index i, auto& values, auto&) {
-        const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
-        for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
-        Vector<double> sums[3] = {};
-        for (Index j = patch.start<T>(i); j < patch.columns.count; j += LANES<T>) {
-            for (int side : {0, 1}) store<T>(&buffers[side](i, j), load<T>(values[side] + j));
-            UNROLL for (Index at = 0; at < LANES<T>; at += STEP) {
-                const Vector<double> first = load<double>(values[0] + j + at), second = load<double>(values[1] + j + at);
-                sums[0] += first * first, sums[1] += second * second, sums[2] += first * second;
+    sweep(
+        false,
+        [&](const Patch& patch, Index i, auto& values, auto&) {
+            const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
+            for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
+            Vector<double> sums[3] = {};
+            for (Index j = patch.start<T>(i); j < patch.columns.count; j += LANES<T>) {
+                for (int side : {0, 1}) store<T>(&buffers[side](i, j), load<T>(values[side] + j));
+                UNROLL for (Index at = 0; at < LANES<T>; at += STEP) {
+                    const Vector<double> first = load<double>(values[0] + j + at), second = load<double>(values[1] + j + at);
+                    sums[0] += first * first, sums[1] += second * second, sums[2] += first * second;
+                }
             }
-        }
-        // Every entry is counted twice. The diagonal's were halved on both sides, which is once too often.
-        const double diagonal[3] = {x * x, y * y, x * y};
-        for (int pair = 0; pair < 3; ++pair) row_sums(i, pair) = 2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
-    }, [&](const Patch& patch) {
-        for (Index i = 0; i < patch.rows.count; ++i)
-            for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
-        for (int side : {0, 1}) {
-            add_margins(team, patch, buffers[side], false, criteria.margins[side] + patch.rows.first);
-            add_margins(team, patch, buffers[side], true, criteria.margins[side] + patch.columns.first);
-        }
-    });
+            // Every entry is counted twice. The diagonal's were halved on both sides, which is once too often.
+            const double diagonal[3] = {x * x, y * y, x * y};
+            for (int pair = 0; pair < 3; ++pair)
+                row_sums(i, pair) = 2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
+        },
+        [&](const Patch& patch) {
+            for (Index i = 0; i < patch.rows.count; ++i)
+                for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
+            for (int side : {0, 1}) {
+                add_margins(team, patch, buffers[side], false, criteria.margins[side] + patch.rows.first);
+                add_margins(team, patch, buffers[side], true, criteria.margins[side] + patch.columns.first);
+            }
+        });
     const double uncentred[2] = {criteria.inner[0], criteria.inner[1]};
     criteria.centre(n, call.unbiased);
     for (int side : {0, 1}) {
@@ -132,25 +138,29 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
         std::copy_n(criteria.margins[side], sides[side]->rows.count, effects[side]);
         sizes[side] = criteria.inner[side] > 0 ? std::sqrt(criteria.inner[side]) : 1;
     }
-    sweep(true, [&](const Patch& patch, Index i, auto& values, auto& slopes) {
-        auto centred = [&](int side, Index j) INLINE {
-            return load<T>(values[side] + j) - effects[side][patch.rows.first + i] - load<T>(effects[side] + patch.columns.first + j);
-        };
-        for (int side : {0, 1}) {
-            if (!call.gradients[side]) continue;
-            // Weights of unit norm keep the coefficients within the range of float32.
-            const T other = 1 / sizes[1 - side], own = criteria.own_share(call, side) / sizes[1 - side];
-            row_sums(i, side) = gradients[side]->write_coefficients(patch, i, &buffers[side](i, 0), [&](Index j) INLINE {
-                return load<T>(slopes[side] + j) * (other * centred(1 - side, j) + own * centred(side, j));
-            });
-        }
-    }, [&](const Patch& patch) {
-        for (int side : {0, 1}) {
-            if (!call.gradients[side]) continue;
-            for (Index i = 0; i < patch.rows.count; ++i) squares[side] += 2 * row_sums(i, side);
-            gradients[side]->add(patch, buffers[side]);
-        }
-    });
+    sweep(
+        true,
+        [&](const Patch& patch, Index i, auto& values, auto& slopes) {
+            auto centred = [&](int side, Index j) INLINE {
+                return load<T>(values[side] + j) - effects[side][patch.rows.first + i] -
+                       load<T>(effects[side] + patch.columns.first + j);
+            };
+            for (int side : {0, 1}) {
+                if (!call.gradients[side]) continue;
+                // Weights of unit norm keep the coefficients within the range of float32.
+                const T other = 1 / sizes[1 - side], own = criteria.own_share(call, side) / sizes[1 - side];
+                row_sums(i, side) = gradients[side]->write_coefficients(patch, i, &buffers[side](i, 0), [&](Index j) INLINE {
+                    return load<T>(slopes[side] + j) * (other * centred(1 - side, j) + own * centred(side, j));
+                });
+            }
+        },
+        [&](const Patch& patch) {
+            for (int side : {0, 1}) {
+                if (!call.gradients[side]) continue;
+                for (Index i = 0; i < patch.rows.count; ++i) squares[side] += 2 * row_sums(i, side);
+                gradients[side]->add(patch, buffers[side]);
+            }
+        });
     for (int side : {0, 1}) {
         if (!call.gradients[side]) continue;
         const double factor = (call.sides[side].profile.radial ? 4 : 2) * sizes[1 - side] / criteria.divisor(call);
@@ -181,7 +191,8 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
         const Index width = widths[side];
         const auto [means, squares] = moments_of(team, scratch, call.sides[side], 0, problem);
         double variance = 0;
-        for (Index k = 0; k < width; ++k) variance += squares[k] / n - means[k] / n * means[k] / n, means[k] = means[k] / n + given[k];
+        for (Index k = 0; k < width; ++k)
+            variance += squares[k] / n - means[k] / n * means[k] / n, means[k] = means[k] / n + given[k];
         scales[side] = variance > 0 ? std::sqrt(variance) : 1;
         team.for_ranges(n, step, [&, means = means, shrink = 1 / scales[side]](Index start, Index stop) {
             for (Index i = start; i < stop; ++i) {
@@ -208,7 +219,8 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
         }
     }
     if (sizeof(T) == 4 && criteria.weights_cancel(call)) return false;
-    const double unit = call.normalised ? 1 : std::pow(scales[0] * scales[1], 2) * call.sides[0].rates[problem] * call.sides[1].rates[problem];
+    const double unit =
+        call.normalised ? 1 : std::pow(scales[0] * scales[1], 2) * call.sides[0].rates[problem] * call.sides[1].rates[problem];
     for (int side : {0, 1}) {
         if (!call.gradients[side]) continue;
         const Index from = call.normalised ? 0 : starts[1 - side], depth = call.normalised ? both : widths[1 - side];
@@ -217,7 +229,8 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
         for (Index i = 0; call.normalised && i < widths[side]; ++i)
             for (Index j = 0; j < widths[side]; ++j) own.data[i * both + j] *= share;
         T* gradient = (T*)call.gradients[side] + problem * n * widths[side];
-        multiply<T>(team, rows.from(0, from), covariances.from(from, starts[side]), n, widths[side], depth, {gradient, widths[side]});
+        multiply<T>(team, rows.from(0, from), covariances.from(from, starts[side]), n, widths[side], depth,
+                    {gradient, widths[side]});
         const double factor = 2 * unit / criteria.divisor(call) / scales[side];
         team.for_ranges(n * widths[side], 16384, [&](Index start, Index stop) {
             for (Index at = start; at < stop; ++at) gradient[at] *= factor;

@@ -33,8 +33,7 @@ void each_patch(const std::vector<Span>& parts, const Blocks& blocks, Visit visi
         for (Index across = 0; across < pieces; ++across)
             for (const auto& block : blocks) {
                 const Patch patch{piece<T>(parts[block.left], down), piece<T>(parts[block.right], across)};
-                if (patch.rows.count && patch.columns.count && patch.rows.first <= patch.columns.first)
-                    visit(patch, block);
+                if (patch.rows.count && patch.columns.count && patch.rows.first <= patch.columns.first) visit(patch, block);
             }
 }
 
@@ -84,7 +83,9 @@ public:
     }
 
     // Which pairs are near, given t and the sums of their norms.
-    INLINE Mask<T> is_near(Vector<T> t, Vector<T> norms) const { return t < (norms > harmless_norms ? strict * norms : lenient * norms); }
+    INLINE Mask<T> is_near(Vector<T> t, Vector<T> norms) const {
+        return t < (norms > harmless_norms ? strict * norms : lenient * norms);
+    }
 
     // Calls task(start, stop) on ranges of rows, as `each_band` does. Each must `fill` its rows.
     template <class Task>
@@ -140,11 +141,11 @@ private:
                     const Index from = std::max(j, patch.start<T>(i)), width = std::min(count, j + P) - from;
                     if (width <= 0) continue;
                     const Index row = patch.rows.first + i, column = patch.columns.first + from;
-                    multiply_panel(rows.panel(row).from(k, 0).transposed(), rows.panel(column).from(k, 0), next - i,
-                                   width, std::min(DEPTH, rows.features - k), t.from(i, from), k ? Write::ADD : Write::SET);
+                    multiply_panel(rows.panel(row).from(k, 0).transposed(), rows.panel(column).from(k, 0), next - i, width,
+                                   std::min(DEPTH, rows.features - k), t.from(i, from), k ? Write::ADD : Write::SET);
                     if (rows.anchors > 1 && k + DEPTH >= rows.features)  // Picks each column's row offset.
-                        multiply_panel<T>({rows.row_offsets + row, 1, rows.count}, {rows.one_hot + column, rows.count},
-                                          next - i, width, rows.anchors, t.from(i, from), Write::ADD);
+                        multiply_panel<T>({rows.row_offsets + row, 1, rows.count}, {rows.one_hot + column, rows.count}, next - i,
+                                          width, rows.anchors, t.from(i, from), Write::ADD);
                 }
     }
 
@@ -155,8 +156,7 @@ private:
         for (Index j = patch.start<T>(i) / PANEL<T> * PANEL<T>; j < count; j += PANEL<T>) {
             const T* others = rows.panel(patch.columns.first + j).data;
             Vector<T> sums[PANEL_VECTORS] = {};
-            for (Index k = 0; k < features; ++k)
-                UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) {
+            for (Index k = 0; k < features; ++k) UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) {
                     const Vector<T> other = load<T>(others + k * PANEL<T> + v * LANES<T>);
                     const Vector<T> step = own[k * PANEL<T>] - other;
                     sums[v] += RADIAL ? step * step : own[k * PANEL<T>] * other;

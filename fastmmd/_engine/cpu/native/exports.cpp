@@ -66,10 +66,12 @@ EXPORT fastmmd_configure(const char* bytes, int) {
 EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
     const auto call = unpack<PairSumCall>(bytes);
     for (int side : {0, 1})
-        prefer_large_pages(call.gradients[side], call.sets.batch * call.sets.rows[side] * call.sets.features * call.sets.item_bytes());
+        prefer_large_pages(call.gradients[side],
+                           call.sets.batch * call.sets.rows[side] * call.sets.features * call.sets.item_bytes());
     return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) -> int {
         if (take_shortcut(team, call, problem)) return USED_SHORTCUT;
-        return cheapest_first(call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
+        return cheapest_first(
+            call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
     });
 }
 
@@ -88,7 +90,8 @@ EXPORT fastmmd_matrix(const char* bytes, int threads) {
 EXPORT fastmmd_margins(const char* bytes, int threads) {
     const auto call = unpack<MarginsCall>(bytes);
     return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) {
-        return cheapest_first(call.sets, [&](auto zero, bool clustered) { return write_margins<decltype(zero)>(team, call, problem, clustered); });
+        return cheapest_first(
+            call.sets, [&](auto zero, bool clustered) { return write_margins<decltype(zero)>(team, call, problem, clustered); });
     });
 }
 
@@ -106,8 +109,10 @@ EXPORT fastmmd_dependence(const char* bytes, int threads) {
     const auto call = unpack<DependenceCall>(bytes);
     const Sets& x = call.sides[0];
     return each_problem(x.batch, work_of(x) + work_of(call.sides[1]), threads, [&](Team& team, Index problem) -> int {
-        if (suits_covariances(call) && (x.float64 ? by_covariances<double> : by_covariances<float>)(team, call, problem)) return USED_SHORTCUT;
-        return cheapest_first(x, [&](auto zero, bool clustered) { return sweep_dependence<decltype(zero)>(team, call, problem, clustered); });
+        if (suits_covariances(call) && (x.float64 ? by_covariances<double> : by_covariances<float>)(team, call, problem))
+            return USED_SHORTCUT;
+        return cheapest_first(
+            x, [&](auto zero, bool clustered) { return sweep_dependence<decltype(zero)>(team, call, problem, clustered); });
     });
 }
 
@@ -117,7 +122,9 @@ EXPORT fastmmd_solve(const char* bytes, int threads) {
     const Index n = call.n, size = n * call.width;
     return each_problem(call.batch, 4. * n * size, threads, [&](Team& team, Index problem) {
         double* rhs = call.rhs ? call.rhs + problem * size : nullptr;
-        return ridge_solve(team, call.grams + problem * n * n, n, call.ridge, rhs, call.width, call.result + problem * size) ? 0 : SINGULAR;
+        return ridge_solve(team, call.grams + problem * n * n, n, call.ridge, rhs, call.width, call.result + problem * size)
+                   ? 0
+                   : SINGULAR;
     });
 }
 
@@ -126,9 +133,11 @@ EXPORT fastmmd_multiply(const char* bytes, int threads) {
     return each_problem(call.batch, 1. * call.rows * call.columns * call.depth, threads, [&](Team& team, Index problem) {
         auto run = [&](auto zero) {
             using T = decltype(zero);
-            auto factor = [&](char* data, const Index* strides) { return Matrix<T>{(T*)data + problem * strides[0], strides[1], strides[2]}; };
-            multiply<T>(team, factor(call.left, call.left_strides), factor(call.right, call.right_strides), call.rows, call.columns,
-                        call.depth, {(T*)call.result + problem * call.rows * call.columns, call.columns});
+            auto factor = [&](char* data, const Index* strides) {
+                return Matrix<T>{(T*)data + problem * strides[0], strides[1], strides[2]};
+            };
+            multiply<T>(team, factor(call.left, call.left_strides), factor(call.right, call.right_strides), call.rows,
+                        call.columns, call.depth, {(T*)call.result + problem * call.rows * call.columns, call.columns});
         };
         call.float64 ? run(0.0) : run(0.0f);
         return 0;

@@ -16,8 +16,8 @@ void add_margins(Team& team, const Patch& patch, Matrix<T> values, bool of_colum
             for (Index i = start; i < stop; ++i) {
                 Vector<double> parts[2] = {};
                 for (Index j = patch.start<T>(i); j < m; j += LANES<T>)
-                    UNROLL for (Index half = 0; half < LANES<T> / STEP; ++half)
-                        parts[half] += load<double>(&values(i, j + half * STEP));
+                    UNROLL for (Index half = 0; half < LANES<T> / STEP; ++half) parts[half] +=
+                        load<double>(&values(i, j + half * STEP));
                 sums[i] += sum_lanes<double>(parts[0] + parts[1]);
             }
             return;
@@ -37,8 +37,8 @@ public:
     Gradient(Team& team, Scratch& scratch, const Distances<T>& distances, char* const (&targets)[2])
         : team(team), distances(distances), targets{targets[0], targets[1]} {
         if (!targets[0] && !targets[1]) return;
-        masses = scratch.zeros<double>(rows.count * (rows.direct ? rows.features : rows.anchors));
-        if (!rows.direct) pulls = scratch.take<T>(rows.count * round_up(rows.features, rows.strip_width));
+        row_sums = scratch.zeros<double>(rows.count * (rows.direct ? rows.features : rows.anchors));
+        if (!rows.direct) row_products = scratch.take<T>(rows.count * round_up(rows.features, rows.strip_width));
         started.resize(rows.count / PANEL<T>);
         if (rows.anchors == 1) return;
         one_hot = {scratch.take<T>(rows.count * MOST_ANCHORS), MOST_ANCHORS};
@@ -60,7 +60,7 @@ public:
         for (Index j = from; j < count; j += LANES<T>) {
             const Vector<T> argument = load<T>(t + j);
             Vector<T> coefficient = slopes(j), size = own_norm + exact * load<T>(norms + j);
-            if (radial) {  // Equal rows do not pull, and near ones are taken by their exact difference.
+            if (radial) {  // Equal rows add nothing, and near ones are taken by their exact difference.
                 coefficient = argument == 0 ? 0 : coefficient;
                 size = distances.is_near(argument, size) ? argument : size + argument;
             }
@@ -89,11 +89,12 @@ public:
             const Index step = std::max<Index>(8, 8192 / rows.features / 8 * 8);
             std::vector<double> squares(ceil_div(part.count, step));
             team.for_ranges(part.count, step, [&](Index start, Index stop) {
-                if (rows.anchors > 1) add_anchor_pulls(part.first + start, stop - start);
+                if (rows.anchors > 1) add_anchor_row_products(part.first + start, stop - start);
                 for (Index local = start; local < stop; ++local) {
                     const Index offset = rows.source(part.part, local) - rows.sets.data[side];
-                    squares[start / step] += rows.sets.float64 ? finish_row(part.first + local, factor, (double*)(targets[side] + offset))
-                                                               : finish_row(part.first + local, factor, (float*)(targets[side] + offset));
+                    squares[start / step] += rows.sets.float64
+                                                 ? finish_row(part.first + local, factor, (double*)(targets[side] + offset))
+                                                 : finish_row(part.first + local, factor, (float*)(targets[side] + offset));
                 }
             });
             for (double square : squares) total += square;
@@ -106,10 +107,10 @@ private:
     const Distances<T>& distances;
     const Rows<T>& rows = distances.rows;
     char* const targets[2];
-    double* masses;  // (anchors, rows): Σ C over each anchor's rows; by features, the gradient itself
-    T* pulls;        // Σ C r, in strips
+    double* row_sums;  // (anchors, rows): Σ C over each anchor's rows; by features, the gradient itself
+    T* row_products;   // Σ C r, in strips
     Matrix<T> one_hot;
-    std::vector<bool> started;  // whether the pulls of the span that starts at a panel hold anything
+    std::vector<bool> started;  // whether the row products of the span that starts at a panel hold anything
     std::vector<NearPair<T>> near;
 
     // out = C · right for some of the rows or columns, which skips the empty triangle of a diagonal patch.
@@ -139,19 +140,21 @@ private:
         team.for_each(ceil_div(own.count, height) * strips, [&](Index task) {
             const Index start = task / strips * height, stop = std::min(own.count, start + height), k = task % strips * P;
             const Index width = std::min(P, rows.features - k);
-            const Matrix<T> out = rows.strip(pulls, k).from(own.first, 0);
+            const Matrix<T> out = rows.strip(row_products, k).from(own.first, 0);
             multiply_coefficients(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0),
                                   width, out, add);
             for (const NearPair<T>& pair : near) {
                 const Index i = of_columns ? pair.column : pair.row, j = of_columns ? pair.row : pair.column;
                 if (i < start || i >= stop) continue;
-                const char *from = rows.source(own.part, own.local_first + i), *to = rows.source(other.part, other.local_first + j);
+                const char *from = rows.source(own.part, own.local_first + i),
+                           *to = rows.source(other.part, other.local_first + j);
                 for (Index at = 0; at < width; at += LANES<T>)
-                    store<T>(&out(i, at), load<T>(&out(i, at)) + pair.coefficient * (rows.read(to, k + at) - rows.read(from, k + at)));
+                    store<T>(&out(i, at),
+                             load<T>(&out(i, at)) + pair.coefficient * (rows.read(to, k + at) - rows.read(from, k + at)));
             }
         });
         if (!rows.radial) return;
-        if (rows.anchors == 1) return add_margins(team, patch, coefficients, of_columns, masses + own.first);
+        if (rows.anchors == 1) return add_margins(team, patch, coefficients, of_columns, row_sums + own.first);
         team.for_ranges(own.count, 48, [&](Index start, Index stop) {
             T sums[48][MOST_ANCHORS];
             const Matrix<T> out{sums[0] - start * MOST_ANCHORS, MOST_ANCHORS};
@@ -159,7 +162,7 @@ private:
                 multiply_coefficients(patch, coefficients, of_columns, start, stop, one_hot.from(other.first, anchor),
                                       std::min(P, rows.anchors - anchor), out.from(0, anchor), false);
             for (Index anchor = 0; anchor < rows.anchors; ++anchor)
-                for (Index i = start; i < stop; ++i) masses[anchor * rows.count + own.first + i] += out(i, anchor);
+                for (Index i = start; i < stop; ++i) row_sums[anchor * rows.count + own.first + i] += out(i, anchor);
         });
     }
 
@@ -172,8 +175,9 @@ private:
             for (Index k = 0; k < rows.features; ++k) {
                 T others[ROW_ROOM];
                 const Span other = of_columns ? patch.rows : patch.columns;
-                for (Index j = 0; j < other.count; j += LANES<T>) store<T>(others + j, load<T>(&rows.panel(other.first + j)(k, 0)));
-                double* sums = masses + k * rows.count + (of_columns ? patch.columns : patch.rows).first;
+                for (Index j = 0; j < other.count; j += LANES<T>)
+                    store<T>(others + j, load<T>(&rows.panel(other.first + j)(k, 0)));
+                double* sums = row_sums + k * rows.count + (of_columns ? patch.columns : patch.rows).first;
                 if (!of_columns) {
                     for (Index i = start; i < stop; ++i) {
                         const T own = radial * rows.panel(patch.rows.first + i)(k, 0);
@@ -192,8 +196,8 @@ private:
                     for (Index top = 0; top < last; top += 128) {
                         Vector<T> parts[4] = {};
                         for (Index i = top; i < std::min(last, top + 128); i += 4)
-                            UNROLL for (Index turn = 0; turn < 4; ++turn)
-                                if (i + turn < last) parts[turn] += load<T>(&coefficients(i + turn, j)) * (own - others[i + turn]);
+                            UNROLL for (Index turn = 0; turn < 4; ++turn) if (i + turn < last) parts[turn] +=
+                                load<T>(&coefficients(i + turn, j)) * (own - others[i + turn]);
                         const Vector<T> sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
                         for (Index lane = 0; lane < LANES<T>; ++lane) sums[j + lane] += sum[lane];
                     }
@@ -203,8 +207,8 @@ private:
         static_assert(64 % P == 0);
     }
 
-    // Adds Σ_h mass_h (c_h − c_own) to the pulls of some rows, and leaves each row's whole mass in its first.
-    void add_anchor_pulls(Index first, Index count) {
+    // Adds Σ_h sum_h (c_h − c_own) to the row products of some rows, and leaves each row's whole sum in its first.
+    void add_anchor_row_products(Index first, Index count) {
         for (Index top = first; top < first + count; top += 24) {
             const Index height = std::min<Index>(24, first + count - top);
             T factors[24][MOST_ANCHORS];
@@ -212,15 +216,16 @@ private:
                 const Index own = rows.anchor_of[row];
                 double foreign = 0;
                 for (Index anchor = 0; anchor < rows.anchors; ++anchor) {
-                    factors[i][anchor] = masses[anchor * rows.count + row];
-                    foreign += anchor == own ? 0 : masses[anchor * rows.count + row];
+                    factors[i][anchor] = row_sums[anchor * rows.count + row];
+                    foreign += anchor == own ? 0 : row_sums[anchor * rows.count + row];
                 }
                 factors[i][own] = -foreign;
-                masses[row] = foreign + masses[own * rows.count + row];
+                row_sums[row] = foreign + row_sums[own * rows.count + row];
             }
             for (Index k = 0; k < rows.features; k += PANEL<T>)
-                multiply_panel<T>({factors[0], MOST_ANCHORS}, rows.moved.from(0, k), height, std::min(PANEL<T>, rows.features - k),
-                                  rows.anchors, rows.strip(pulls, k).from(top, 0), Write::ADD);
+                multiply_panel<T>({factors[0], MOST_ANCHORS}, rows.moved.from(0, k), height,
+                                  std::min(PANEL<T>, rows.features - k), rows.anchors, rows.strip(row_products, k).from(top, 0),
+                                  Write::ADD);
         }
     }
 
@@ -231,15 +236,16 @@ private:
         if (rows.direct) {
             double square = 0;
             for (Index k = 0; k < features; ++k) {
-                const double sum = masses[k * rows.count + row];
+                const double sum = row_sums[k * rows.count + row];
                 target[k] = factor * sum, square += sum * sum;
             }
             return square;
         }
         Vector<T> squares = {};
-        const T mass = masses[row], scale = factor;
+        const T row_sum = row_sums[row], scale = factor;
         for (Index k = 0; k < features; k += LANES<T>) {
-            const Vector<T> sum = mass * load<T>(&rows.strip(rows.strips, k)(row, 0)) - load<T>(&rows.strip(pulls, k)(row, 0));
+            const Vector<T> sum =
+                row_sum * load<T>(&rows.strip(rows.strips, k)(row, 0)) - load<T>(&rows.strip(row_products, k)(row, 0));
             store<T>(target + k, scale * sum, features - k);
             squares += sum * sum;
         }

@@ -43,7 +43,8 @@ int write_matrix(Team& team, const MatrixCall& call, Index problem, bool cluster
                     Stored square[STEP][STEP];
                     copy_matrix(result.from(top + i, left + j).transposed(), width, height, Matrix<Stored>{square[0], STEP});
                     for (Index lane = 0; lane < width; ++lane)
-                        store<Stored>(&result(left + j + lane, top + i), load<Stored>(square[lane]), top + i == left + j ? lane : height);
+                        store<Stored>(&result(left + j + lane, top + i), load<Stored>(square[lane]),
+                                      top + i == left + j ? lane : height);
                 }
         });
     });

@@ -11,9 +11,9 @@
     LINE(laplace, e, u == 0 ? 0 : -e / (2 * r))                                    \
     LINE(matern32, (1 + r) * e, -e / 2)                                            \
     LINE(matern52, (1 + r + u * T(1. / 3)) * e, (1 + r) * e * T(-1. / 6))          \
-    LINE(rational, power<T>(1 + u, p, u - ((1 + u) - 1)), p * value / (1 + u))     \
+    LINE(rational, power<T>(1 + u, p, u - ((1 + u) - 1)), p* value / (1 + u))      \
     LINE(energy, -power<T>(u, p), p == 1 ? 0 * u - 1 : u == 0 ? 0 : p * value / u) \
-    LINE(polynomial, whole_power<T>(u + c, p), p * whole_power<T>(u + c, p - 1))
+    LINE(polynomial, whole_power<T>(u + c, p), p* whole_power<T>(u + c, p - 1))
 
 template <class T>
 class Mixture {
@@ -24,7 +24,9 @@ public:
     Mixture(const Profile& profile, const double* rates, Index count, const double* mix = nullptr, bool shifted = false)
         : profile(profile), shifted(shifted), mixes_squares(mix && profile.squared) {
         for (Index index = 0; index < count; ++index) terms.push_back({T(rates[index]), T(mix ? mix[index] : 1)});
-        if (!mix) std::sort(terms.begin(), terms.end(), [](Term x, Term y) { return x.rate < y.rate || (x.rate != x.rate && y.rate == y.rate); });
+        if (!mix)
+            std::sort(terms.begin(), terms.end(),
+                      [](Term x, Term y) { return x.rate < y.rate || (x.rate != x.rate && y.rate == y.rate); });
 #define CHOOSE(NAME, VALUE, SLOPE) \
     if (!std::strcmp(profile.formula, #NAME)) run = &Mixture::evaluate<&Mixture::NAME>;
         FORMULAS(CHOOSE)

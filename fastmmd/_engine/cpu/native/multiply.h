@@ -21,8 +21,7 @@ struct Matrix {
 enum class Write { SET, ADD, SUBTRACT };
 
 template <class T, int ROWS, int VECTORS>
-void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index depth, const Matrix<T>& out,
-                           Write write) {
+void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index depth, const Matrix<T>& out, Write write) {
     Vector<T> sums[ROWS][VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int v = 0; v < VECTORS; ++v) sums[i][v] = Vector<T>{};
     const T *a = left.data, *b = right.data;
@@ -46,8 +45,7 @@ void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index 
 
 // `rows` × `columns` of left · right, for at most a panel of columns. `right` and `out` hold whole vectors.
 template <class T, int VECTORS = PANEL_VECTORS>
-void multiply_panel(Matrix<T> left, Matrix<T> right, Index rows, Index columns, Index depth, Matrix<T> out,
-                    Write write) {
+void multiply_panel(Matrix<T> left, Matrix<T> right, Index rows, Index columns, Index depth, Matrix<T> out, Write write) {
     if constexpr (VECTORS > 1)
         if (columns <= (VECTORS - 1) * LANES<T>)
             return multiply_panel<T, VECTORS - 1>(left, right, rows, columns, depth, out, write);
@@ -72,11 +70,11 @@ void copy_matrix(Matrix<Stored> source, Index rows, Index columns, Matrix<T> tar
     for (Index j = 0; j < columns; j += LANES<T>)
         for (Index i = 0; i < rows; i += LANES<T>) {
             Vector<T> square[LANES<T>];
-            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane)
-                square[lane] = j + lane < columns ? load<T>(&source(i, j + lane), rows - i) : Vector<T>{};
+            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) square[lane] =
+                j + lane < columns ? load<T>(&source(i, j + lane), rows - i) : Vector<T>{};
             transpose<T>(square);
-            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane)
-                if (i + lane < rows) store<T>(&target(i + lane, j), square[lane]);
+            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) if (i + lane < rows)
+                store<T>(&target(i + lane, j), square[lane]);
         }
 }
 

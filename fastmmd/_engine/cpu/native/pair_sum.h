@@ -14,7 +14,9 @@ template <class T>
 class PairSum {
 public:
     PairSum(Team& team, const PairSumCall& call, Index problem, bool clustered)
-        : team(team), call(call), problem(problem),
+        : team(team),
+          call(call),
+          problem(problem),
           prepared(team, scratch, call.sets, problem, call.gradients[0] || call.gradients[1], clustered),
           gradient(team, scratch, prepared.distances, call.gradients) {
         const Sets& sets = call.sets;
@@ -68,15 +70,15 @@ private:
     double size = 0, weight = 0, alike_weight = 0, self_weight = 0, squares[2] = {};
 
     std::vector<Block> blocks() const {
-        std::vector<Block> found;
+        std::vector<Block> blocks;
         const Index draws = rows.parts.size() - 1;
-        if (call.scales[AA] && (call.gradients[0] || !call.gradient_only)) found.push_back({0, 0, AA, call.scales[AA]});
+        if (call.scales[AA] && (call.gradients[0] || !call.gradient_only)) blocks.push_back({0, 0, AA, call.scales[AA]});
         for (Index draw = 1; draw <= draws; ++draw) {
-            found.push_back({0, draw, AB, call.scales[AB]});
-            if (call.scales[BB] && draws == 1) found.push_back({1, 1, BB, call.scales[BB]});
-            for (Index earlier = 1; earlier < draw; ++earlier) found.push_back({earlier, draw, BB, call.scales[BB]});
+            blocks.push_back({0, draw, AB, call.scales[AB]});
+            if (call.scales[BB] && draws == 1) blocks.push_back({1, 1, BB, call.scales[BB]});
+            for (Index earlier = 1; earlier < draw; ++earlier) blocks.push_back({earlier, draw, BB, call.scales[BB]});
         }
-        return found;
+        return blocks;
     }
 
     bool value_cancels(double value) const {
@@ -86,7 +88,8 @@ private:
         if (!shifted && multiple && prepared.is_flat()) return true;
         const double mean = size / weight, scale = call.sets.profile.bounded ? 1 : std::max(1., mean);
         const double relative = whole || !multiple ? tolerances.value_relative * std::abs(value) : 0;
-        return tolerances.value_error * mean * std::abs(alike_weight) > relative + tolerances.value_absolute * scale * weight / (whole ? 4 : 1);
+        return tolerances.value_error * mean * std::abs(alike_weight) >
+               relative + tolerances.value_absolute * scale * weight / (whole ? 4 : 1);
     }
 
     void sweep(const Patch& patch, const Block& block) {
@@ -119,7 +122,8 @@ private:
     // A band of a dense W. Within a set, only its symmetric part counts.
     void read_dense(const Patch& patch, const Block& block, Index top, Matrix<T> band) const {
         const Index height = std::min(BAND_ROWS, patch.rows.count - top), from = patch.start<T>(top);
-        const Index row = patch.rows.local_first + top, column = patch.columns.local_first + from, width = patch.columns.count - from;
+        const Index row = patch.rows.local_first + top, column = patch.columns.local_first + from,
+                    width = patch.columns.count - from;
         call.weights[block.kind].with_dense(problem, [&](auto whole) {
             copy_matrix(whole.from(row, column), height, width, band.from(0, from));
             if (block.kind == AB || call.symmetric_weights) return;
@@ -138,7 +142,7 @@ private:
     void weigh_row(const Patch& patch, const Block& block, double scale, Index i, T* w) {
         constexpr Index STEP = LANES<double>;
         const Index from = patch.start<T>(i), count = patch.columns.count, end = round_up(count, LANES<T>);
-        const bool pulls = gradient.wants(patch);
+        const bool wants_slopes = gradient.wants(patch);
         alignas(64) T values[ROW_ROOM], slopes[ROW_ROOM];
         alignas(64) double exact[ROW_ROOM];  // Rounded, equal factors would all err the same way.
         T* t = &buffer(i, 0);
@@ -149,7 +153,9 @@ private:
             for (Index j = from; j < end; j += STEP) {
                 Vector<double> factors = weights.left[row] * load<double>(weights.right + column + j, count - j);
                 if (weights.left_groups)
-                    factors = load<std::int64_t>(weights.right_groups + column + j, count - j) == weights.left_groups[row] ? factors : 0;
+                    factors = load<std::int64_t>(weights.right_groups + column + j, count - j) == weights.left_groups[row]
+                                  ? factors
+                                  : 0;
                 store<double>(exact + j, factors), store<double>(w + j, factors);
             }
         }
@@ -157,14 +163,15 @@ private:
         trim_row(patch, i, t, T(1));
         Vector<T> sizes = {}, weights = {}, alike = {};
         for (Index output = 0; output < outputs; ++output) {
-            mixtures[output](t + from, count - from, values + from, pulls ? slopes + from : nullptr);
+            mixtures[output](t + from, count - from, values + from, wants_slopes ? slopes + from : nullptr);
             trim_row(patch, i, values, own_factor);
             Vector<double> sums[2] = {};
             for (Index j = from; j < count; j += LANES<T>) {
                 UNROLL for (Index half = 0; half < LANES<T> / STEP; ++half) {
                     const Index at = j + half * STEP;
                     const Vector<double> value = load<double>(values + at);
-                    sums[half] += KIND == UNIFORM ? value : value * (KIND == DENSE ? load<double>(w + at) : load<double>(exact + at));
+                    sums[half] +=
+                        KIND == UNIFORM ? value : value * (KIND == DENSE ? load<double>(w + at) : load<double>(exact + at));
                 }
                 sizes += magnitude<T>(KIND == UNIFORM ? load<T>(values + j) : load<T>(values + j) * load<T>(w + j));
             }
@@ -184,9 +191,10 @@ private:
             alike += equal ? (KIND == UNIFORM ? broadcast<T>(1) : load<T>(w + j)) : 0;
         }
         RowSums& sums = row_sums[i];
-        sums = {sum_lanes<T>(sizes), KIND == UNIFORM ? T(count - first + patch.diagonal() / 2.) : sum_lanes<T>(weights), sum_lanes<T>(alike)};
+        sums = {sum_lanes<T>(sizes), KIND == UNIFORM ? T(count - first + patch.diagonal() / 2.) : sum_lanes<T>(weights),
+                sum_lanes<T>(alike)};
         sums.self = !patch.diagonal() ? 0 : KIND == UNIFORM ? 1 : w[i];
-        if (!pulls) return;
+        if (!wants_slopes) return;
         trim_row(patch, i, slopes, own_factor);
         const T factor = scale;
         sums.squares = gradient.write_coefficients(patch, i, t, [&](Index j) INLINE {

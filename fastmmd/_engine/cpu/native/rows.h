@@ -72,9 +72,7 @@ public:
         return sets.set(part > 0, problem) + row * features * sets.item_bytes();
     }
     // The row at a place among all real rows.
-    const char* source(Index place) const {
-        return place < sets.rows[0] ? source(0, place) : source(1, place - sets.rows[0]);
-    }
+    const char* source(Index place) const { return place < sets.rows[0] ? source(0, place) : source(1, place - sets.rows[0]); }
     INLINE Vector<T> read(const char* row, Index feature) const {
         if constexpr (sizeof(T) == 8)
             if (sets.float64) return load<T>((const double*)row + feature, features - feature);
@@ -83,8 +81,7 @@ public:
 
     T direct_distance(const char* first, const char* second) const {
         Vector<T> sums[2] = {};
-        for (Index k = 0; k < features; k += 2 * LANES<T>)
-            UNROLL for (Index half = 0; half < 2; ++half) {
+        for (Index k = 0; k < features; k += 2 * LANES<T>) UNROLL for (Index half = 0; half < 2; ++half) {
                 const Vector<T> step = read(first, k + half * LANES<T>) - read(second, k + half * LANES<T>);
                 sums[half] += step * step;
             }
@@ -196,7 +193,9 @@ private:
     // Gives each row of a panel, which is packed around the centre, to its nearest anchor, and packs it again.
     void move_to_anchors(Span span, const T* distances_to_centre) {
         T shifts[MOST_ANCHORS][P];
-        auto project = [&] { multiply_panel(moved, panel(span.first), anchors, span.count, features, {shifts[0], P}, Write::SET); };
+        auto project = [&] {
+            multiply_panel(moved, panel(span.first), anchors, span.count, features, {shifts[0], P}, Write::SET);
+        };
         project();
         for (Index i = 0; i < span.count; ++i) {
             const T own = distances_to_centre[span.first + i];

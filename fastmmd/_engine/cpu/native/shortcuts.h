@@ -17,7 +17,8 @@ inline bool is_linear(const Profile& profile) {
 // CMMD in O(nD) when W is diagonal to within rounding, as it is for well-separated conditions.
 inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
     const Sets& sets = call.sets;
-    if (!shares_dense_weights(call) || !sets.profile.bounded || sets.float64 || sets.draws > 1 || sets.rule != GIVEN) return false;
+    if (!shares_dense_weights(call) || !sets.profile.bounded || sets.float64 || sets.draws > 1 || sets.rule != GIVEN)
+        return false;
     const Index n = sets.rows[0], features = sets.features;
     Scratch scratch;
     double *diagonal = scratch.take<double>(n), kept = 0, dropped = 0;
@@ -31,7 +32,7 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
     const float *a = (const float*)sets.set(0, problem), *b = (const float*)sets.set(1, problem);
     const double* rates = sets.rates + problem * sets.bandwidths;
     const Mixture<double> mixture(sets.profile, rates, sets.bandwidths);
-    double *t = scratch.zeros<double>(n + 64), *values = scratch.take<double>(n + 64), *pulls = scratch.take<double>(n + 64);
+    double *t = scratch.zeros<double>(n + 64), *values = scratch.take<double>(n + 64), *factors = scratch.take<double>(n + 64);
     const Index step = ceil_div(8192, features);
     team.for_ranges(n, step, [&](Index start, Index stop) {
         for (Index i = start; i < stop; ++i) {
@@ -43,15 +44,16 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
             t[i] = sum_lanes<double>(sum);
         }
     });
-    mixture(t, n, values, pulls);
+    mixture(t, n, values, factors);
     double total = 0, squares = 0, strongest = 0;
     for (Index i = 0; i < n; ++i) {
         total += 2 * diagonal[i] * (sets.bandwidths - values[i]) + 0 * t[i];
-        pulls[i] *= -4 * diagonal[i];
-        squares += pulls[i] * pulls[i] * t[i];
+        factors[i] *= -4 * diagonal[i];
+        squares += factors[i] * factors[i] * t[i];
     }
-    // No pair pulls harder than its weight times this, which bounds the gradient that is dropped.
-    for (Index index = 0; index < sets.bandwidths; ++index) strongest += 4 * std::sqrt(rates[index]) * (1 + std::abs(sets.profile.exponent));
+    // No pair adds more than its weight times this, which bounds the gradient that is dropped.
+    for (Index index = 0; index < sets.bandwidths; ++index)
+        strongest += 4 * std::sqrt(rates[index]) * (1 + std::abs(sets.profile.exponent));
     const bool learns = call.gradients[0] || call.gradients[1];
     const double largest = *std::max_element(t, t + n);
     if (!std::isfinite(total) || largest < tolerances.least_size || largest > tolerances.most_size ||
@@ -62,8 +64,9 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
         if (float* gradient = (float*)call.gradients[side])
             team.for_ranges(n, step, [&](Index start, Index stop) {
                 for (Index i = start; i < stop; ++i) {
-                    const float pull = side ? pulls[i] : -pulls[i];
-                    for (Index k = i * features; k < (i + 1) * features; ++k) gradient[problem * n * features + k] = pull * (b[k] - a[k]);
+                    const float factor = side ? factors[i] : -factors[i];
+                    for (Index k = i * features; k < (i + 1) * features; ++k)
+                        gradient[problem * n * features + k] = factor * (b[k] - a[k]);
                 }
             });
     return true;
@@ -73,7 +76,8 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
 template <class T>
 bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     const Sets& sets = call.sets;
-    if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0) return false;
+    if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0)
+        return false;
     const Index features = sets.features;
     const double rate = sets.rates[problem], left_out = !call.self_pairs;
     Scratch scratch;
@@ -83,7 +87,8 @@ bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     double total = 0;
     for (Index k = 0; k < features; ++k) {
         total += call.scales[AB] * moments[0].sums[k] * moments[1].sums[k];
-        for (int side : {0, 1}) total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out * moments[side].squares[k]);
+        for (int side : {0, 1})
+            total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out * moments[side].squares[k]);
     }
     call.set_total(problem, rate * total + 0 * total);
     for (int side : {0, 1}) {
@@ -95,9 +100,9 @@ bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
         team.for_ranges(sets.rows[side], ceil_div(32768, features), [&](Index start, Index stop) {
             for (Index at = start * features; at < stop * features; at += features)
                 for (Index k = 0; k < features; k += LANES<T>) {
-                    Vector<T> pull = load<T>(shared + k, features - k);
-                    if (own) pull -= own * (load<T>(rows + at + k, features - k) - load<T>(origin + k, features - k));
-                    store<T>(gradient + at + k, pull, features - k);
+                    Vector<T> step = load<T>(shared + k, features - k);
+                    if (own) step -= own * (load<T>(rows + at + k, features - k) - load<T>(origin + k, features - k));
+                    store<T>(gradient + at + k, step, features - k);
                 }
         });
     }
@@ -139,14 +144,14 @@ bool linear_cmmd(Team& team, const PairSumCall& call, Index problem) {
     team.for_ranges(size, 16384, [&](Index start, Index stop) {
         Vector<double> total = {};
         for (Index k = start; k < stop; k += LANES<double>) {
-            Vector<double> every = {}, pulls = {};
+            Vector<double> every = {}, factors = {};
             for (Index at = k; at < draws * size; at += size) every += load<double>(products + at, stop - k);
             for (Index at = k; at < draws * size; at += size) {
                 const Vector<double> others = scale * (draws == 1 ? every : every - load<double>(products + at, stop - k));
-                total += others * load<double>(differences + at, stop - k), pulls -= 2 * others;
+                total += others * load<double>(differences + at, stop - k), factors -= 2 * others;
                 if (call.gradients[1]) store<double>((T*)call.gradients[1] + problem * draws * size + at, 2 * others, stop - k);
             }
-            if (call.gradients[0]) store<double>((T*)call.gradients[0] + problem * size + k, pulls, stop - k);
+            if (call.gradients[0]) store<double>((T*)call.gradients[0] + problem * size + k, factors, stop - k);
         }
         shares[start / 16384] = sum_lanes<double>(total);
     });

@@ -15,7 +15,8 @@ struct Panels {
     Index width(Index column) const { return std::min(P, columns - column); }
 
     void fill(Team& team, Matrix<double> source) const {
-        team.for_ranges(columns, P, [&](Index start, Index stop) { copy_matrix(source.from(0, start), rows, stop - start, at(start)); });
+        team.for_ranges(columns, P,
+                        [&](Index start, Index stop) { copy_matrix(source.from(0, start), rows, stop - start, at(start)); });
     }
     // With `upper`, only what lies on and above the diagonal of `source` is read.
     void fill_transposed(Team& team, const Panels& source, bool upper) const {
@@ -32,7 +33,8 @@ template <class Finish>
 void substitute(Matrix<double> factor, Matrix<double> x, Index width, Index top, Index bottom, Index first, Index last,
                 bool forward, Finish finish) {
     for (Index k = first; k < last; k += 256)
-        multiply_panel(factor.from(0, k), x.from(k, 0), bottom - top, width, std::min<Index>(256, last - k), x.from(top, 0), Write::SUBTRACT);
+        multiply_panel(factor.from(0, k), x.from(k, 0), bottom - top, width, std::min<Index>(256, last - k), x.from(top, 0),
+                       Write::SUBTRACT);
     for (Index done = 0; done < bottom - top; ++done) {
         const Index i = forward ? top + done : bottom - 1 - done, from = forward ? top : i + 1;
         if (done) multiply_panel(factor.from(i - top, from), x.from(from, 0), 1, width, done, x.from(i, 0), Write::SUBTRACT);
@@ -56,7 +58,8 @@ inline bool ridge_solve(Team& team, double* gram, Index n, double ridge, double*
             return std::sqrt(own(i, i - top));
         });
         team.for_ranges(n - bottom, P, [&](Index start, Index stop) {
-            substitute(own.transposed(), upper.at(bottom + start), stop - start, top, bottom, 0, top, true, [&](Index i) { return own(i, i - top); });
+            substitute(own.transposed(), upper.at(bottom + start), stop - start, top, bottom, 0, top, true,
+                       [&](Index i) { return own(i, i - top); });
         });
     }
     if (failed) return std::fill_n(out, n * width, NAN), false;
