@@ -1,5 +1,6 @@
 """`python -m fastmmd score`, `test`, `rank` and `check`."""
 
+import gc
 import sys
 
 import torch
@@ -32,4 +33,5 @@ def main(argv: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Reading a table makes many objects, and each collection would walk through all of torch.
     main()

@@ -9,6 +9,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from fastmmd._engine.cpu import library
+from fastmmd._engine.ops import multiply
+from fastmmd._inputs import Options
+
+WIDE_LAYER = 512 * 512  # input times output channels
+
 
 def seed_for(seed: int, *purpose: str | int) -> int:
     """Draws are seeded by what they are for, so a resumed run needs no generator state."""
@@ -25,6 +31,26 @@ def seeded(seed: int, purpose: str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed_for(seed, purpose))
         yield
+
+
+class Upsampling(nn.ConvTranspose2d):
+    """Doubles the size. On a CPU, a wide layer with channels-last weights is one of the engine's products and
+    a fold, as torch's own convolution is slow for large weights on small maps."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool) -> None:
+        super().__init__(inputs, outputs, 4, 2, 1, bias=bias)
+
+    def forward(self, maps: Tensor, output_size: list[int] | None = None) -> Tensor:
+        weights = self.weight.permute(0, 2, 3, 1)
+        wide = self.in_channels * self.out_channels >= WIDE_LAYER and self.bias is None
+        in_float32 = maps.is_cpu and library.loops is not None and not torch.is_autocast_enabled("cpu")
+        if not (wide and in_float32 and weights.is_contiguous()):
+            return super().forward(maps, output_size)
+        count, _, height, width = maps.shape
+        pixels = maps.permute(0, 2, 3, 1).flatten(0, 2)
+        products = multiply(pixels[None], weights.flatten(1)[None], Options("torch", "float32"))
+        patches = products.view(count, height * width, 16, -1).permute(0, 3, 2, 1).flatten(1, 2)
+        return nn.functional.fold(patches, (2 * height, 2 * width), 4, padding=1, stride=2)
 
 
 class Generator(nn.Module):
@@ -44,7 +70,7 @@ class Generator(nn.Module):
             layers += [
                 nn.BatchNorm2d(wide),
                 nn.ReLU(inplace=True),
-                nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=last),
+                Upsampling(wide, narrow, bias=last),
             ]
         self.layers = nn.Sequential(*layers)
         self.memory_format = torch.contiguous_format

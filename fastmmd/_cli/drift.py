@@ -15,6 +15,7 @@ from . import table_sets
 from .verdict import Verdict
 
 DRIFT_STATUS = 3
+PAIRS = 100_000_000
 PERMUTATIONS, MOST_CHOSEN_PERMUTATIONS = 999, 1_000_000
 
 
@@ -41,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--permutations", type=int, help=f"default: {PERMUTATIONS}, or as many as --level needs"
     )
     parser.add_argument(
-        "--pairs", type=float, default=1e8, help="the most pairs of rows to compare (default: 1e8)"
+        "--pairs", type=float, help="the most pairs of rows for the kernel (default: 1e8, and 2e7 for tables)"
     )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw the columns, rows or pictures that differ"
@@ -87,7 +88,9 @@ def run(args: argparse.Namespace) -> None:
         data=tables.table if tables else (sets[0].rows, sets[1].rows),
         kernel=kernel,
         permutations=permutations,
-        pairs=int(min(args.pairs, 1e18)),
+        pairs=(None if tables and kernel is None else PAIRS)
+        if args.pairs is None
+        else int(min(args.pairs, 1e18)),
         groups=group_labels(tables.frames, args.group) if tables and args.group else None,
         block=args.block,
         seed=args.seed,

@@ -108,13 +108,7 @@ class Verdict:
             *(self.tables.notes if self.tables else []),
             *(f"{c.name!r}: {c.note}." for c in columns if c.note and not c.partial),
         ]
-        if sum(self.counts) ** 2 > 2 * self.args.pairs:
-            how = "a sample of the rows" if self.findings.splits.grouped else "rows within random blocks"
-            notes.append(
-                f"The kernel compared {how}, to stay within --pairs {self.args.pairs:g}."
-                + (" Each column was tested on every row." if columns else "")
-            )
-        return notes
+        return [*notes, self.findings.capped] if self.findings.capped else notes
 
     def _warning(self) -> str | None:
         if not self.findings.dependence:

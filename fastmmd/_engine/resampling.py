@@ -14,7 +14,7 @@ from .ops import BoundKernel, margins, matrix
 from .task import Task, spans
 
 BAND = 256  # diagonals at a time
-SUMMED_ENTRIES = 1 << 22
+SUMMED_ENTRIES = 1 << 19
 
 
 def quadratic_forms(

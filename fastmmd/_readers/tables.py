@@ -144,7 +144,8 @@ def _evenness(head: list[list[str]]) -> float:
     rows = [row for row in head if "".join(row).strip()] or [[]]
     width, count = Counter(map(len, rows)).most_common(1)[0]
     first = next(row for row in rows if len(row) == width)
-    return count / len(rows) if width > 1 and not all(_is_number(cell) for cell in first) else 0
+    is_header = _are_numbered(first) or not all(_is_number(cell) for cell in first)
+    return count / len(rows) if width > 1 and is_header else 0
 
 
 def _is_delimited(content: str, separator: str, head: list[list[str]]) -> bool:
@@ -169,8 +170,7 @@ def _header_row(path: Path, head: list[list[str]]) -> int:
         if count >= least and not head[index][0].startswith("sep=")
     )
     names = [cell.strip() for cell in head[header] if cell.strip()]
-    numbered = names == [str(index) for index in range(len(names))]
-    if not numbered and all(_is_number(part) for name in names for part in name.split(",")):
+    if not _are_numbered(names) and all(_is_number(part) for name in names for part in name.split(",")):
         raise ValueError(f"{path} starts with numbers; it needs a header row that names the columns")
     return header
 
@@ -234,6 +234,11 @@ def _from_grid(path: Path, grid: np.ndarray, header: int, blank_lines: list[bool
     frame = pd.DataFrame(grid[kept][:, used], index=numbers[kept], columns=names[used], dtype=object)
     frame.attrs["notes"] = tuple(notes)
     return frame
+
+
+def _are_numbered(names: list[str]) -> bool:
+    """As pandas names the columns of an array."""
+    return names == [str(index) for index in range(len(names))]
 
 
 def _is_number(cell: str) -> bool:

@@ -34,6 +34,7 @@ from .splits import Splits
 STANDS_OUT = 0.05  # a column's p-value
 JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
 LEAST_SPLITS = 20
+TABLE_PAIRS = 20_000_000  # by default, as each column is also tested on every row
 
 
 class Findings(NamedTuple):
@@ -45,6 +46,7 @@ class Findings(NamedTuple):
     separation: Separation | None
     changes: dict[str, Change]
     dependence: str | None  # why the rows do not look independent
+    capped: str | None  # a note, if the kernel did not meet every pair
 
 
 def mmd_test(
@@ -72,7 +74,8 @@ def mmd_test(
         sigmas, kernel: One kernel to use in place of the default, and of the verdict's tests of single
             columns.
         permutations: How many random splits to compare the real one with.
-        pairs: Caps the kernel's work, by comparing rows within random blocks.
+        pairs: Caps the kernel's work, by comparing rows within random blocks. By default there is no cap,
+            except 2e7 for tables under the default kernel.
         groups: For rows that are not independent: a pair of label arrays, one for each set, or a column's
             name. Whole groups are permuted.
         block: For series: runs of this many consecutive rows are permuted whole.
@@ -127,6 +130,7 @@ def compare(
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("mmd_test", a=sets[0], b=sets[1])
     n, m = (rows.shape[1] for rows in sets)
+    pairs = TABLE_PAIRS if table and pairs is None and kernel is None else pairs
     splits = _splits(n, m, pairs, groups, block, source)
     joint = _JointTest(sets, splits, kernel, options)
     single = ColumnTests(table, splits) if table else None
@@ -160,6 +164,11 @@ def compare(
 
     dependence = None if splits.grouped else sign_of_dependence(table) if table else _lagged(sets)
     notes = [f"{column.name!r}: {column.note}." for column in (table.columns if table else ()) if column.note]
+    capped = None
+    if pairs is not None and (n + m) ** 2 > 2 * pairs:
+        how = "a sample of the rows" if splits.grouped else "rows within random blocks"
+        capped = f"The kernel compared {how}, to stay within {pairs:g} pairs."
+        notes.append(capped := f"{capped} Each column was tested on every row." if table else capped)
     result = MMDTestResult(
         statistic=of_joint[0, 0].item(),
         pvalue=overall[0].item(),
@@ -169,7 +178,7 @@ def compare(
         null_distribution=of_joint[0, 1:].clone(),
         notes=(*notes, *([f"The rows do not look independent, as {dependence}."] if dependence else [])),
     )
-    return Findings(result, splits, joint_pvalues[0].item(), apart, changes, dependence)
+    return Findings(result, splits, joint_pvalues[0].item(), apart, changes, dependence, capped)
 
 
 def _splits(

@@ -56,7 +56,8 @@ def type_column(name: str, series: dict[str, Any], typing: Typing, forced: str |
     """`series` has each set's pandas series by the set's name. `forced` is "categories" or "text"."""
     if forced is None and all(_holds_numbered_categories(each) for each in series.values()):
         forced = "categories"
-    parts = [_part(source, each, as_text=forced is not None) for source, each in series.items()]
+    parts = _plain_numbers(series, typing.conventions) if forced is None else None
+    parts = parts or [_part(source, each, as_text=forced is not None) for source, each in series.items()]
     if forced is None:
         for kind, parse in (("numbers", cells.numbers), ("dates", cells.dates), ("times", cells.times)):
             if column := _quantities(name, kind, parse, parts, typing.conventions):
@@ -68,6 +69,17 @@ def type_column(name: str, series: dict[str, Any], typing: Typing, forced: str |
         if column := _lists(name, parts):
             return column
     return _words(name, parts, typing.embed, forced)
+
+
+def _plain_numbers(series: dict[str, Any], conventions: Conventions) -> list[_Part] | None:
+    """A shortcut for files in which every cell is a number as programs write it."""
+    parts = []
+    for each in series.values():
+        texts = each.to_numpy().tolist() if each.attrs.get("separator", ";") != ";" else None
+        if texts is None or conventions.decimal == "," or (values := cells.plain_numbers(texts)) is None:
+            return None
+        parts.append(_Part("numbers", values))
+    return parts
 
 
 def _holds_numbered_categories(series: Any) -> bool:

@@ -188,6 +188,7 @@ def test_ordinary_files_get_a_verdict(command, verdict, tmp_path):
             command("test", tmp_path / "clean.csv", tmp_path / name, "--json", *flags)["columns"] == expected
         )
     for text in (
+        "0,1\n" + "2.5,3\n" * 9,
         "answer\n" + "yes\nno; maybe\nno\n" * 9,
         "x,note\n1," + "long " * 28_000 + "\n" + "2,short\n" * 9,
     ):

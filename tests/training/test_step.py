@@ -5,7 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.iteration import OURS, build
+from fastmmd._engine.cpu import library
 from fastmmd_train import _step
+from fastmmd_train._models import Upsampling
 
 
 def curve(device, steps=12, **switches):
@@ -70,3 +72,17 @@ def test_a_replayed_step_does_not_synchronise():
         step(5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.skipif(library.loops is None, reason="the C++ loops were not built")
+def test_a_wide_layer_is_a_product_on_the_cpu(monkeypatch):
+    layer, maps = Upsampling(512, 512, bias=False), torch.randn(2, 512, 3, 2, requires_grad=True)
+
+    def results():
+        output = layer(maps)
+        return output, *torch.autograd.grad(output.square().sum(), [maps, layer.weight])
+
+    expected = results()
+    layer.to(memory_format=torch.channels_last)
+    monkeypatch.delattr(torch.nn.functional, "conv_transpose2d")
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-4)
