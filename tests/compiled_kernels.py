@@ -62,7 +62,8 @@ def fused():
         name: mmd2(*sets[name]) for name in ("plain", "ten clusters", "padding", "one-hot", "small values")
     }
     results |= {name: mmd2(*regimes.make(name, 128, 128, 128)) for name in ("clusters", "close")}
-    return results | {"odd sizes": mmd2(*regimes.make("pixels", 270, 37, 128))}
+    a, b, sigmas = regimes.make("pixels", 270, 37, 128)
+    return results | {"odd sizes": mmd2(a, b, sigmas[1:])}  # as many bandwidths as the others have
 
 
 def control():

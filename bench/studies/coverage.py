@@ -13,6 +13,10 @@ from ..report import table
 from .common import arguments, write_report
 
 FEATURES = 8
+SKEWED: dict[str, Callable[[int], torch.Tensor]] = {
+    "flags set in 4%": lambda rows: (torch.rand(rows, FEATURES) < 0.04).float(),
+    "lognormal": lambda rows: torch.randn(rows, FEATURES).exp(),
+}
 
 
 def gaussian_mmd2(shift: float, sigma: float) -> float:
@@ -34,10 +38,15 @@ def gaussian_kid(shift: float) -> float:
 def coverage(
     estimate: Callable[..., fastmmd.Estimate], rows: int, shift: float, truth: float, trials: int
 ) -> str:
-    found = (
+    estimates = (
         estimate(torch.randn(rows, FEATURES), torch.randn(rows, FEATURES) + shift) for _ in range(trials)
     )
-    return f"{sum(abs(value - truth) <= 1.96 * error for value, error in found) / trials:.1%}"
+    return f"{sum(abs(value - truth) <= 1.96 * error for value, error in estimates) / trials:.1%}"
+
+
+def null_coverage(draw: Callable[[int], torch.Tensor], rows: int, trials: int) -> str:
+    estimates = (fastmmd.kid(draw(rows), draw(300)) for _ in range(trials))
+    return f"{sum(abs(value) <= 1.96 * error for value, error in estimates) / trials:.0%}"
 
 
 def sections(args: argparse.Namespace) -> Iterator[str]:
@@ -71,6 +80,11 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
             for name, f, rows in estimates
         ],
     )
+    rows = [
+        [name, *(null_coverage(draw, count, args.trials) for count in (20, 300))]
+        for name, draw in SKEWED.items()
+    ]
+    yield table(["`kid` of equal distributions", "20 against 300 rows", "300 against 300"], rows)
 
 
 def main(argv: list[str] | None = None) -> None:

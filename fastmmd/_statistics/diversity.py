@@ -61,7 +61,8 @@ def rke(
         tensor(0.6931)
     """
     sets, layout = sample_sets(batch_dims, a=a)
-    return 0 - mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision)).log()
+    mean = mean_square_by(pair_sum, sets, layout, sigma, kernel, check_options(backend, precision))
+    return 0 - mean.log() if mean.is_cpu else torch.xlogy(-1.0, mean)  # On a GPU, that saves a launch.
 
 
 def mode_count(

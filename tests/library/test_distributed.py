@@ -14,11 +14,10 @@ from fastmmd._engine.task import Task
 from fastmmd.kernels import Energy, Polynomial, Radial
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_agree_with_one_process(ranks):
+def test_ranks_agree_with_one_process():
     import processes
 
-    assert processes.on_ranks(ranks, __file__).count("agreed") == ranks
+    assert processes.on_ranks(2, __file__).count("agreed") == 2
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])

@@ -206,20 +206,22 @@ HESSIAN_VECTOR = f"{GRADIENT}.square().sum().backward()"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
-@pytest.mark.parametrize(
-    ("call", "shapes", "megabytes"),
-    [
-        ("fastmmd.mmd2(*sets).backward()", [(40_000, 80), (8_000, 80)], 300),
-        (HESSIAN_VECTOR, [(6_000, 64), (6_000, 64)], 150),  # One dense float64 matrix would take 288.
-        ("fastmmd.rke(sets[0].detach(), sigma=20)", [(50_000, 384)], 500),
-    ],
-)
-def test_memory_is_linear(call, shapes, megabytes):
+def test_memory_is_linear():
+    """Each call's rows a side, and its limit in MB, which is far under one dense matrix."""
+    calls = {
+        HESSIAN_VECTOR: (6_000, 150),
+        "fastmmd.mmd2(*sets).backward()": (12_000, 100),
+        "fastmmd.rke(sets[0].detach(), sigma=20)": (20_000, 100),
+        "fastmmd.precision_recall(*sets)": (10_000, 100),
+    }
     script = f"""
 import torch, fastmmd
 from bench.measure import peak_megabytes
 fastmmd.mmd2([0.], [1.])
-sets = [torch.randn(shape, requires_grad=True) for shape in {shapes}]
-print(peak_megabytes(lambda: {call}, torch.device("cpu")))
+for call, (rows, _) in {calls}.items():
+    sets = [torch.randn(rows, 64, requires_grad=True) for _ in range(2)]
+    print(peak_megabytes(lambda: eval(call), torch.device("cpu")))
 """
-    assert float(processes.python("-c", script)[0]) < megabytes
+    peaks = map(float, processes.python("-c", script)[0].split())
+    for (call, (_, limit)), peak in zip(calls.items(), peaks, strict=True):
+        assert peak < limit, call

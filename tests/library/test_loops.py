@@ -1,5 +1,6 @@
 """The C++ loops, in each build that this machine can run or emulate."""
 
+import functools
 import random
 import signal
 import threading
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import fastmmd
-from bench import regimes
+from bench import inputs, regimes
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
 from fastmmd._engine.cpu import library
@@ -218,3 +219,14 @@ def test_a_lazily_negated_view_is_read_with_its_sign(backend, device):
     a = torch.complex(*torch.randn(2, 1, 1, device=device)).conj().imag
     assert a.is_neg() and a.is_contiguous()
     assert fastmmd.mmd2(a, a.clone(), backend=backend).item() == pytest.approx(0, abs=3e-7)
+
+
+@pytest.mark.parametrize("features", [(600, 1), (1, 600)])
+def test_dependence_between_clustered_long_rows_and_short_ones(features):
+    x, y = (inputs.two_sets("clustered", 297, count, seed=0)[0] for count in features)
+    loss = functools.partial(fastmmd.cka, kernel=fastmmd.kernels.Energy())
+    got, expected = (
+        regimes.value_and_gradients(loss, x.to(dtype), y.to(dtype))[1]
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert max(map(regimes.relative_error, got, expected)) <= 1e-4

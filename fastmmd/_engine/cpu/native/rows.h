@@ -42,7 +42,7 @@ public:
         }
         points = {scratch.zeros<T>((clustered ? MOST_ANCHORS : 1) * padded_features), padded_features};
         if (radial || centred) find_centre(team);
-        if (clustered) find_anchors(scratch);
+        if (clustered && !direct) find_anchors(scratch);  // HSIC asks for both sides, though only one may need them.
         columns = scratch.take<T>(count * features);
         if (for_gradient && !direct) strips = scratch.take<T>(count * round_up(features, strip_width));
         norms = column_offsets = scratch.zeros<T>(count);
