@@ -68,7 +68,9 @@ def overview(drawn: list[dict[str, Any]]) -> str:
 
 
 def ceiling_share(case: dict[str, Any]) -> str | None:
-    return f"{case['results']['fastmmd']['ceiling_share']:.0%}" if case["flops"] >= LARGE_FLOPS else None
+    """Only the losses have their products counted closely."""
+    large = case["gradient"] and case["flops"] >= LARGE_FLOPS
+    return f"{case['results']['fastmmd']['ceiling_share']:.0%}" if large else None
 
 
 def fastest_rival(case: dict[str, Any]) -> str | None:
@@ -103,7 +105,7 @@ def _every_contender(cases: list[dict[str, Any]]) -> list[str]:
             _time(r),
             r["megabytes"],
             *[*r["errors"], None][:2],
-            f"{r['ceiling_share']:.1%}",
+            f"{r['ceiling_share']:.1%}" if case["gradient"] else None,
         )
         for case in cases
         for name, r in case["results"].items()
