@@ -12,15 +12,19 @@ from .task import Profile, Task
 
 SPARE_CANDIDATES, GROUP = 4, 16
 DOUBT = 3e-5  # The relative error of a tile's squared distance is far under this.
-GATHERED_ELEMENTS = 1 << 21
+GATHERED_ELEMENTS = 1 << 17
 _DISTANCE = Profile("squared_distance")
 
 
 def squared_distances(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Of the listed pairs, in float64."""
     step = math.ceil(GATHERED_ELEMENTS / a.shape[1])
-    pairs = zip(rows.split(step), columns.split(step), strict=True)
-    return torch.cat([(a[i].double() - b[j]).square().sum(1) for i, j in pairs])
+    squares = a.new_empty(
+        len(rows), dtype=torch.float64
+    )  # Small results between large temporaries would fragment the heap.
+    for i, j, part in zip(rows.split(step), columns.split(step), squares.split(step), strict=True):
+        part.copy_(a[i].double().sub_(b[j]).square_().sum(1))
+    return squares
 
 
 def _within_float32(*sets: Tensor) -> list[Tensor]:
