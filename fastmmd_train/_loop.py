@@ -75,12 +75,12 @@ class Loop:
                 losses = self._take(window, signals)
                 bar.set_postfix(loss=f"{losses.mean():.4g}", refresh=False)
                 bar.update(len(losses))
+                ranks.on_first(lambda: self._record(losses))  # noqa: B023
                 stopping = bool(ranks.total(torch.tensor(len(signals), device=ranks.device)))
                 if stopping and self.done < config.steps and ranks.on_first(lambda: self.replaces):
                     raise KeyboardInterrupt(
                         f"stopped at step {self.done:,}, and kept the old run in {self.folder}"
                     )
-                ranks.on_first(lambda: self._record(losses))  # noqa: B023
             ranks.on_first(self._end)
             if stopping and self.done < config.steps:
                 raise KeyboardInterrupt(f"stopped at step {self.done:,} with a checkpoint in {self.folder}")

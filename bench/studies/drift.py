@@ -45,7 +45,7 @@ def rejections(values: np.ndarray, shift: float, stretch: float, seed: int) -> l
 
 
 def _mixed(draw: np.random.Generator, rows: int) -> pd.DataFrame:
-    words = ["gpu", "loan", "fee", "late", "new", "my", "why", "where", "transfer", "account"]
+    words = ["card", "loan", "fee", "late", "new", "my", "why", "where", "transfer", "account"]
     return pd.DataFrame(
         {
             "key": [f"{number:x}" for number in draw.integers(1 << 40, size=rows)],

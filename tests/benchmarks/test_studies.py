@@ -38,8 +38,8 @@ def test_power(study):
     ("module", "arguments", "rows"),
     [
         (conditional, "--steps 2 --seeds 1", 2),
-        (coverage, "--rows 40 --trials 2", 3),
-        (drift, "--trials 1", 12),
+        (coverage, "--rows 40 --trials 2", 7),
+        (drift, "--trials 1", 21),
     ],
 )
 def test_studies_without_data(module, arguments, rows, tmp_path):

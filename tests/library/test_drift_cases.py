@@ -23,7 +23,7 @@ def written(pattern):
 
 def questions(draw, side):
     topics = [
-        ["gpu", "card payment", "new card", "card fee"],
+        ["card", "card payment", "new card", "card fee"],
         ["transfer", "loan", "account", "exchange rate"],
     ][side]
     starts = ["Why was my", "Where is my", "How do I change my", "What happened to my", "Can I cancel my"]
@@ -236,7 +236,7 @@ def test_a_small_shift_has_its_size_and_no_typical_rows(verdict):
 
 def test_a_large_change_passes_min_size(verdict):
     report = verdict(
-        tables("pay", lambda draw, side: ["gpu"] * (210 - 90 * side) + ["cash"] * (90 + 90 * side)),
+        tables("pay", lambda draw, side: ["card"] * (210 - 90 * side) + ["cash"] * (90 + 90 * side)),
         "--json",
         "--min-size",
         0.1,
