@@ -241,10 +241,7 @@ def _remarks(
             "A copy of the training set would score well here too; give --train to check for that."
         )
     if tables:
-        remarks += [
-            *tables.notes,
-            *(f"{column.name!r}: {column.note}." for column in tables.table.columns if column.note),
-        ]
+        remarks += [*tables.notes, *tables.table.notes()]
     return remarks
 
 

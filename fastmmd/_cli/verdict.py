@@ -103,11 +103,7 @@ class Verdict:
         return [str(files[row]) for row in rows] if files else rows
 
     def _notes(self) -> list[str]:
-        columns = self.tables.table.columns if self.tables else []
-        notes = [
-            *(self.tables.notes if self.tables else []),
-            *(f"{c.name!r}: {c.note}." for c in columns if c.note and not c.partial),
-        ]
+        notes = [*self.tables.notes, *self.tables.table.notes(with_partial=False)] if self.tables else []
         return [*notes, self.findings.capped] if self.findings.capped else notes
 
     def _warning(self) -> str | None:

@@ -163,12 +163,16 @@ def compare(
         size = max([size, *(column.size for column in columns if column.pvalue <= STANDS_OUT)])
 
     dependence = None if splits.grouped else sign_of_dependence(table) if table else _lagged(sets)
-    notes = [f"{column.name!r}: {column.note}." for column in (table.columns if table else ()) if column.note]
+    notes = table.notes() if table else []
     capped = None
     if pairs is not None and (n + m) ** 2 > 2 * pairs:
         how = "a sample of the rows" if splits.grouped else "rows within random blocks"
         capped = f"The kernel compared {how}, to stay within {pairs:g} pairs."
-        notes.append(capped := f"{capped} Each column was tested on every row." if table else capped)
+        if table:
+            capped += " Each column was tested on every row."
+        notes.append(capped)
+    if dependence:
+        notes.append(f"The rows do not look independent, as {dependence}.")
     result = MMDTestResult(
         statistic=of_joint[0, 0].item(),
         pvalue=overall[0].item(),
@@ -176,7 +180,7 @@ def compare(
         columns=tuple(columns),
         size=size,
         null_distribution=of_joint[0, 1:].clone(),
-        notes=(*notes, *([f"The rows do not look independent, as {dependence}."] if dependence else [])),
+        notes=tuple(notes),
     )
     return Findings(result, splits, joint_pvalues[0].item(), apart, changes, dependence, capped)
 

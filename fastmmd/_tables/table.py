@@ -34,6 +34,10 @@ class Table:
     def partly_compared(self) -> dict[str, str]:
         return {column.name: column.note for column in self.columns if column.partial}
 
+    def notes(self, with_partial: bool = True) -> list[str]:
+        noted = [column for column in self.columns if column.note and (with_partial or not column.partial)]
+        return [f"{column.name!r}: {column.note}." for column in noted]
+
     @functools.cached_property
     def features(self) -> tuple[Tensor, list[int]]:
         """The rows of all sets for a kernel, and how many of the features each column has."""
