@@ -233,7 +233,7 @@ class Linear(Kernel):
 class Radial(Kernel):
     """A kernel of your own: k(a, b) = profile(‖a − b‖²).
 
-    It works wherever a kernel does, in linear memory. It is not fused, so it is several times slower than the
+    It works wherever a kernel does, in linear memory. It is not fused, so it is slower than the
     others. Whether it is positive definite is up to you.
 
     Args:
