@@ -1,5 +1,6 @@
 """Inputs on which the textbook float32 formula fails."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -49,8 +50,10 @@ def conditions(kind: str, rows: int, seed: int = 0) -> Tensor:
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Infinite where either holds a NaN, which `max` would drop and a comparison could let pass."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+    error = ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+    return math.inf if math.isnan(error) else error
 
 
 def value_and_gradients(
