@@ -1,4 +1,5 @@
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -19,6 +20,7 @@ INSTRUCTION_SETS = {
 }
 FLAGS = ["-std=gnu++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-Wno-psabi"]
 FLAGS += ["-fno-math-errno", "-fno-wrapv", "-ffp-contract=fast"]
+FLAGS += [f"-DSOURCE_DIGEST={runpy.run_path('fastmmd/_engine/cpu/sources.py')['digest']()}"]
 # Optional: where they do not build, torch ops do their work.
 NATIVE_LOOPS = [
     Extension(
@@ -41,14 +43,15 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["fastmmd*"]),
-    package_data={"fastmmd": ["py.typed"], "fastmmd_train": ["py.typed"]},
+    package_data={"fastmmd": ["py.typed", "_engine/cpu/native/*"], "fastmmd_train": ["py.typed"]},
     ext_modules=NATIVE_LOOPS,
     install_requires=[
         "torch>=2.11",
         "numpy",
         "tqdm",
-        "triton>=3.6; platform_system == 'Linux'",
-        "triton-windows>=3.6; platform_system == 'Windows' and platform_machine == 'AMD64'",
+        # Plans launch compiled kernels directly, which is checked for these versions of Triton alone.
+        "triton>=3.6,<3.10; platform_system == 'Linux'",
+        "triton-windows>=3.6,<3.10; platform_system == 'Windows' and platform_machine == 'AMD64'",
     ],
     extras_require={
         "train": TRAIN,

@@ -52,6 +52,20 @@ def errors(
     return found
 
 
+def is_within_bounds(found: dict[str, float], regime: str) -> bool:
+    """Those of docs/accuracy.md. A NaN is not."""
+    gradient = 1e-3 if regime == "close" else 1e-4
+    bounds = {
+        "gram": 1e-4,
+        "rke": 1e-5,
+        "mmd2": 1,
+        "cmmd": 1,
+        "mmd2 gradient": gradient,
+        "cmmd gradient": gradient,
+    }
+    return all(found[name] <= bound for name, bound in bounds.items())
+
+
 def main() -> None:
     warnings.filterwarnings("ignore", "with one draw for each condition")  # Nothing is trained here.
     parser = argparse.ArgumentParser(description=__doc__)
@@ -63,7 +77,9 @@ def main() -> None:
         if index == 0:
             print("| regime | " + " | ".join(runs[0]) + " |\n" + "|---" * (len(runs[0]) + 1) + "|")
         print(
-            f"| {regime} | " + " | ".join(f"{max(run[key] for run in runs):.1g}" for key in runs[0]) + " |",
+            f"| {regime} | "
+            + " | ".join(f"{torch.tensor([run[key] for run in runs]).max():.1g}" for key in runs[0])
+            + " |",
             flush=True,
         )
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import fastmmd
 from fastmmd import kernels, reference
-from fastmmd._engine.dispatch import steered
+from fastmmd._engine.plans import steered
 
 from . import regimes
 
@@ -220,7 +220,9 @@ def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     a, b = (_stored(rows * scale, dtype, pick) for rows in (a, b))
     width = scale * a.shape[1] ** 0.5 * (50 if regime == "pixels" else 1)
     problem = _problem(name, a.double(), b.double(), width, width, pick)
-    avoided = ["triton-direct", "triton-fused"][: pick.randrange(3)]  # so that short rows meet every route
+    avoided = ["triton-few-rows", "triton-direct", "triton-fused"][
+        : pick.randrange(4)
+    ]  # so that small sets meet every route
     # The gradient of a half-precision input is rounded to its type.
     differentiate = problem.gradient and dtype in (torch.float32, torch.float64)
     leaves = [rows.detach().requires_grad_(differentiate) for rows in (b, b.double())]

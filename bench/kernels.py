@@ -1,120 +1,75 @@
-"""What can be counted of the GPU's work without a GPU: `python -m bench.kernels`."""
+"""What the compiled sweeps cost, counted without a GPU: `python -m bench.kernels`."""
 
 import argparse
 import json
-import re
 import subprocess
-import tempfile
+import sys
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+from unittest import mock
 
 import torch
-import triton
-from torch import Tensor
 
 import fastmmd
-from fastmmd.kernels import Energy
+from fastmmd._engine.triton import program
 
-from . import rivals
+from .null_gpu import SHARED_MEMORY, null_gpu
 from .report import table
-from .stand_in import SHARED_MEMORY, Launch, TorchOps, pretend_gpu
+from .sass import code_of
 
 
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mmd2": fastmmd.mmd2,
-    "rke": lambda a, b: fastmmd.rke(b, sigma=2.0),
-    "cached cmmd": lambda a, b: fastmmd.cmmd(a, None, b, weights=empty(len(a), len(a))),
-    "ladder": lambda a, b: fastmmd.mmd2(a, b, sigmas="ladder"),
-    "median": lambda a, b: fastmmd.mmd2(a, b, sigmas="median"),
-    "per_sigma": lambda a, b: fastmmd.mmd2(a, b, per_sigma=True),
-    "cmmd, two draws": lambda a, b: fastmmd.cmmd(a, empty(len(a), 3), b, draws=2, kernel=Energy(), ridge=1),
-    "hsic": fastmmd.hsic,
-    "mmd2 without Triton": lambda a, b: fastmmd.mmd2(a, b, backend="torch"),
-    "eager textbook mmd2": rivals.mmd2,
-}
-SHAPES = ((1024, 128), (16_384, 128), (2048, 768))
-
-
-class Count(NamedTuple):
-    launches: list[str]  # Triton's, then torch's
-    workspace_bytes: int
-
-
-def count(loss: str, rows: int, features: int, capability: int = 89, both: bool = False) -> Count:
-    """For a value and the gradient of the second set, or of `both`. No value can be read, as there is
-    none."""
-    a = empty(rows, features).requires_grad_(both)
-    b = empty(rows * (2 if "draws" in loss else 1), features).requires_grad_()
-    with pretend_gpu(capability) as launches, TorchOps() as ops:
-        value = LOSSES[loss](a, b)
-        torch.autograd.grad(value, [a, b] if both else b, torch.ones_like(value), allow_unused=True)
-    return Count(
-        [launch.name for launch in launches] + ops.launched, ops.peak_bytes - b.nbytes - both * a.nbytes
+def sweep(capability: int, features: int) -> dict[str, Any]:
+    """Of `mmd2` with one Gaussian and one gradient. Only its kernels over the pairs are compiled."""
+    a, b, compile_launch, compiled = (
+        torch.empty(1024, features),
+        torch.empty(1024, features),
+        program._compiled,
+        {},
     )
 
+    def compile_pairs(launch: program.Launch) -> None:
+        if launch.name.endswith(("sweep", "products")):
+            compiled[launch.name] = launch.tiles, compile_launch(launch)
 
-def resources(launch: Launch) -> dict[str, Any]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(launch.compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
-    figures = {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", usage)}
-    return {
-        "registers": figures["REG"],
-        "spilled": figures["STACK"],
-        "shared": launch.compiled.metadata.shared,
-        "tensor cores": "mma" in launch.compiled.asm["ptx"],
-    }
-
-
-def sweeps(capability: int, features: list[int]) -> dict[str, dict[str, Any]]:
-    """Compiles every kernel of `mmd2` at these features, and gives the resources of each sweep."""
-    found = {}
-    for width in features:
-        with pretend_gpu(capability, build=True) as launches:
-            fastmmd.mmd2(empty(1024, width), empty(1024, width).requires_grad_())
-        *single, double = (launch for launch in launches if launch.name == "sweep")
-        found[f"{width} features"] = resources(single[-1])
-    return found | {"float64": resources(double)}
+    with (
+        null_gpu(capability),
+        mock.patch.object(program, "_compiled", compile_pairs),
+        mock.patch.multiple(program.Program, _pack=mock.DEFAULT, replay=mock.DEFAULT),
+    ):
+        fastmmd.mmd2(a, b.requires_grad_(), sigmas=1.0, backend="triton")
+    products = compiled.pop("products", None)
+    ((tiles, kernel),) = compiled.values()
+    code = code_of(kernel)
+    figures = code.per_pair(tiles)
+    if (
+        products
+    ):  # The figure is then for one chunk of the features: its share of the products, and its sweep.
+        steps = tiles.features / min(products[0].features, tiles.features)
+        of_products = code_of(products[1]).per_pair(products[0], "HMMA|HGMMA|FFMA")
+        figures = {name: figure + steps * of_products[name] for name, figure in figures.items()}
+    resources = {"registers": code.registers, "stack": code.stack_bytes, "shared": code.shared_bytes}
+    return figures | resources | {"tensor cores": "mma" in kernel.asm["ptx"]}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     parser.add_argument("gpus", type=int, nargs="*", default=list(SHARED_MEMORY), help="such as 86 for sm_86")
-    parser.add_argument("--features", type=int, nargs="+", default=[3, 32, 64, 128, 768])
-    parser.add_argument("--json", action="store_true", help="print only the resources, as JSON")
+    parser.add_argument("--features", type=int, nargs="+", default=[3, 8, 32, 64, 128, 768])
+    parser.add_argument("--json", action="store_true", help="print the figures of the first GPU as JSON")
     args = parser.parse_args()
-    compiled = {f"sm_{capability}": sweeps(capability, args.features) for capability in args.gpus}
+    warnings.simplefilter("ignore", UserWarning)
     if args.json:
-        print(json.dumps(compiled))
+        print(json.dumps({features: sweep(args.gpus[0], features) for features in args.features}))
         return
-    warnings.simplefilter("ignore")
-
-    def launches(loss: str, shape: tuple[int, int]) -> str | None:
-        if shape[0] > 2048 and loss in ("cmmd, two draws", "hsic"):
-            return None
-        return " / ".join(str(len(count(loss, *shape, both=both).launches)) for both in (False, True))
-
-    rows = [[loss, *(launches(loss, shape) for shape in SHAPES)] for loss in LOSSES]
-    print(table(["call", *(f"{n:,} × {features}" for n, features in SHAPES)], rows), end="\n\n")
+    command = [sys.executable, "-m", "bench.kernels", "--json", "--features", *map(str, args.features), "--"]
+    found = {gpu: json.loads(subprocess.check_output([*command, str(gpu)])) for gpu in args.gpus}
+    cell = "{instructions:.0f} / {spills:.0f} / {registers}"
     rows = [
-        [
-            name,
-            *(
-                "{registers} / {spilled} / {kib:.0f}".format(**each[name], kib=each[name]["shared"] / 1024)
-                for each in compiled.values()
-            ),
-        ]
-        for name in next(iter(compiled.values()))
+        [features, *(cell.format(**each[features]) for each in found.values())]
+        for features in map(str, args.features)
     ]
-    print(table(["sweep", *compiled], rows))
+    print("Instructions for a pair / spills in the tile loops / registers\n")
+    print(table(["features", *(f"sm_{gpu}" for gpu in found)], rows))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,12 @@ class Options(NamedTuple):
     precision: str
 
 
+_DEFAULTS = Options("auto", "float32")
+
+
 def check_options(backend: str, precision: str) -> Options:
+    if (backend, precision) == _DEFAULTS:
+        return _DEFAULTS
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
     if precision not in ("float32", "tf32"):
@@ -76,7 +81,7 @@ def as_tensor(name: str, value: Array) -> Tensor:
         raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(value).__name__}")
     if value.is_complex() or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor of real numbers, got {value.dtype}, {value.layout}")
-    return value.resolve_neg()  # The kernels read memory, where a lazy negation does not show.
+    return value
 
 
 def for_backend(tensor: Tensor) -> Tensor:
@@ -86,10 +91,16 @@ def for_backend(tensor: Tensor) -> Tensor:
 
 def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
     """The sets as (batch, rows, D) tensors of one floating type."""
+    sets, layout = unflattened_sets(batch_dims, **named)
+    return [flat(rows, batch_dims) for rows in sets], layout
+
+
+def unflattened_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
+    """The sets as (*batch, rows, *features) tensors of one floating type. A loss takes them so, as each view
+    would cost it a node of autograd's."""
     given: list[Any] = list(named.values())
-    if type(batch_dims) is int and batch_dims in (0, 1) and _need_nothing(given, batch_dims):
-        layout = Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
-        return [t.reshape(t.shape[0] if batch_dims else 1, t.shape[batch_dims], -1) for t in given], layout
+    if type(batch_dims) is int and batch_dims >= 0 and _need_nothing(given, batch_dims):
+        return given, Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
     check_count("batch_dims", batch_dims, least=0)
     if not all(isinstance(value, Tensor) for value in given):
         named = with_matched_columns(named)
@@ -117,9 +128,14 @@ def sample_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Layout]:
     dtype = torch.float64 if torch.float64 in typed else torch.float32
     working = torch.float64 if any(tensor.dtype in _WIDE for tensor in tensors.values()) else torch.float32
     layout = Layout(first.shape[:batch_dims], dtype, first.device)
-    batch = math.prod(layout.batch_shape)
-    shaped = [for_backend(t).to(working).reshape(batch, t.shape[batch_dims], -1) for t in tensors.values()]
-    return shaped, layout
+    return [for_backend(tensor).to(working) for tensor in tensors.values()], layout
+
+
+def flat(rows: Tensor, batch_dims: int) -> Tensor:
+    """A set as (batch, rows, features)."""
+    if batch_dims == 1 and rows.ndim == 3:
+        return rows
+    return rows.reshape(math.prod(rows.shape[:batch_dims]), rows.shape[batch_dims], -1)
 
 
 def one_or_two_sets(batch_dims: int, a: Array, b: Array | None) -> tuple[list[Tensor], Layout]:
@@ -128,18 +144,23 @@ def one_or_two_sets(batch_dims: int, a: Array, b: Array | None) -> tuple[list[Te
 
 def _need_nothing(sets: list[Any], batch_dims: int) -> bool:
     """The usual case, told apart quickly: a small loss takes less time than the full checks."""
+    first = sets[0]
     for rows in sets:
-        plain = type(rows) is Tensor and rows.dtype == torch.float32 and rows.layout == torch.strided
-        if not (plain and rows.ndim > batch_dims and rows.numel() and not rows.is_mps):
+        plain = type(rows) is Tensor and rows.dtype is torch.float32 and rows.layout is torch.strided
+        if not (plain and rows.ndim > batch_dims and rows.numel()):
             return False
-        if not torch.compiler.is_compiling() and rows.is_neg():
-            return False
-        axis = 1 - batch_dims
-        if rows is not sets[0] and (
-            rows.shape[axis:] != sets[0].shape[axis:] or rows.device != sets[0].device
+        if rows is not first and (
+            rows.device != first.device
+            or (
+                (shape := rows.shape) != (other := first.shape)
+                and (
+                    shape[:batch_dims] != other[:batch_dims]
+                    or shape[batch_dims + 1 :] != other[batch_dims + 1 :]
+                )
+            )
         ):
             return False
-    return True
+    return not first.is_mps
 
 
 def check_beside(

@@ -15,10 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._engine.ops import AnyKernel, pair_sum, resolved
+from ._engine.ops import AnyKernel, explicit, pair_sum, resolved
 from ._engine.task import AB, Block, Task
-from ._engine.weights import UNIFORM, PairWeights
-from ._inputs import Array, Options, as_tensor, check_count, check_options, sample_sets
+from ._engine.weights import UNIFORM, AnyWeights
+from ._inputs import (
+    Array,
+    Options,
+    as_tensor,
+    check_count,
+    check_options,
+    flat,
+    sample_sets,
+    unflattened_sets,
+)
 from ._statistics.bandwidths import PAPER_KERNEL, chosen_kernel
 from ._statistics.cmmd import PAPER_RIDGE, Conditioning, cmmd_by
 from ._statistics.diversity import mean_square_by
@@ -69,7 +78,7 @@ def mmd2(
     whole, _ = _gather(
         group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
     )
-    sets, layout = sample_sets(batch_dims, a=whole["a_shard"], b=whole["b_shard"])
+    sets, layout = unflattened_sets(batch_dims, a=whole["a_shard"], b=whole["b_shard"])
     summed = functools.partial(_shared_pair_sum, group)
     weights = (whole.get("a_weights"), whole.get("b_weights"))
     return mmd2_by(summed, sets, layout, kernel, options, unbiased, weights, per_sigma)
@@ -118,15 +127,16 @@ def cmmd(
     kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     check_count("draws", draws, least=1)
     whole, counts = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
-    (x, x_gen), layout = sample_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
+    (x, x_gen), layout = unflattened_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
     if draws > 1:
         if counts["x_gen"] != [draws * rows for rows in counts["x"]]:
             raise ValueError(
                 f"the shards of x have {counts['x']} rows, so draws={draws} needs {draws} times "
                 f"as many in those of x_gen, got {counts['x_gen']}"
             )
-        shards = zip(x_gen.split(counts["x_gen"], 1), counts["x"], strict=True)
-        x_gen = torch.cat([shard.unflatten(1, (draws, rows)) for shard, rows in shards], 2).flatten(1, 2)
+        shards = zip(x_gen.split(counts["x_gen"], batch_dims), counts["x"], strict=True)
+        by_draw = [shard.unflatten(batch_dims, (draws, rows)) for shard, rows in shards]
+        x_gen = torch.cat(by_draw, batch_dims + 1).flatten(batch_dims, batch_dims + 1)
     summed = functools.partial(_shared_pair_sum, group)
     conditions = (whole.get("y"), whole.get("y_gen"))
     conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
@@ -296,16 +306,17 @@ def _shared_pair_sum(
     b: Tensor,
     options: Options,
     blocks: str = "all",
-    weights: PairWeights = UNIFORM,
-    shape: tuple[int, ...] | None = None,
+    given: AnyWeights = UNIFORM,
+    batch_dims: int = 1,
     **settings: Any,
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""
     task = Task(kernel.profile, *options, blocks, **settings)
+    a, b, weights = flat(a, batch_dims), flat(b, batch_dims), explicit(given, options, **settings)
     kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options)
     parts = task.parts(a, b)
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
-    share = kernel.rates.new_zeros(len(a), kernel.bandwidths if task.per_bandwidth else 1)
+    share = kernel.rates.new_zeros(kernel.rates.shape if task.per_bandwidth else len(a))
     share = share + sum(tensor[:0].sum() for tensor in (*parts, kernel.rates, *weights))
     sizes = [rows.shape[1] for rows in parts]
     rank = dist.get_rank(group)

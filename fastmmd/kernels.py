@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -37,23 +37,23 @@ class Kernel:
         """The factor of t; for a kernel with bandwidths, at σ = 1."""
         return 1.0
 
-    def _is_constant(self) -> bool:
-        """Whether it holds plain numbers alone, so that equal kernels always have equal rates."""
-        return True
-
 
 @dataclass(frozen=True)
 class _WithBandwidths(Kernel):
     sigmas: Sigmas
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sigmas", _checked_bandwidths("sigmas", self.sigmas))
+    _fixed: ClassVar[tuple["_Profile", tuple[float, ...]] | None] = (
+        None  # with the rates, if they are plain numbers
+    )
 
-    def _is_constant(self) -> bool:
-        bandwidths = self.sigmas
-        return type(bandwidths) is float or (
-            type(bandwidths) is tuple and set(map(type, bandwidths)) == {float}
-        )
+    def __post_init__(self) -> None:
+        sigmas = _checked_bandwidths("sigmas", self.sigmas)
+        object.__setattr__(self, "sigmas", sigmas)
+        each, rate = sigmas if type(sigmas) is tuple else (sigmas,), self._rate(1)
+        if all([type(sigma) is float for sigma in each]):  # noqa: C419  A list is quicker.
+            object.__setattr__(
+                self, "_fixed", (self._profile(), tuple([rate / sigma / sigma for sigma in each]))
+            )
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,9 @@ class Matern(_WithBandwidths):
     nu: float = 1.5
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if self.nu not in (1.5, 2.5):
             raise ValueError(f"nu must be 1.5 or 2.5, got {self.nu!r}; Laplace is the kernel for 0.5")
+        super().__post_init__()
 
     def _profile(self) -> "_Profile":
         return _Profile("matern32" if self.nu == 1.5 else "matern52")
@@ -146,8 +146,8 @@ class RationalQuadratic(_WithBandwidths):
     alpha: float = 1
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         check_positive("alpha", self.alpha)
+        super().__post_init__()
 
     def _profile(self) -> "_Profile":
         return _Profile("rational", -float(self.alpha))

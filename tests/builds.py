@@ -12,12 +12,14 @@ from pathlib import Path
 
 import filelock
 import pytest
+import torch
 
-from fastmmd._engine.cpu import library, route
+from fastmmd._engine.cpu import library, route, sources
 
-NATIVE = Path(library.__file__).parent / "native"
+NATIVE = sources.FOLDER
 NAMES = ["installed", "avx2", "clang", "arm"]
 FLAGS = ["-std=gnu++17", "-O1", "-pthread", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi"]
+FLAGS += [f"-DSOURCE_DIGEST={sources.digest()}"]
 
 
 def has_compiler():
@@ -47,8 +49,8 @@ def _compiled(compiler, *arguments):
     """Kept between runs, and shared by the workers of one."""
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    sources = [*sorted(NATIVE.iterdir()), Path(__file__), Path(__file__).with_name("serve_calls.cpp")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    paths = [*sorted(NATIVE.iterdir()), Path(__file__), Path(__file__).with_name("serve_calls.cpp")]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
     target = Path(tempfile.gettempdir()) / f"fastmmd-{compiler}-{digest}"
     with filelock.FileLock(f"{target}.lock"):
         if not target.exists():
@@ -69,27 +71,36 @@ class _Emulated:
     """Sends each call, with the memory of the tensors whose addresses it holds, to serve_calls.cpp."""
 
     def __init__(self, monkeypatch):
-        self.storages, address = {}, route.address
+        plan = route.plan
 
-        def noted(tensor):
-            if tensor is not None:
-                self.storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-            return address(tensor)
+        def noting(request):
+            run = plan(request)
 
-        monkeypatch.setattr(route, "address", noted)
+            def noted(operands):
+                self.operands = operands  # The route turns their tuples into arrays.
+                run(operands)
+
+            return run and noted
+
+        self.operands = []
+        monkeypatch.setattr(route, "plan", noting)
         self.functions = {
             name: functools.partial(self.call, index) for index, name in enumerate(library.FUNCTIONS)
         }
         self.functions["configure"](bytes(32) + library.TOLERANCES, 0)
 
     def call(self, function, arguments, threads):
-        server, storages, self.storages = _server(), self.storages, {}
-        server.stdin.write(struct.pack("4q", function, threads, len(arguments), len(storages)) + arguments)
-        for start, storage in storages.items():
-            server.stdin.write(
-                struct.pack("2q", start, storage.nbytes()) + ctypes.string_at(start, storage.nbytes())
-            )
+        server, memory = _server(), dict(_memory_of(each) for each in self.operands if each is not None)
+        server.stdin.write(struct.pack("4q", function, threads, len(arguments), len(memory)) + arguments)
+        for start, size in memory.items():
+            server.stdin.write(struct.pack("2q", start, size) + ctypes.string_at(start, size))
         server.stdin.flush()
-        for start, storage in storages.items():
-            ctypes.memmove(start, server.stdout.read(storage.nbytes()), storage.nbytes())
+        for start, size in memory.items():
+            ctypes.memmove(start, server.stdout.read(size), size)
         return struct.unpack("q", server.stdout.read(8))[0]
+
+
+def _memory_of(operand):
+    if isinstance(operand, torch.Tensor):
+        return operand.untyped_storage().data_ptr(), operand.untyped_storage().nbytes()
+    return operand.data_ptr(), 8 * len(operand)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastmmd.__main__ import main
-from fastmmd._engine import dispatch
+from fastmmd._engine import plans
 from fastmmd._engine.recorder import recording
 
 NO_PARAMETERS = SimpleNamespace(params={})
@@ -33,9 +33,9 @@ def kernels_on_numpy():
         return None
     import quick_triton
 
-    from fastmmd._engine.triton import launch
+    from fastmmd._engine.triton import program
 
-    real, launch.run = launch.run, quick_triton.run
+    real, program.interpret = program.interpret, quick_triton.run
     return real
 
 
@@ -45,7 +45,7 @@ def interpreter(kernels_on_numpy, monkeypatch):
     enough."""
     if kernels_on_numpy is None:
         pytest.skip("the kernels are not interpreted here")
-    monkeypatch.setattr("fastmmd._engine.triton.launch.run", kernels_on_numpy)
+    monkeypatch.setattr("fastmmd._engine.triton.program.interpret", kernels_on_numpy)
     from triton.runtime import interpreter
 
     # It also tests each integer operation for overflow, and outside its debug mode drops the answer.
@@ -83,7 +83,7 @@ def backend(request):
 def steer():
     """Plans without some routes, or for another device, until the test ends."""
     with contextlib.ExitStack() as stack:
-        yield lambda **changes: stack.enter_context(dispatch.steered(**changes))
+        yield lambda **changes: stack.enter_context(plans.steered(**changes))
 
 
 @pytest.fixture
@@ -111,6 +111,7 @@ def pytest_collection_modifyitems(items):
 def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTMMD_CACHE", str(tmp_path / "cache"))
     torch.manual_seed(0)
+    plans.forget()  # A test may change what they are made from.
     resolve = socket.getaddrinfo
 
     def loopback_only(host, *args, **kwargs):

@@ -6,13 +6,13 @@ well.
 """
 
 import functools
-import inspect
 import itertools
 import operator
 import types
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton._C.libtriton import interpreter as memory
 from triton.runtime.interpreter import InterpretedFunction
 
@@ -76,7 +76,7 @@ def _quotient(left, right):
 
 
 _ARITHMETIC = {
-    name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "rshift")
+    name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "rshift", "lshift")
 }
 _ARITHMETIC |= {"truediv": _quotient, "mod": np.fmod, "floordiv": lambda a, b: (a - np.fmod(a, b)) // b}
 for _name, _function in _ARITHMETIC.items():
@@ -104,7 +104,7 @@ def _spread(pointers, mask, values):
     return every[0].shape, [np.ascontiguousarray(x) for x in every]
 
 
-def _load(pointers, mask=True, other=0):
+def _load(pointers, mask=True, other=0, volatile=False):
     shape, operands = _spread(pointers, mask, other)
     return Block(memory.load(*operands, pointers.pointee).reshape(shape))
 
@@ -114,15 +114,23 @@ def _store(pointers, values, mask=True):
     memory.store(addresses, values, mask)
 
 
+def _atomic_add(pointer, value):
+    before = _load(pointer)
+    _store(pointer, before + value)
+    return before
+
+
 def _dot(left, right, addend=0, input_precision=None, out_dtype=np.float32):
     return Block(left.values.astype(out_dtype) @ right.values.astype(out_dtype)) + addend
 
 
 def _reduction(function):
-    return lambda x, axis=None: Block(np.asarray(function(x.values, axis), x.dtype))
+    return lambda x, axis, keep_dims=False: Block(
+        np.asarray(function(x.values, axis, keepdims=keep_dims), x.dtype)
+    )
 
 
-_place = types.SimpleNamespace(program=(0, 0), grid=(1, 1))
+_place = types.SimpleNamespace(program=(0, 0))
 LANGUAGE = types.SimpleNamespace(
     **{name: np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64")},
     **{
@@ -135,7 +143,6 @@ LANGUAGE = types.SimpleNamespace(
             ("sum", np.sum),
             ("min", np.fmin.reduce),
             ("max", np.fmax.reduce),
-            ("cumsum", np.cumsum),
         )
     },
     PropagateNan=types.SimpleNamespace(ALL=True),
@@ -143,25 +150,25 @@ LANGUAGE = types.SimpleNamespace(
         (np.maximum if propagate_nan else np.fmax)(*_promoted(a, b))
     ),
     minimum=lambda a, b: Block(np.fmin(*_promoted(a, b))),
+    cumsum=lambda x, axis: Block(np.cumsum(x.values, axis, x.dtype)),
     argmin=lambda x, axis: Block(np.argmin(x.values, axis).astype(np.int32)),
     arange=lambda start, stop: Block(np.arange(start, stop, dtype=np.int32)),
     full=lambda shape, value, dtype: Block(np.full(shape, value, dtype)),
     zeros=lambda shape, dtype: Block(np.zeros(shape, dtype)),
     zeros_like=lambda x: Block(np.zeros_like(x.values)),
-    cast=lambda x, dtype: Block(_values(x)).to(dtype),
     cdiv=lambda count, step: (count + step - 1) // step,
     histogram=lambda x, bins, mask: Block(
         np.bincount(x.values[mask.values], minlength=bins).astype(np.int32)
     ),
     program_id=lambda axis: Block(np.int32(_place.program[axis])),
-    num_programs=lambda axis: Block(np.int32(_place.grid[axis])),
-    range=lambda *bounds, disable_licm=False: range(*bounds),
+    range=lambda *bounds, **hints: range(*bounds),
     static_range=range,
     debug_barrier=lambda: None,
     where=_where,
     load=_load,
     store=_store,
     dot=_dot,
+    atomic_add=_atomic_add,
 )
 
 
@@ -184,6 +191,10 @@ def _plain(kernel):
     )
 
 
+def _constant(value):
+    return np.dtype(value.name.replace("fp", "float")) if isinstance(value, tl.dtype) else value
+
+
 def _argument(value):
     if isinstance(value, torch.Tensor):
         return Block(np.int64(value.data_ptr()), np.dtype(str(value.dtype).removeprefix("torch.")))
@@ -199,15 +210,12 @@ def _argument(value):
     return value
 
 
-def run(kernel, grid, arguments, options):
-    """In place of `launch.run`."""
-    names = list(inspect.signature(kernel.fn).parameters)
-    given = dict(zip(names, arguments, strict=False)) | {
-        name: options[name] for name in names[len(arguments) :]
+def run(launch, arguments):
+    """In place of `program.interpret`."""
+    given = {
+        name: _constant(value) if name.isupper() else _argument(value) for name, value in arguments.items()
     }
-    given = {name: value if name.isupper() else _argument(value) for name, value in given.items()}
-    _place.grid = (*grid, 1)[:2]
     with np.errstate(all="ignore"):
-        for program in itertools.product(*map(range, _place.grid)):
+        for program in itertools.product(*map(range, launch.grid)):
             _place.program = program
-            _plain(kernel)(**given)
+            _plain(launch.kernel)(**given)

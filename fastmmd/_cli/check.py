@@ -8,7 +8,7 @@ import traceback
 import torch
 
 from .. import _machine
-from .._engine import dispatch
+from .._engine import plans
 from .._engine.cpu import library
 from .._engine.recorder import recording
 from . import trials
@@ -40,10 +40,10 @@ def device_routes(device: torch.device) -> list[str]:
         "triton": device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1",
         "torch": True,
     }
-    has_tensor_cores = not 0 < dispatch.describe(device).capability < 80
+    has_tensor_cores = not 0 < plans.describe(device).capability < 80
     return [
         route
-        for route in dispatch.ROUTES
+        for route in plans.ROUTES
         if usable[route.partition("-")[0]] and (has_tensor_cores or route != "triton-fused")
     ]
 
@@ -52,7 +52,7 @@ def _row(route: str, device: torch.device, timed: bool) -> tuple[str, bool]:
     """The trials go through the public functions, so they take the path that every call takes."""
     timed = timed and not (route.startswith("triton") and device.type == "cpu")  # That is the interpreter.
     try:
-        with dispatch.steered(without=["cpu"] if route == "torch" else []):
+        with plans.steered(without=["cpu"] if route == "torch" else []):
             each = trials.for_route(route, device, timed)
             with recording() as events:
                 error = max(trial.error() for trial in each)
@@ -86,8 +86,8 @@ def run(args: argparse.Namespace) -> None:
     )
     failed = []
     for route in device_routes(device):
-        if route in dispatch.avoided():
-            print(f"| {route} | avoided by {dispatch.AVOID} | | | | | |")
+        if route in plans.avoided():
+            print(f"| {route} | avoided by {plans.AVOID} | | | | | |")
             continue
         line, passed = _row(route, device, not args.no_timing)
         print(line, flush=True)
@@ -95,8 +95,7 @@ def run(args: argparse.Namespace) -> None:
             failed.append(route)
     if avoidable := [route for route in failed if route != "torch"]:
         print(
-            f"\nTo keep clear of what failed, set {dispatch.AVOID}={','.join(avoidable)} and report this "
-            "table."
+            f"\nTo keep clear of what failed, set {plans.AVOID}={','.join(avoidable)} and report this table."
         )
     if "torch" in failed:
         print(

@@ -104,13 +104,29 @@ def diagonal(rows: int, features: int, device: torch.device, backend: str) -> Tr
     )
 
 
+def conditional(features: int, device: torch.device, backend: str) -> Trial:
+    """The paper's call, with conditions that give a dense W."""
+    (x, x_gen), y = _sets(64, features, "plain", device), _sets(64, 3, "plain", device)[0]
+    return Trial(
+        f"cmmd, 64 × {features}",
+        _differentiated(lambda z: cmmd(x, y, z, ridge=0.02, backend=backend), x_gen),
+        _differentiated(lambda z: (_textbook_weights(y, 0.02).float() * _discrepancies(x, z)).sum(), x_gen),
+        _differentiated(lambda z: reference.cmmd(x, y, z, ridge=0.02), x_gen.double()),
+        pair_weight=_textbook_weights(y, 0.02).abs().sum().item(),
+    )
+
+
+def _textbook_weights(y: Tensor, ridge: float) -> Tensor:
+    gram = _textbook(y.double(), y.double(), (1.0,))
+    factor = torch.linalg.cholesky_ex(gram + ridge * torch.eye(64, dtype=gram.dtype, device=y.device))[0]
+    return torch.cholesky_solve(torch.cholesky_solve(gram, factor).mT, factor)
+
+
 def solve(systems: int, device: torch.device, backend: str) -> Trial:
     y = _sets(systems * 64, 3, "plain", device)[0].view(systems, 64, 3)
 
     def eager() -> Results:
-        gram = _textbook(y.double(), y.double(), (1.0,))
-        factor = torch.linalg.cholesky_ex(gram + 0.01 * torch.eye(64, dtype=gram.dtype, device=device))[0]
-        return (torch.cholesky_solve(torch.cholesky_solve(gram, factor).mT, factor),)
+        return (_textbook_weights(y, 0.01),)
 
     return Trial(
         f"cmmd_weights, {systems} × 64",
@@ -121,24 +137,29 @@ def solve(systems: int, device: torch.device, backend: str) -> Trial:
 
 
 def dependence(device: torch.device, backend: str) -> Trial:
-    x, y = _sets(100, 20, "plain", device)
+    x, y = _sets(140, 20, "plain", device)
     kernel = Gaussian(6.0)
     ours = _differentiated(lambda z: hsic(x, z, kernel=kernel, y_kernel=kernel, backend=backend), y)
     exact = _differentiated(lambda z: reference.hsic(x, z, kernel=kernel, y_kernel=kernel), y.double())
-    return Trial("hsic, 100 × 20", ours, exact, exact, pair_weight=1e-2)
+    return Trial("hsic, 140 × 20", ours, exact, exact, pair_weight=1e-2)
 
 
 def for_route(route: str, device: torch.device, large: bool) -> list[Trial]:
     """Trials of accuracy. The last is the one to time."""
     family, _, kind = route.partition("-")
     how: dict[str, Any] = {"device": device, "backend": "triton" if family == "triton" else "torch"}
-    features = {"direct": 3, "fused": 100, "cublas": 300}.get(kind, 20)
+    features = {"few-rows": 300, "direct": 3, "fused": 100, "tiled": 300}.get(kind, 20)
+    rows = 60 if kind == "few-rows" else 150
     dtype = torch.float64 if kind == "float64" else torch.float32
-    each = [loss(150, features, **how, data=data, dtype=dtype) for data in DATA]
-    each.append(loss(150, features, **how, data="clusters", kernel=Energy(), dtype=dtype))
-    if kind in ("", "cublas"):
-        each += [diagonal(64, 300, **how), solve(2, **how), dependence(**how)]
-    if large:
+    each = [loss(rows, features, **how, data=data, dtype=dtype) for data in DATA]
+    each.append(loss(rows, features, **how, data="clusters", kernel=Energy(), dtype=dtype))
+    if kind in ("", "few-rows"):
+        each += [diagonal(64, 300, **how), solve(2, **how)]
+    if kind in ("", "fused"):
+        each.append(dependence(**how))
+    if kind == "few-rows":
+        each.append(conditional(3072 if large else 300, **how))
+    elif large:
         each.append(loss(4096 if family == "triton" else 1024, features if kind else 128, **how, dtype=dtype))
     return each
 

@@ -7,23 +7,24 @@ import time
 
 import torch
 
-from .._engine.triton.launch import TILES, Tiles, tile_table, tuning_file
+from .._engine import plans
+from .._engine.triton.tile_shapes import TILES, Tiles, tile_table, tuning_file
 from . import trials
 
 GAIN = 0.93  # of the time, which a shape must reach to win over the noise
 ROWS = 4096
-# For each entry of the tile table, the features of a loss that uses it, and other rows, columns and warps.
+# For each entry of the tile table, the features of a loss that uses it, and other rows, columns, warps and stages.
 CANDIDATES = {
-    "sweep 128": (128, [(64, 16, 4), (64, 32, 4), (128, 32, 8)]),
-    "sweep products": (768, [(16, 128, 8), (32, 64, 8), (16, 32, 4)]),
-    "sweep 64": (64, [(64, 32, 4), (128, 16, 8), (128, 32, 8)]),
-    "sweep 32": (32, [(64, 32, 4), (128, 16, 8), (128, 32, 8)]),
-    "sweep 16": (16, [(64, 32, 4), (128, 16, 8), (128, 32, 8)]),
-    "sweep direct": (3, [(64, 32, 8), (32, 64, 8), (64, 16, 4)]),
+    "sweep 128": (128, [(128, 16, 8, 2), (128, 32, 8, 1)]),
+    "sweep stored": (768, [(128, 16, 8, 1), (128, 16, 8, 3)]),
+    "sweep 64": (64, [(64, 32, 4, 1), (128, 16, 8, 2), (128, 32, 8, 2)]),
+    "sweep 32": (32, [(64, 32, 4, 2), (128, 16, 8, 2), (128, 32, 8, 2)]),
+    "sweep short": (3, [(64, 8, 1, 1), (128, 4, 2, 1), (128, 8, 4, 1)]),
 }
 
 
 def _time(trial: trials.Trial, device: torch.device) -> float:
+    plans.forget()
     if not trial.error() <= 1:
         raise ArithmeticError("its result is wrong")
     return trials.milliseconds(trial.ours, device)
@@ -44,19 +45,22 @@ def tune(device: torch.device, seconds: float) -> None:
         best = table[name] = TILES[name]
         least = _time(trial, device)
         notes = [f"{least:.3g} ms by default"]
-        for rows, columns, warps in shapes:
+        for rows, columns, warps, stages in shapes:
             if time.monotonic() > deadline:
                 break
-            table[name] = Tiles(rows, columns, best.features, warps)
+            table[name] = Tiles(rows, columns, best.features, warps, stages)
             try:
                 milliseconds = _time(trial, device)
             except Exception as error:  # such as too little shared memory for this shape
-                notes.append(f"{rows} × {columns}: {str(error).partition(chr(10))[0][:80]}")
+                notes.append(
+                    f"{rows} × {columns}, {warps} warps, {stages} stages: {str(error).partition(chr(10))[0][:80]}"
+                )
                 continue
-            notes.append(f"{rows} × {columns}: {milliseconds:.3g} ms")
+            notes.append(f"{rows} × {columns}, {warps} warps, {stages} stages: {milliseconds:.3g} ms")
             if milliseconds < GAIN * least:
                 best, least = table[name], milliseconds
         table[name] = best
+        plans.forget()
         path.write_text(json.dumps({entry: table[entry] for entry in CANDIDATES}))
         print(f"{name}: {'; '.join(notes)}", flush=True)
     print(f"saved to {path}")

@@ -1,59 +1,57 @@
-"""A user's own profile, applied to tiles of the engine's float64 squared distances. Autograd does the
-rest."""
+"""A user's own profile, applied to tiles of the engine's float64 squared distances. Autograd does the rest."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from .derivatives import MATRIX, MULTIPLY, MultiplyInputs, SetInputs, total_of
-from .task import AB, Task, spans, tile_pairs
+from .derivatives import MATRIX, MULTIPLY
+from .recompute import summed
+from .task import AB, DISTANCE, Task, spans, tile_pairs
 from .tiles import tile_side
-from .torch_compat import is_differentiated
-from .weights import BlockWeights, PairWeights
+from .weights import PairWeights
 
 
 def matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
     """In float64."""
-    distances = Task(task.profile.identity(), task.backend, task.precision, task.blocks)
-    return task.profile.evaluate(MATRIX(distances, SetInputs(a.double(), b.double(), rates)), rates)
-
-
-def recomputed(tile: Callable[..., Any], tiles: int) -> Callable[..., Any]:
-    """`tile`, formed again for its gradient and not kept. `torch.func` does not allow that."""
-    if tiles > 1 and torch.is_grad_enabled() and (torch.compiler.is_compiling() or not is_differentiated()):
-        return partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
-    return tile
+    distances = Task(DISTANCE, task.backend, task.precision, task.blocks)
+    return task.profile.evaluate(MATRIX(distances, (a.double(), b.double(), rates)), rates)
 
 
 def pair_sum(task: Task, a: Tensor, b: Tensor, rates: Tensor, weights: PairWeights) -> Tensor:
-    def tile(left: Tensor, right: Tensor, tile_weights: BlockWeights, diagonal: bool) -> Tensor:
-        values = matrix(task._replace(blocks="own" if diagonal else "cross"), left, right, rates)
+    kind = type(weights)
+
+    def tile_sum(
+        profiles: Any, tile: Any, a: Tensor, b: Tensor, rates: Tensor, *fields: Any
+    ) -> tuple[Tensor]:
+        (block, rows, columns), parts = tile, task.parts(a, b)
+        own = block.left == block.right
+        diagonal = own and rows == columns
+        tile_task = task._replace(profile=profiles[0], blocks="own" if diagonal else "cross")
+        values = matrix(tile_task, parts[block.left][:, rows], parts[block.right][:, columns], rates)
         if diagonal and not task.self_pairs:
             values = values.triu(1) + values.tril(-1)
-        dense = tile_weights.dense()
-        return (values if dense is None else values * dense).sum((1, 2))
+        dense = kind(*fields).block(block.kind).tile(rows, columns, symmetric=block.kind != AB).dense()
+        total = (values if dense is None else values * dense).sum((1, 2))
+        return (total * block.scale * (2 if own and not diagonal else 1),)
 
-    parts, side, terms = task.parts(a.double(), b.double()), tile_side(a), []
-    summed = recomputed(tile, len(spans(max(a.shape[1], b.shape[1]), side)))
-    for block in task.each_block(a.shape[1], b.shape[1]):
-        left, right, own = parts[block.left], parts[block.right], block.left == block.right
-        for rows, columns in tile_pairs(spans(left.shape[1], side), spans(right.shape[1], side), own):
-            tile_weights = weights.block(block.kind).tile(rows, columns, symmetric=block.kind != AB)
-            total = summed(left[:, rows], right[:, columns], tile_weights, own and rows == columns)
-            terms.append(total * block.scale * (2 if own and rows != columns else 1))
-    return total_of(terms).unsqueeze(1)
+    pieces = [spans(part.shape[1], tile_side(a)) for part in task.parts(a, b)]
+    tiles = [
+        (block, rows, columns)
+        for block in task.each_block(a.shape[1], b.shape[1])
+        for rows, columns in tile_pairs(pieces[block.left], pieces[block.right], block.left == block.right)
+    ]
+    return summed(tile_sum, tiles, [task.profile], a.double(), b.double(), rates, *weights)[0]
 
 
 def product(task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor) -> Tensor:
-    def tile(left: Tensor, right: Tensor, part: Tensor) -> Tensor:
-        return MULTIPLY(plain, MultiplyInputs(matrix(task, left, right, rates), part.double()))
+    def tile_product(
+        profiles: Any, tile: Any, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor
+    ) -> tuple[Tensor]:
+        rows, columns = tile
+        values = matrix(task._replace(profile=profiles[0]), a[:, rows], b[:, columns], rates)
+        strip = MULTIPLY(task._replace(profile=DISTANCE), (values, vectors[:, columns]))
+        return (torch.nn.functional.pad(strip, (0, 0, rows.start, a.shape[1] - rows.stop)),)
 
-    plain, side = task._replace(profile=task.profile.identity()), tile_side(a)
-    rows, columns = spans(a.shape[1], side), spans(b.shape[1], side)
-    multiplied = recomputed(tile, len(rows) * len(columns))
-    strips = [total_of([multiplied(a[:, i], b[:, j], vectors[:, j]) for j in columns]) for i in rows]
-    return torch.cat(strips, 1)
+    tiles = list(tile_pairs(spans(a.shape[1], tile_side(a)), spans(b.shape[1], tile_side(a)), False))
+    return summed(tile_product, tiles, [task.profile], a, b, rates, vectors.double())[0]

@@ -1,217 +1,228 @@
-"""HSIC and CKA: one fused call where a route has it, and otherwise a formula over tiles of the gram
-matrices."""
+"""HSIC and CKA.
 
+HSIC is the inner product of the two sides' centred gram matrices. In either side it is a pair sum, whose weights
+are the other side's centred gram, so its gradient comes from a route's own sweep, under the one guard. Every
+gram is centred before it is multiplied, as a sum of uncentred products would cancel to nothing.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._inputs import Options
-from . import torch_compat
-from .custom import recomputed
-from .dispatch import choose, run
-from .ops import AnyKernel, BoundKernel, LazyKernel, matrix, multiply, resolved, scattered_rows
-from .primitive import is_eager, scaled
-from .task import EXACT_MEDIAN_ROWS, Profile, Task, spans, tile_pairs
+from .._inputs import Options, flat
+from . import plans
+from .derivatives import planned
+from .fallback import robust_centre
+from .operands import DependenceInputs, flat_inputs
+from .ops import AnyKernel, BoundKernel, LazyKernel, is_plain, matrix, multiply, resolved
+from .primitive import Tensors, is_eager, is_last_derivative, scaled
+from .recompute import summed
+from .task import LINEAR, Task, spans, tile_pairs
+from .tiles import tile_side
+from .torch_compat import is_differentiated
 
-TILE_SIDE, FLOAT64_ROWS = 1024, 256
-_LINEAR = Profile("polynomial", 1.0)
-
-Kernels = tuple[AnyKernel, AnyKernel]
+# From this many rows to a feature, float64 covariances take a GPU less time than a sweep of the pairs.
+COVARIANCE_ROWS = 32
+LEAST_COVARIANCE_ROWS = 4096
 
 
 def dependence(
-    kernels: Kernels,
-    sets: tuple[Tensor, Tensor],
+    kernels: Sequence[AnyKernel],
+    sets: Sequence[Tensor],
     unbiased: bool,
     normalised: bool,
     options: Options,
-    shape: tuple[int, ...],
+    batch_dims: int,
 ) -> Tensor:
-    """The HSIC of paired sets of one type, or with `normalised` their CKA, in the batch's `shape`."""
-    x, y = sets
-    if not (is_eager(sets) and _can_fuse(kernels, x, options)):
-        return _by_formula(kernels, sets, unbiased, normalised, options).reshape(shape)
-    if torch.is_grad_enabled() and (x.requires_grad or y.requires_grad):
-        return _apply_fused(x, y, shape, kernels, unbiased, normalised, options)
-    return _run_fused((False, False), x, y, kernels, unbiased, normalised, options).total.view(shape)
-
-
-def _can_fuse(kernels: Kernels, x: Tensor, options: Options) -> bool:
-    step = choose("dependence", options.backend, x)
-    if step is None or any(isinstance(kernel, BoundKernel) and kernel.learned for kernel in kernels):
-        return False
-    # A GPU keeps both gram matrices whole, and has no float64 guard, which dot products need.
-    radial = kernels[0].profile.radial and kernels[1].profile.radial
-    return step.route == "cpu" or (radial and x.shape[0] * x.shape[1] ** 2 <= EXACT_MEDIAN_ROWS**2 // 2)
-
-
-def _run_fused(
-    needs: Any, x: Tensor, y: Tensor, kernels: Kernels, unbiased: bool, normalised: bool, options: Options
-) -> Any:
-    operands: list[Any] = []
-    for kernel, rows, needed in zip(kernels, (x, y), needs, strict=False):
-        if isinstance(kernel, LazyKernel):
-            rule, constants, rates = kernel.rule, kernel.constants, None
-        else:
-            rule, constants, rates = "", (), kernel.rates.contiguous()
-        task = Task(kernel.profile, *options, "own", rule, constants, self_pairs=not unbiased, grad_a=needed)
-        operands += [task, rows.contiguous(), rates]
-    return run("dependence", *operands, normalised)
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, y: Tensor, shape: tuple[int, ...], *settings: Any) -> Tensor:
-        total, *gradients = _run_fused(ctx.needs_input_grad, x, y, *settings)
-        ctx.settings = settings
-        ctx.save_for_backward(x, y, *gradients)
-        return total.resize_(shape)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, y, grad_x, grad_y = ctx.saved_tensors
-        if not torch.is_grad_enabled():
-            return scaled(grad_x, upstream), scaled(grad_y, upstream), *[None] * 5
-        kernels, *settings = ctx.settings
-        sets = x.view_as(x), y.view_as(y)  # so that one tensor given twice still has two gradients
-        value = _by_formula(kernels, sets, *settings).to(upstream.dtype).reshape(upstream.shape)
-        learning = [rows for rows in sets if rows.requires_grad]
-        gradients = iter(torch.autograd.grad(value, learning, upstream, create_graph=True))
-        return *(next(gradients) if rows.requires_grad else None for rows in sets), *[None] * 5
-
-
-_apply_fused = torch_compat.quick_apply(_Fused)
-
-
-def _by_formula(
-    kernels: Kernels, sets: tuple[Tensor, Tensor], unbiased: bool, normalised: bool, options: Options
-) -> Tensor:
-    """With derivatives of every order."""
-    bound = [resolved(kernel, [rows], options) for kernel, rows in zip(kernels, sets, strict=True)]
-    if not normalised:
-        return _criteria(list(sets), bound, [(0, 1)], unbiased, options)[0]
-    across, first, second = _criteria(list(sets), bound, [(0, 1), (0, 0), (1, 1)], unbiased, options)
-    return across / (first.sqrt() * second.sqrt())
-
-
-def _criteria(
-    sets: list[Tensor],
-    kernels: list[BoundKernel],
-    wanted: list[tuple[int, int]],
-    unbiased: bool,
-    options: Options,
-) -> list[Tensor]:
-    """HSIC between the `wanted` sides."""
-    n, linear = sets[0].shape[1], [kernel.profile == _LINEAR for kernel in kernels]
-    # An outlier moves the mean far, and the unbiased form then takes most of that away again.
-    sets = [
-        _centred(rows.double() if unbiased else rows) if plain else rows
-        for rows, plain in zip(sets, linear, strict=True)
-    ]
-    # A linear side is scaled to about 1, so that float32 can hold its gram matrix, and its rate joins that
-    # scale.
-    scales = [_magnitude(rows) if plain else None for rows, plain in zip(sets, linear, strict=True)]
-    sets = [rows if scale is None else rows / scale for rows, scale in zip(sets, scales, strict=True)]
-    factors = [
-        1.0 if scale is None else scale[:, 0, 0].double().square() * kernel.rates[:, 0]
-        for kernel, scale in zip(kernels, scales, strict=True)
-    ]
-    kernels = [
-        kernel._replace(rates=torch.ones_like(kernel.rates)) if plain else kernel
-        for kernel, plain in zip(kernels, linear, strict=True)
-    ]
-    if all(linear) and n > max(rows.shape[2] for rows in sets):
-        inner, sums, diagonals = _by_covariances(sets, wanted, options)
+    """The HSIC of paired sets of one type, or with `normalised` their CKA, of the batch's shape."""
+    (x, y), (kernel, y_kernel), early = sets, kernels, torch.is_grad_enabled()
+    task = Task(
+        kernel.profile,
+        *options,
+        "own",
+        kernel.rule,
+        batch_dims,
+        self_pairs=not unbiased,
+        float32_total=x.dtype is torch.float32,
+        grad_a=early and x.requires_grad,
+        grad_b=early and y.requires_grad,
+        y_profile=y_kernel.profile,
+        y_rule=y_kernel.rule,
+        normalised=normalised,
+    )
+    inputs = x, y, kernel.rates, y_kernel.rates
+    by_route = is_plain(kernel) and is_plain(y_kernel)
+    if not x.is_cpu and x.shape[batch_dims] > LEAST_COVARIANCE_ROWS:
+        by_route = by_route and not _suits_covariances(task, x, y, COVARIANCE_ROWS)
+    if by_route and is_eager(inputs):
+        return DEPENDENCE.eagerly(task, inputs)
+    sets, task = [flat(rows, batch_dims) for rows in sets], task._replace(rule="", y_rule="", batch_dims=1)
+    bound = [resolved(each, [rows], options) for each, rows in zip(kernels, sets, strict=True)]
+    if by_route and not is_differentiated():
+        total = DEPENDENCE(task, (*sets, bound[0].rates, bound[1].rates))
     else:
-        # Without centring, a kernel of the dot product is mostly the terms that HSIC takes away.
-        exact = [
-            n <= FLOAT64_ROWS or not (plain or kernel.profile.radial)
-            for kernel, plain in zip(kernels, linear, strict=True)
-        ]
-        inner, sums, diagonals = _by_tiles(
-            [s.double() if e else s for s, e in zip(sets, exact, strict=True)],
-            kernels,
-            wanted,
-            unbiased,
-            options,
-        )
-    criteria = []
-    for total, (i, j) in zip(inner, wanted, strict=True):
-        first, second, near, far, scale = sums[i], sums[j], n, n * n, n * n
-        if unbiased:
-            total = total - (diagonals[i] * diagonals[j]).sum(1)
-            first = first - diagonals[i]
-            second = second - diagonals[j]
-            near, far, scale = n - 2, (n - 1) * (n - 2), n * (n - 3)
-        criteria.append(
-            (total - 2 * (first * second).sum(1) / near + first.sum(1) * second.sum(1) / far)
-            / scale
-            * factors[i]
-            * factors[j]
-        )
-    return criteria
+        total = _by_definition(task, bound, sets)
+    return total.reshape(x.shape[:batch_dims])
 
 
-def _magnitude(rows: Tensor) -> Tensor:
-    """A power of two, which rounds nothing, near the largest entry."""
-    largest = rows.detach().abs().amax((1, 2), keepdim=True)
-    return torch.where(largest > 0, largest, 1).log2().floor().exp2()
+def _suits_covariances(task: Task, x: Tensor, y: Tensor, rows_per_feature: int) -> bool:
+    features = max(math.prod(rows.shape[task.batch_dims + 1 :]) for rows in (x, y))
+    linear = task.profile == LINEAR and task.y_profile == LINEAR
+    return linear and task.self_pairs and x.shape[task.batch_dims] > rows_per_feature * features
 
 
-def _centred(rows: Tensor) -> Tensor:
-    moved = rows - rows.detach().mean(1, keepdim=True)
-    return moved - moved.mean(1, keepdim=True)  # again, for what rounding left of a large offset
+def _by_definition(task: Task, kernels: Sequence[BoundKernel], sets: Sequence[Tensor]) -> Tensor:
+    """In float64, with derivatives of every order."""
+    if _suits_covariances(task, sets[0], sets[1], 1):
+        inner = _inner_by_covariances(task, kernels, sets)
+    else:
+        inner = _CentredGrams(task, kernels, sets).inner
+    return inner[0] / _divisor(task, inner, sets[0].shape[1])
 
 
-def _by_covariances(
-    sets: list[Tensor], wanted: list[tuple[int, int]], options: Options
-) -> tuple[Any, Any, Any]:
-    """For centred rows and linear kernels: each Σ K∘L, and each side's row sums and diagonal."""
-    dtype = torch.result_type(*sets) if sets[0].shape[1] > FLOAT64_ROWS else torch.float64
-    covariances = (multiply(sets[i].mT.to(dtype), sets[j].to(dtype), options) for i, j in wanted)
-    inner = [covariance.double().square().sum((1, 2)) for covariance in covariances]
-    diagonals = [torch.linalg.vector_norm(rows.to(dtype), dim=2).double().square() for rows in sets]
-    return inner, [torch.zeros_like(diagonal) for diagonal in diagonals], diagonals
+def _divisor(task: Task, inner: Tensor, n: int) -> Any:
+    return inner[1].sqrt() * inner[2].sqrt() if task.normalised else n * (n if task.self_pairs else n - 3)
 
 
-def _by_tiles(
-    sets: list[Tensor],
-    kernels: list[BoundKernel],
-    wanted: list[tuple[int, int]],
-    unbiased: bool,
-    options: Options,
-) -> tuple[Any, Any, Any]:
-    """The same for any kernels, less a constant each, which HSIC ignores and which keeps the sums small."""
-    pieces = spans(sets[0].shape[1], TILE_SIDE)
-    samples = [scattered_rows(rows.detach(), min(32, rows.shape[1])) for rows in sets]
-    levels = [
-        matrix(k, rows, None, options).detach().flatten(1).quantile(0.5, 1)[:, None, None]
-        for k, rows in zip(kernels, samples, strict=True)
+def _sides_to_multiply(task: Task) -> list[tuple[int, int]]:
+    return [(0, 1), (0, 0), (1, 1)] if task.normalised else [(0, 1)]
+
+
+def _inner_by_covariances(task: Task, kernels: Sequence[BoundKernel], sets: Sequence[Tensor]) -> Tensor:
+    """With linear kernels, the inner product of two centred grams is the squared norm of a covariance."""
+    moved = [rows.double() - robust_centre(rows.detach()) for rows in sets]
+    centred = [
+        (rows - rows.mean(1, keepdim=True)) * kernel.rates.sqrt().unsqueeze(2)
+        for rows, kernel in zip(moved, kernels, strict=True)
     ]
+    options = Options(task.backend, task.precision)
+    covariances = [multiply(centred[i].mT, centred[j], options) for i, j in _sides_to_multiply(task)]
+    return torch.stack([covariance.square().sum((1, 2)) for covariance in covariances])
 
-    def tile(rows: slice, columns: slice) -> tuple[Tensor, ...]:
-        grams = [
-            matrix(kernel, side[:, rows], None if rows == columns else side[:, columns], options) - level
-            for kernel, side, level in zip(kernels, sets, levels, strict=True)
-        ]
-        if unbiased and rows == columns:  # Taken away later, one huge entry would leave its rounding behind.
-            grams = [gram.triu(1) + gram.tril(-1) for gram in grams]
-        inner = torch.stack([(grams[i] * grams[j]).sum(2).double().sum(1) for i, j in wanted])
-        each = ([gram.sum(2), gram.sum(1), gram.diagonal(dim1=1, dim2=2)] for gram in grams)
-        return inner, *(
-            torch.stack([first.double(), second.double()]) for first, second in zip(*each, strict=True)
+
+class _CentredGrams:
+    """Both sides' grams, by float64 tiles. An entry is centred by taking away its row's and its column's effect.
+
+    `inner` holds their inner products. The effects come in two levels, of which the second is what rounding
+    left in the sums of the rows.
+    """
+
+    def __init__(self, task: Task, kernels: Sequence[BoundKernel], sets: Sequence[Tensor]) -> None:
+        self.task, self.n, self.learned = task, sets[0].shape[1], [kernel.learned for kernel in kernels]
+        self.profiles = [kernel.profile for kernel in kernels]
+        self.tensors = [
+            # HSIC ignores a linear side's offset, which would cost the gram matrix its digits.
+            rows.double() - robust_centre(rows.detach()) if profile == LINEAR else rows.double()
+            for rows, profile in zip(sets, self.profiles, strict=True)
+        ] + [kernel.rates for kernel in kernels]
+        pieces = spans(self.n, tile_side(self.tensors[0]))
+        self.tiles = list(tile_pairs(pieces, pieces, True))
+        for _ in range(2):
+            row_sums, self.inner = summed(self._sums, self.tiles, self.profiles, *self.tensors)
+            self.tensors = [*self.tensors, self._effects(row_sums)]
+
+    def tile(self, profiles: Sequence[Any], tile: tuple[slice, slice], *tensors: Tensor) -> Tensor:
+        """(2, batch, rows, columns)"""
+        (rows, columns), options = tile, Options(self.task.backend, self.task.precision)
+        sides = zip(profiles, tensors[:2], tensors[2:4], self.learned, strict=True)
+        grams = torch.stack(
+            [
+                matrix(
+                    BoundKernel(profile, rates, learned),
+                    z[:, rows],
+                    None if rows == columns else z[:, columns],
+                    options,
+                )
+                for profile, z, rates, learned in sides
+            ]
+        )
+        for effects in tensors[4:]:
+            grams = grams - effects[:, :, rows, None] - effects[:, :, None, columns]
+        return grams.triu(1) + grams.tril(-1) if rows == columns and not self.task.self_pairs else grams
+
+    def _sums(
+        self, profiles: Sequence[Any], tile: tuple[slice, slice], *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        (rows, columns), grams, pad = tile, self.tile(profiles, tile, *tensors), torch.nn.functional.pad
+        row_sums = pad(grams.sum(3), (rows.start, self.n - rows.stop))
+        inner = torch.stack([(grams[i] * grams[j]).sum((1, 2)) for i, j in _sides_to_multiply(self.task)])
+        if rows == columns:
+            return row_sums, inner
+        return row_sums + pad(grams.sum(2), (columns.start, self.n - columns.stop)), 2 * inner
+
+    def _effects(self, row_sums: Tensor) -> Tensor:
+        left_out = 0 if self.task.self_pairs else 1
+        return (row_sums - row_sums.sum(2, keepdim=True) / (2 * (self.n - left_out))) / (
+            self.n - 2 * left_out
         )
 
-    learns = any(rows.requires_grad for rows in sets) or any(kernel.learned for kernel in kernels)
-    summed = recomputed(tile, len(pieces)) if learns else tile
-    zero, diagonals = kernels[0].rates.new_zeros(()), []
-    inner, sums = zero, {piece.start: zero for piece in pieces}
-    for rows, columns in tile_pairs(pieces, pieces, True):
-        total, down, across, diagonal = summed(rows, columns)
-        inner, sums[rows.start] = inner + total * (1 if rows == columns else 2), sums[rows.start] + down
-        if rows == columns:
-            diagonals.append(diagonal)
-        else:
-            sums[columns.start] = sums[columns.start] + across
-    return inner, torch.cat(list(sums.values()), 2), torch.cat(diagonals, 2)
+
+def _bound_kernels(task: Task, inputs: Sequence[Tensor]) -> list[BoundKernel]:
+    return [BoundKernel(task.profile, inputs[2]), BoundKernel(task.y_profile, inputs[3])]
+
+
+def _by_tiles(task: Task, given: Tensors) -> Tensors:
+    """The value and its gradients where no route has them whole: the definition, and a pair sum for each tile."""
+    flat_task, inputs = flat_inputs(task, given)
+    options = Options(task.backend, task.precision)
+    for side, each in enumerate(task.sides()):
+        if each.rule:
+            spread = LazyKernel(each.profile, (1.0,), each.rule)
+            inputs[2 + side] = inputs[2 + side] * resolved(spread, [inputs[side]], options).rates
+    grams = _CentredGrams(flat_task, _bound_kernels(task, inputs), inputs[:2])
+    inner, divisor = grams.inner, _divisor(task, grams.inner, grams.n)
+    gradients = [
+        torch.zeros_like(rows) if wanted else None
+        for rows, wanted in zip(grams.tensors, (task.grad_a, task.grad_b), strict=False)
+    ]
+    for rows, columns in grams.tiles if task.grad_a or task.grad_b else ():
+        centred = grams.tile(grams.profiles, (rows, columns), *grams.tensors)
+        for side, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            weights, z = centred[1 - side], grams.tensors[side]
+            if task.normalised:
+                weights = weights - (inner[0] / inner[1 + side])[:, None, None] * centred[side]
+            across = rows != columns
+            of_tile = flat_task.sides()[side]._replace(
+                blocks="cross" if across else "own", rule="", y_rule="", grad_b=across
+            )
+            found = plans.run("pair_sum", of_tile, (z[:, rows], z[:, columns], inputs[2 + side], weights))
+            gradient[:, rows].add_(found[1], alpha=1 + across)
+            if across:
+                gradient[:, columns].add_(found[2], alpha=2)
+    factor = divisor[:, None, None] if task.normalised else divisor
+    return (
+        (inner[0] / divisor).to(given[0].dtype).view(given[0].shape[: task.batch_dims]).clone(),
+        *(
+            g if g is None else (g / factor).to(z.dtype).reshape(z.shape).contiguous()
+            for g, z in zip(gradients, given, strict=False)
+        ),
+        *(rates if rule else None for rates, rule in zip(inputs[2:], (task.rule, task.y_rule), strict=True)),
+    )
+
+
+def _compute(task: Task, inputs: Tensors) -> Tensors:
+    return plans.run("dependence", task, inputs) or _by_tiles(task, inputs)
+
+
+def _vjp(
+    task: Task, inputs: DependenceInputs, extras: Tensors, upstream: Tensor, needs: DependenceInputs
+) -> Tensors:
+    if is_last_derivative():
+        formed = zip(extras, (task.grad_a, task.grad_b), strict=False)
+        return *(scaled(gradient, upstream) if wanted else None for gradient, wanted in formed), None, None
+    rates = extras[2] if task.rule else inputs.rates, extras[3] if task.y_rule else inputs.y_rates
+    with torch.enable_grad():
+        sets = [rows.view_as(rows) for rows in inputs[:2]]  # so that one tensor given twice has two gradients
+        value = _by_definition(task, _bound_kernels(task, (*sets, *rates)), sets).to(upstream.dtype)
+    learning = [rows for rows, needed in zip(sets, needs, strict=False) if needed]
+    gradients = iter(torch.autograd.grad(value, learning, upstream, create_graph=True))
+    return *(next(gradients) if needed else None for needed in needs[:2]), None, None
+
+
+# It needs no forward rule, as every transform takes the definition.
+DEPENDENCE = planned("dependence", 5, _vjp, None, _compute)

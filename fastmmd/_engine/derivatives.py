@@ -6,43 +6,20 @@ first-order gradient of a pair sum or a matrix comes from the fused pass instead
 """
 
 import functools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import tiles
-from .dispatch import run
+from . import plans, tiles
 from .fallback import robust_centre
+from .operands import OPERATIONS, Factors, PairSumInputs, SetInputs, SolveInputs
 from .primitive import Primitive, Tensors, is_last_derivative, scaled
 from .task import AB, Block, Task
-from .weights import UNIFORM, WEIGHT_TYPES, BlockWeights, Dense, PairWeights
+from .weights import AnyWeights, BlockWeights, Conditions, Groups, Labels, PairWeights, Shared, weights_of
 
-Factors = tuple[Tensor, Tensor] | None  # (batch, n, rank) and (batch, m, rank): the weights left_i · right_j
-
-
-class SetInputs(NamedTuple):
-    a: Any
-    b: Any
-    rates: Any = None  # unless the task has constants
-
-
-class PairSumInputs(NamedTuple):
-    a: Any
-    b: Any
-    rates: Any = None
-    weights_0: Any = None  # the fields of the task's kind of `PairWeights`
-    weights_1: Any = None
-    weights_2: Any = None
-    weights_3: Any = None
-    mix: Any = None  # (batch, bandwidths) factors of the kernel's terms, for a gradient alone
-    distances: Any = None  # that `MATRIX` kept
-
-    @property
-    def weight_fields(self) -> Tensors:
-        return self[3:7]
+LowRank = tuple[Tensor, Tensor] | None  # (batch, n, rank) and (batch, m, rank): the weights left_i · right_j
 
 
 class ProductInputs(NamedTuple):
@@ -59,7 +36,7 @@ class ProductInputs(NamedTuple):
     dense: Any = None
 
     @property
-    def factors(self) -> Factors:
+    def factors(self) -> LowRank:
         return None if self.left is None else (self.left, self.right)
 
     @property
@@ -67,23 +44,9 @@ class ProductInputs(NamedTuple):
         return BlockWeights(None, None, self.left_groups, self.right_groups, self.dense)
 
 
-class SolveInputs(NamedTuple):
-    gram: Any
-    rhs: Any
-
-
-class MultiplyInputs(NamedTuple):
-    left: Any
-    right: Any
-
-
 def total_of(terms: Sequence[Any]) -> Any:
     present = [term for term in terms if term is not None]
     return functools.reduce(torch.add, present) if present else None
-
-
-def _contiguous(tensor: Tensor | None) -> Any:
-    return tensor if tensor is None else tensor.contiguous()
 
 
 def _slope(task: Task) -> Task:
@@ -92,9 +55,7 @@ def _slope(task: Task) -> Task:
 
 def _with_resolved_rates(task: Task, inputs: Any, resolved: Tensor | None) -> tuple[Task, Any]:
     """Derivatives hold data-derived bandwidths still."""
-    if not (task.rule or task.constants):
-        return task, inputs
-    return task._replace(rule="", constants=()), inputs._replace(rates=resolved)
+    return (task._replace(rule=""), inputs._replace(rates=resolved)) if task.rule else (task, inputs)
 
 
 # Derivatives of t.
@@ -112,7 +73,7 @@ def _with_ones(rows: Tensor) -> Tensor:
 
 
 def _grad_wrt_a(
-    task: Task, a: Tensor, b: Tensor, rates: Tensor, factors: Factors, mask: BlockWeights
+    task: Task, a: Tensor, b: Tensor, rates: Tensor, factors: LowRank, mask: BlockWeights
 ) -> Tensor:
     """The gradient in `a` of Σ_ij k_ij (left_i · right_j) mask_ij, with `b` held still."""
     own, other = _centred(task, a, b)
@@ -135,7 +96,7 @@ def _distance_jvp(task: Task, inputs: Any, tangents: Any) -> Iterator[tuple[Tens
         yield (other, own) if side else (own, other)
 
 
-def _elementwise_product(first: Factors, second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+def _elementwise_product(first: LowRank, second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Of two matrices of low rank, as factors."""
     if first is None:
         return second
@@ -146,7 +107,7 @@ def _elementwise_product(first: Factors, second: tuple[Tensor, Tensor]) -> tuple
     return left, right
 
 
-def _transposed(factors: Factors) -> Factors:
+def _transposed(factors: LowRank) -> LowRank:
     return factors and (factors[1], factors[0])
 
 
@@ -154,7 +115,7 @@ def _transposed(factors: Factors) -> Factors:
 
 
 def _float64_product(
-    task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor, factors: Factors, mask: BlockWeights
+    task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor, factors: LowRank, mask: BlockWeights
 ) -> Tensor:
     left, right = (None, None) if factors is None else (factor.double() for factor in factors)
     inputs = ProductInputs(
@@ -177,14 +138,13 @@ def _product_of(task: Task, inputs: ProductInputs) -> Tensor:
     )
 
 
-def _product(task: Task, inputs: ProductInputs) -> Tensors:
-    return (
-        tiles.product(task, inputs.a, inputs.b, inputs.rates, inputs.vectors, inputs.factors, inputs.mask),
-    )
+def _product(task: Task, given: Tensors) -> Tensors:
+    inputs = ProductInputs(*given)
+    return (tiles.product(task, *inputs[:4], inputs.factors, inputs.mask),)
 
 
 def _product_shapes(task: Task, inputs: ProductInputs) -> Tensors:
-    return (inputs.a.new_empty(*inputs.a.shape[:2], inputs.vectors.shape[2]),)
+    return (((*inputs.a.shape[:2], inputs.vectors.shape[2]), inputs.a.dtype),)
 
 
 def _product_vjp(
@@ -219,7 +179,7 @@ def _product_jvp(task: Task, inputs: ProductInputs, tangents: ProductInputs) -> 
     for name in ("vectors", "left", "right", "dense"):  # It is linear in each of these.
         if (tangent := getattr(tangents, name)) is not None:
             terms.append(_product_of(task, inputs._replace(**{name: tangent})))
-    return total_of(terms).to(inputs.a.dtype) if terms else _product_shapes(task, inputs)[0].zero_()
+    return total_of(terms).to(inputs.a.dtype) if terms else PRODUCT.zeros(task, inputs)
 
 
 # MATRIX
@@ -233,57 +193,57 @@ def _float64_matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
     return values
 
 
-def _matrix(task: Task, inputs: SetInputs) -> Tensors:
-    return tiles.matrix(task, inputs.a, inputs.b, inputs.rates)
-
-
-def _matrix_shapes(task: Task, inputs: SetInputs) -> Tensors:
-    return inputs.a.new_empty(*inputs.a.shape[:2], inputs.b.shape[1]), None, None
-
-
 def _matrix_vjp(
     task: Task, inputs: SetInputs, extras: Tensors, upstream: Tensor, needs: SetInputs
 ) -> Tensors:
     distances, resolved = extras
     task, inputs = _with_resolved_rates(task, inputs, resolved)
     kept = distances if task.keep_distances else None
-    weighted = PairSumInputs(inputs.a, inputs.b, inputs.rates, upstream, upstream, upstream, distances=kept)
-    return *_sample_gradients(task._replace(weights="Dense"), weighted, needs.a, needs.b), None
+    weighted = PairSumInputs(inputs.a, inputs.b, inputs.rates, upstream, distances=kept)
+    return *_sample_gradients(task._replace(weights="Shared"), weighted, needs.a, needs.b), None, None
 
 
 def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
     distance_tangent = total_of([left @ right.mT for left, right in _distance_jvp(task, inputs, tangents)])
     if distance_tangent is None:
-        return _matrix_shapes(task, inputs)[0].zero_()
-    return (_float64_matrix(_slope(task), *inputs) * distance_tangent).to(inputs.a.dtype)
+        return MATRIX.zeros(task, inputs)
+    return (_float64_matrix(_slope(task), *inputs[:3]) * distance_tangent).to(inputs.a.dtype)
 
 
 # PAIR_SUM
 
 
-def _pair_weights(task: Task, fields: Tensors) -> PairWeights:
-    kind = WEIGHT_TYPES[task.weights]
-    return kind(*fields[: len(kind._fields)])
+def explicit_weights(task: Task, weights: AnyWeights) -> PairWeights:
+    """What `Conditions` and `Labels` stand for, by way of other primitives."""
+    if isinstance(weights, Conditions):
+        y, own = weights.y.double(), Task(task.y_profile, task.backend, task.precision, "own")
+        gram = MATRIX(own, (y, y, weights.rates))
+        return Shared(
+            SOLVE(own._replace(well_conditioned=task.well_conditioned), (gram, None, weights.ridge))
+        )
+    if isinstance(weights, Labels):
+        ridge = weights.ridge[0] if type(weights.ridge) is tuple else weights.ridge
+        a_weights, b_weights = (1 / (_class_sizes(labels) + ridge) for labels in weights[:2])
+        return Groups(a_weights, b_weights, weights.a, weights.b)
+    return weights
 
 
-def _pair_sum(task: Task, inputs: PairSumInputs) -> Tensors:
-    a, b, rates, first, second, third, _, mix, distances = inputs
-    weights: PairWeights = UNIFORM
-    if first is not None and first is second is third and task.weights == "Dense":
-        weights = Dense(*[first.contiguous()] * 3)
-    elif first is not None:
-        weights = _pair_weights(task, [_contiguous(field) for field in inputs.weight_fields])
-    return run("pair_sum", task, a.contiguous(), b.contiguous(), _contiguous(rates), weights, mix, distances)
+def _class_sizes(labels: Tensor) -> Tensor:
+    """For each row, the size of its class. Unlike `unique`, sorting does not synchronise."""
+    ordered = labels.sort(1).values
+    return (torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)).double()
 
 
-def _pair_sum_shapes(task: Task, inputs: PairSumInputs) -> Tensors:
-    a, b, outputs = inputs.a, inputs.b, inputs.rates.shape[1] if task.per_bandwidth else 1
-    total = a.new_empty(a.shape[0], outputs, dtype=torch.float32 if task.float32_total else torch.float64)
-    return (
-        total,
-        a.new_empty(a.shape) if task.grad_a else None,
-        b.new_empty(b.shape) if task.grad_b else None,
-        None,
+def _with_explicit_weights(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
+    weights = explicit_weights(task, weights_of(task, inputs.weight_fields))
+    return task._replace(weights=type(weights).__name__), PairSumInputs(*inputs[:3], *weights)._replace(
+        mix=inputs.mix, distances=inputs.distances
+    )
+
+
+def _pair_sum(task: Task, inputs: Tensors) -> Tensors:
+    return plans.run("pair_sum", task, inputs) or plans.run(
+        "pair_sum", *_with_explicit_weights(task, PairSumInputs(*inputs))
     )
 
 
@@ -294,7 +254,7 @@ def _block_task(task: Task, block: Block) -> Task:
 
 def _each_end(task: Task, inputs: PairSumInputs) -> Iterator[tuple[Block, Task, BlockWeights]]:
     """Each block as its rows see it, and as its columns do."""
-    weights = _pair_weights(task, inputs.weight_fields)
+    weights = weights_of(task, inputs.weight_fields)
     for block in task.each_block(inputs.a.shape[1], inputs.b.shape[1]):
         given = weights.block(block.kind)
         if block.kind != AB and given.matrix is not None:
@@ -317,6 +277,7 @@ def _sample_gradients(task: Task, inputs: PairSumInputs, grad_a: bool, grad_b: b
     if is_last_derivative():
         result = PAIR_SUM.all_outputs(task._replace(grad_a=grad_a, grad_b=grad_b, gradient_only=True), inputs)
         return result[1] if grad_a else None, result[2] if grad_b else None
+    task, inputs = _with_explicit_weights(task, inputs)
     parts = task.parts(inputs.a.double(), inputs.b.double())  # once, as every pass keeps them
     terms: list[list[Tensor]] = [[] for _ in parts]
     for block, block_task, weights in _each_end(task, inputs):
@@ -337,14 +298,14 @@ def _weight_gradients(task: Task, inputs: PairSumInputs, needs: Sequence[bool]) 
     """In float64, as they are differences of near-equal sums."""
     terms: list[list[Tensor]] = [[] for _ in needs]
     parts = task.parts(inputs.a, inputs.b)
-    if task.weights == "Dense":
+    if task.weights in ("Shared", "Dense"):
         for block in task.each_block(inputs.a.shape[1], inputs.b.shape[1]):
-            if needs[block.kind]:
+            if needs[field := block.kind if task.weights == "Dense" else 0]:
                 gram = _float64_matrix(
                     _block_task(task, block), parts[block.left], parts[block.right], inputs.rates
                 )
                 between_draws = block.kind != AB and block.left != block.right
-                terms[block.kind].append(block.scale * ((gram + gram.mT) / 2 if between_draws else gram))
+                terms[field].append(block.scale * ((gram + gram.mT) / 2 if between_draws else gram))
     elif any(needs):
         for block, block_task, weights in _each_end(task, inputs):
             field = min(block.left, 1) + 2 * (task.weights == "RankOne" and block.kind != AB)
@@ -358,19 +319,18 @@ def _weight_gradients(task: Task, inputs: PairSumInputs, needs: Sequence[bool]) 
 def _pair_sum_vjp(
     task: Task, inputs: PairSumInputs, extras: Tensors, upstream: Tensor, needs: PairSumInputs
 ) -> Tensors:
-    grad_a, grad_b, resolved = extras
+    grad_a, grad_b, resolved, _ = extras
     last, weights_learn = is_last_derivative(), True in needs.weight_fields
     task, inputs = _with_resolved_rates(task, inputs, resolved)
     if task.per_bandwidth:
         whole = task._replace(per_bandwidth=False)
-        if (
-            last and not weights_learn
-        ):  # One pass serves all bandwidths, each weighted by its upstream gradient.
-            mixed = inputs._replace(mix=upstream.double().contiguous())
+        # One pass serves all bandwidths, each weighted by its upstream gradient.
+        if last and not weights_learn:
+            mixed = inputs._replace(mix=upstream.double())
             return *_sample_gradients(whole, mixed, needs.a, needs.b), *[None] * 7
         each = [
             _pair_sum_vjp(whole, inputs._replace(rates=rates), extras, share, needs)
-            for rates, share in zip(inputs.rates.split(1, 1), upstream.split(1, 1), strict=True)
+            for rates, share in zip(inputs.rates.split(1, 1), upstream.unbind(1), strict=True)
         ]
         return [total_of(gradients) for gradients in zip(*each, strict=True)]
     if (task.grad_a or task.grad_b) and last:
@@ -378,7 +338,7 @@ def _pair_sum_vjp(
     else:
         samples = _sample_gradients(task, inputs, needs.a, needs.b)
     weights = [
-        None if g is None else (g * (upstream.unsqueeze(2) if g.ndim == 3 else upstream)).to(given.dtype)
+        None if g is None else (g * upstream.reshape(-1, *[1] * (g.ndim - 1))).to(given.dtype)
         for g, given in zip(
             _weight_gradients(task, inputs, needs.weight_fields), inputs.weight_fields, strict=True
         )
@@ -393,103 +353,81 @@ def _pair_sum_jvp(task: Task, inputs: PairSumInputs, tangents: PairSumInputs) ->
         *_weight_gradients(task, inputs, moved.weight_fields),
     )
     terms = [
-        (gradient.double() * tangent).reshape(gradient.shape[0], -1).sum(1, keepdim=True)
+        (gradient.double() * tangent).reshape(gradient.shape[0], -1).sum(1)
         for gradient, tangent in zip(
             gradients, (tangents.a, tangents.b, *tangents.weight_fields), strict=True
         )
         if gradient is not None
     ]
-    like = _pair_sum_shapes(task, inputs)[0]
-    return total_of(terms).to(like.dtype) if terms else like.zero_()
+    zeros = PAIR_SUM.zeros(task, inputs)
+    return total_of(terms).to(zeros.dtype) if terms else zeros
 
 
-# SOLVE: A @ rhs for A = (gram + ridge·I)⁻¹, or W = A @ gram @ A without `rhs`.
+# SOLVE
 
 
-def _solve(task: Task, inputs: SolveInputs) -> Tensors:
-    result = run("solve", task, inputs.gram.contiguous(), _contiguous(inputs.rhs))
-    failed = result.is_cpu and math.isnan(
-        sum(result.as_strided(result.shape[:1], result.stride()[:1]).tolist())
-    )
-    if failed and all(tensor is None or tensor.isfinite().all() for tensor in inputs):
-        raise ValueError(
-            f"ridge={task.ridge:g} is too small for these conditions: K + ridge·I is singular in float64; "
-            "use a larger ridge"
-        )
-    return (result,)
+def _solved(task: Task, inputs: SolveInputs, rhs: Tensor | None) -> Tensor:
+    return SOLVE(task, inputs._replace(rhs=rhs))
 
 
-def _solve_shapes(task: Task, inputs: SolveInputs) -> Tensors:
-    return (inputs.gram.new_empty((inputs.gram if inputs.rhs is None else inputs.rhs).shape),)
-
-
-def _solved(task: Task, gram: Tensor, rhs: Tensor | None) -> Tensor:
-    return SOLVE(task, SolveInputs(gram, rhs))
-
-
-def _change_of_weights(task: Task, gram: Tensor, change: Tensor) -> Tensor:
+def _change_of_weights(task: Task, inputs: SolveInputs, change: Tensor) -> Tensor:
     """A X A − A X W − W X A: how W moves as the gram matrix moves by X, and also the adjoint of that."""
-    weights, half = _solved(task, gram, None), _solved(task, gram, change.mT).mT
-    return _solved(task, gram, torch.baddbmm(half, change, weights, alpha=-1)) - weights @ half
+    weights, half = _solved(task, inputs, None), _solved(task, inputs, change.mT).mT
+    return _solved(task, inputs, torch.baddbmm(half, change, weights, alpha=-1)) - weights @ half
 
 
 def _solve_vjp(
     task: Task, inputs: SolveInputs, extras: Tensors, upstream: Tensor, needs: SolveInputs
 ) -> Tensors:
     if inputs.rhs is None:
-        return _change_of_weights(task, inputs.gram, upstream), None
-    solved = _solved(task, inputs.gram, upstream)
-    return -solved @ _solved(task, *inputs).mT if needs.gram else None, solved
+        return _change_of_weights(task, inputs, upstream), None, None
+    solved = _solved(task, inputs, upstream)
+    return -solved @ SOLVE(task, inputs).mT if needs.gram else None, solved, None
 
 
 def _solve_jvp(task: Task, inputs: SolveInputs, tangents: SolveInputs) -> Tensor:
     if inputs.rhs is None:
-        return _change_of_weights(task, inputs.gram, tangents.gram)
-    from_gram = None if tangents.gram is None else -tangents.gram @ _solved(task, *inputs)
-    return _solved(task, inputs.gram, total_of([tangents.rhs, from_gram]))
+        return _change_of_weights(task, inputs, tangents.gram)
+    from_gram = None if tangents.gram is None else -tangents.gram @ SOLVE(task, inputs)
+    return _solved(task, inputs, total_of([tangents.rhs, from_gram]))
 
 
 # MULTIPLY
 
 
 def _multiplied(task: Task, left: Tensor | None, right: Tensor | None) -> Any:
-    return None if left is None or right is None else MULTIPLY(task, MultiplyInputs(left, right))
+    return None if left is None or right is None else MULTIPLY(task, (left, right))
 
 
-def _multiply_vjp(
-    task: Task, inputs: MultiplyInputs, extras: Tensors, upstream: Tensor, needs: MultiplyInputs
-) -> Tensors:
+def _multiply_vjp(task: Task, inputs: Factors, extras: Tensors, upstream: Tensor, needs: Factors) -> Tensors:
     return (
         _multiplied(task, upstream, inputs.right.mT) if needs.left else None,
         _multiplied(task, inputs.left.mT, upstream) if needs.right else None,
     )
 
 
-def _multiply_jvp(task: Task, inputs: MultiplyInputs, tangents: MultiplyInputs) -> Tensor:
+def _multiply_jvp(task: Task, inputs: Factors, tangents: Factors) -> Tensor:
     return total_of(
         [_multiplied(task, tangents.left, inputs.right), _multiplied(task, inputs.left, tangents.right)]
     )
 
 
+def planned(
+    name: str,
+    outputs: int,
+    vjp: Callable[..., Tensors],
+    jvp: Callable[..., Tensor] | None,
+    compute: Callable[..., Tensors] | None = None,
+) -> Primitive:
+    """The primitive of one of the routes' operations."""
+    inputs, shapes, _ = OPERATIONS[name]
+    return Primitive(name, inputs, outputs, compute or functools.partial(plans.run, name), shapes, vjp, jvp)
+
+
 PRODUCT = Primitive("product", ProductInputs, 1, _product, _product_shapes, _product_vjp, _product_jvp)
-MATRIX = Primitive("matrix", SetInputs, 3, _matrix, _matrix_shapes, _matrix_vjp, _matrix_jvp)
-PAIR_SUM = Primitive("pair_sum", PairSumInputs, 4, _pair_sum, _pair_sum_shapes, _pair_sum_vjp, _pair_sum_jvp)
-SOLVE = Primitive("solve", SolveInputs, 1, _solve, _solve_shapes, _solve_vjp, _solve_jvp)
-MULTIPLY = Primitive(
-    "multiply",
-    MultiplyInputs,
-    1,
-    compute=lambda task, inputs: (run("multiply", task, *inputs),),
-    shapes=lambda task, inputs: (inputs.left.new_empty(*inputs.left.shape[:2], inputs.right.shape[2]),),
-    vjp=_multiply_vjp,
-    jvp=_multiply_jvp,
-)
-RATES = Primitive(  # Its inputs are always detached.
-    "rates",
-    SetInputs,
-    1,
-    compute=lambda task, inputs: (run("rates", task, *map(_contiguous, inputs)),),
-    shapes=lambda task, inputs: (inputs.rates.new_empty(inputs.rates.shape),),
-    vjp=lambda *_: (None, None, None),
-    jvp=lambda task, inputs, tangents: torch.zeros_like(inputs.rates),
-)
+MATRIX = planned("matrix", 3, _matrix_vjp, _matrix_jvp, tiles.matrix)
+PAIR_SUM = planned("pair_sum", 5, _pair_sum_vjp, _pair_sum_jvp, _pair_sum)
+SOLVE = planned("solve", 1, _solve_vjp, _solve_jvp)
+MULTIPLY = planned("multiply", 1, _multiply_vjp, _multiply_jvp)
+# Its inputs are always detached.
+RATES = planned("rates", 1, lambda *_: (None,) * 4, lambda task, inputs, _: torch.zeros_like(inputs.rates))

@@ -1,4 +1,4 @@
-"""The primitives in plain float64 torch ops: for a CPU without the C++ loops, and for a GPU without Triton.
+"""The operations in plain float64 torch ops: for a CPU without the C++ loops, and for a GPU without Triton.
 
 Float64 needs no anchors and no guard, and no global setting makes its products coarser.
 """
@@ -11,17 +11,29 @@ import torch
 from torch import Tensor
 
 from . import tolerances
-from .task import AB, MatrixResult, PairSumResult, Profile, Task, no_spread, spans, tile_pairs
-from .weights import PairWeights
+from .operands import Factors, PairSumInputs, Request, Run, SetInputs, SolveInputs, flat_inputs
+from .task import AB, Profile, Task, no_spread, singular, spans, tile_pairs
+from .weights import weights_of
 
 CPU_TILE_SIDE, GPU_TILE_SIDE = 512, 2048
 GATHERED_ELEMENTS = 1 << 20
 
 
-def constant_rates(values: tuple[float, ...], like: Tensor) -> Tensor:
-    """A float64 (batch, len(values)) tensor beside `like`, made with no synchronising copy from the host."""
-    ones = torch.ones((like.shape[0], 1), dtype=torch.float64, device=like.device)
-    return torch.cat([ones * value for value in values], 1)  # As a factor, a number can stay symbolic.
+def plan(request: Request) -> Run | None:
+    function, count = _FUNCTIONS.get(request.operation), len(request.outputs)
+    if function is None or request.has_implicit_weights:
+        return None
+
+    def run(operands: list[Any]) -> None:
+        task, inputs = request.task, operands[count:]
+        if function is not scale:
+            task, inputs = flat_inputs(task, inputs)
+        results = function(task, type(request.inputs)(*inputs))
+        for output, result in zip(operands[:count], results, strict=False):
+            if output is not None and result is not None:
+                output.view(result.shape).copy_(result)
+
+    return run
 
 
 def robust_centre(samples: Tensor) -> Tensor:
@@ -30,16 +42,9 @@ def robust_centre(samples: Tensor) -> Tensor:
     return picked.sort(1).values[:, picked.shape[1] // 2, None]
 
 
-def pair_sum(
-    task: Task,
-    a: Tensor,
-    b: Tensor,
-    given_rates: Tensor | None,
-    weights: PairWeights,
-    mix: Tensor | None,
-    distances: Tensor | None,
-) -> PairSumResult:
-    resolved, parts, profile = _checked_rates(task, a, b, given_rates), task.parts(a, b), task.profile
+def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
+    a, b, mix, weights = inputs.a, inputs.b, inputs.mix, weights_of(task, inputs.weight_fields)
+    resolved, parts, profile = _checked_rates(task, inputs), task.parts(a, b), task.profile
     outputs = resolved.split(1, 1) if task.per_bandwidth else [resolved]
     total = resolved.new_zeros(len(outputs), len(a))
     gradients = [
@@ -69,12 +74,7 @@ def pair_sum(
             if (gradient := gradients[block.right]) is not None:
                 _add_gradient(gradient[:, columns], profile, coefficients.mT, right, left, scale)
     total = total.T.clamp(min=0) if task.nonnegative else total.T
-    return PairSumResult(
-        total.to(torch.float32 if task.float32_total else torch.float64).contiguous(),
-        gradients[0].to(a.dtype) if task.grad_a else None,  # type: ignore[union-attr]
-        torch.cat(gradients[1:], 1).to(b.dtype) if task.grad_b else None,  # type: ignore[arg-type]
-        None if resolved is given_rates else resolved,
-    )
+    return total, gradients[0], torch.cat(gradients[1:], 1) if task.grad_b else None, resolved  # type: ignore[arg-type]
 
 
 def _add_gradient(
@@ -85,10 +85,8 @@ def _add_gradient(
         gradient.addcmul_(coefficients.sum(2, keepdim=True), own, value=2 * scale)
 
 
-def matrix(
-    task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None
-) -> MatrixResult:
-    resolved, own = _checked_rates(task, a, b, given_rates), task.blocks == "own"
+def matrix(task: Task, inputs: SetInputs) -> tuple[Any, ...]:
+    (a, b), resolved, own = inputs[:2], _checked_rates(task, inputs), task.blocks == "own"
     values = a.new_empty(*a.shape[:2], b.shape[1])
     for rows, columns, _, _, t in _tiles(task.profile, a, b, _centre(task.profile, a), own):
         if own and rows == columns:
@@ -96,21 +94,20 @@ def matrix(
         values[:, rows, columns] = tile = task.profile.evaluate(t, resolved)
         if own and rows != columns:
             values[:, columns, rows] = tile.mT
-    return MatrixResult(values, None, None if resolved is given_rates else resolved)
+    return values, None, resolved  # It keeps no distances, as `pair_sum` here would not read them.
 
 
-def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tensor:
-    resolved = constant_rates(task.constants, a) if given_rates is None else given_rates
-    if not task.rule:
-        return resolved
-    pooled = torch.cat(task.parts(a, b), 1).double()
+def rates(task: Task, inputs: Any) -> tuple[Tensor]:
+    pooled = torch.cat(task.parts(inputs.a, inputs.b), 1).double()
     if task.rule == "mean":
-        return resolved / pooled.var(1).sum(1, keepdim=True)
-    count = pooled.shape[1]
-    distances = Task(task.profile.identity(), task.backend, task.precision, "own", "", (1.0,))
-    first, second = torch.triu_indices(count, count, 1, device=a.device)
-    squares = [matrix(distances, rows, rows, None, None).values[:, first, second] for rows in pooled.split(1)]
-    return resolved / median_root(torch.cat(squares)).square()
+        return (inputs.rates / pooled.var(1).sum(1, keepdim=True),)
+    count, ones = pooled.shape[1], torch.ones_like(inputs.rates[:1, :1])
+    distances = Task(task.profile.identity(), task.backend, task.precision, "own")
+    first, second = torch.triu_indices(count, count, 1, device=pooled.device)
+    squares = [
+        matrix(distances, SetInputs(rows, rows, ones))[0][:, first, second] for rows in pooled.split(1)
+    ]
+    return (inputs.rates / median_root(torch.cat(squares)).square(),)
 
 
 def median_root(squares: Tensor, counted: Tensor | None = None) -> Tensor:
@@ -128,31 +125,41 @@ def median_root(squares: Tensor, counted: Tensor | None = None) -> Tensor:
     return ordered.gather(1, middle).sqrt().mean(1, keepdim=True) + 0 * ordered[:, -1:]  # which keeps a NaN
 
 
-def _checked_rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tensor:
-    resolved = rates(task, a, b, given_rates)
-    if task.rule and resolved.is_cpu and resolved.isinf().any():
+def _checked_rates(task: Task, inputs: Any) -> Tensor:
+    if not task.rule:
+        return inputs.rates
+    (resolved,) = rates(task, inputs)
+    if resolved.is_cpu and resolved.isinf().any():
         raise ValueError(no_spread(task.rule))
     return resolved
 
 
-def multiply(task: Task, left: Tensor, right: Tensor) -> Tensor:
-    return (left.double() @ right.double()).to(left.dtype)
+def multiply(task: Task, inputs: Factors) -> tuple[Tensor]:
+    return (inputs.left.double() @ inputs.right.double(),)
 
 
-def solve(task: Task, gram: Tensor, rhs: Tensor | None) -> Tensor:
+def scale(task: Task, inputs: Factors) -> tuple[Tensor]:
+    gradient, factors = inputs
+    return (gradient.view(factors.numel(), -1) * factors.to(gradient.dtype).reshape(-1, 1),)
+
+
+def solve(task: Task, inputs: SolveInputs) -> tuple[Tensor]:
+    gram, rhs, ridge = inputs
     if gram.is_cpu:  # Products of tiny entries would be subnormal, which is slow.
-        gram = gram.masked_fill(gram.abs() < 1e-40 * task.ridge, 0)
+        gram = gram.masked_fill(gram.abs() < 1e-40 * ridge[:, :, None], 0)
     shifted = gram.clone()
-    shifted.diagonal(dim1=1, dim2=2).add_(task.ridge)
+    shifted.diagonal(dim1=1, dim2=2).add_(ridge)
     # `cholesky` and, before torch 2.12, batched `cholesky_solve` would synchronise on CUDA.
     factor, failed = torch.linalg.cholesky_ex(shifted)
+    if gram.is_cpu and failed.any() and gram.isfinite().all():
+        raise ValueError(singular(ridge[0].item()))
 
     def substitute(columns: Tensor) -> Tensor:
         half = torch.linalg.solve_triangular(factor, columns, upper=False)
         return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
     result = substitute(substitute(gram).mT) if rhs is None else substitute(rhs)
-    return torch.where(failed.bool()[:, None, None], math.nan, result).contiguous()
+    return (torch.where(failed.bool()[:, None, None], math.nan, result),)
 
 
 def _centre(profile: Profile, rows: Tensor) -> Tensor:
@@ -193,3 +200,8 @@ def _repair_near_pairs(t: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> None:
     t.masked_fill_(t < 1e-14 * norms, 0)
     steps = a.double() - b.gather(1, nearest.expand(-1, -1, b.shape[2]))
     t.scatter_(2, nearest, steps.square().sum(2, keepdim=True))
+
+
+_FUNCTIONS: dict[str, Any] = {
+    function.__name__: function for function in (pair_sum, matrix, rates, multiply, scale, solve)
+}

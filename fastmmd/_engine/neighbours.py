@@ -8,12 +8,11 @@ from torch import Tensor
 
 from .._inputs import Options
 from . import tiles
-from .task import Profile, Task
+from .task import DISTANCE, Task
 
 SPARE_CANDIDATES, GROUP = 4, 16
 DOUBT = 3e-5  # The relative error of a tile's squared distance is far under this.
 GATHERED_ELEMENTS = 1 << 17
-_DISTANCE = Profile("squared_distance")
 
 
 def squared_distances(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -45,33 +44,49 @@ def _smallest(t: Tensor, count: int, axis: int) -> tuple[Tensor, Tensor]:
     return values, places.gather(1, chosen)
 
 
-def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple[Tensor, Tensor]:
-    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of
-    `a`."""
-    own, b = b is None, a if b is None else b
-    count = min(k + SPARE_CANDIDATES, len(b) - own)
-    task = Task(_DISTANCE, *options, "own" if own else "cross")
-    left, right = _within_float32(a, b)
-    best = left.new_full((len(a), count), math.inf)
-    indices = torch.zeros((len(a), count), dtype=torch.int64, device=a.device)
+def _candidates(
+    left: Tensor, right: Tensor, own: bool, count: int, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Each row's `count` least squared distances, as the type of `left` has them, and their places."""
+    task = Task(DISTANCE, *options, "own" if own else "cross")
+    best = left.new_full((left.shape[1], count), math.inf)
+    indices = torch.zeros(best.shape, dtype=torch.int64, device=left.device)
 
     def offer(rows: slice, first: int, values: Tensor, places: Tensor) -> None:
         best[rows], chosen = torch.cat([best[rows], values], 1).topk(count, 1, largest=False, sorted=False)
         indices[rows] = torch.cat([indices[rows], places + first], 1).gather(1, chosen)
 
     for rows, columns, tile_task in tiles.each_tile(task, left, right, upper=own):
-        t = tiles.arguments(tile_task, left[:, rows], right[:, columns])[0]
+        t = tiles.arguments(tile_task, left[:, rows], right[:, columns].to(left.dtype))[0]
         if tile_task.blocks == "own":
             t.fill_diagonal_(math.inf)
         offer(rows, columns.start, *_smallest(t, count, 1))
         if own and rows != columns:
             offer(columns, rows.start, *_smallest(t, count, 0))
-    indices = indices.sort(1).values  # so that ties go to the earlier row
-    numbers = torch.arange(len(a), device=a.device).repeat_interleave(count)
-    exact, order = (
-        squared_distances(a, b, numbers, indices.flatten()).view(-1, count).sort(dim=1, stable=True)
-    )
-    return exact[:, :k], indices.gather(1, order[:, :k])
+    return best, indices
+
+
+def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple[Tensor, Tensor]:
+    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of
+    `a`."""
+    own, others = b is None, a if b is None else b
+
+    def ranked(queries: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        indices = indices.sort(1).values  # so that ties go to the earlier row
+        exact = squared_distances(a, others, queries.repeat_interleave(indices.shape[1]), indices.flatten())
+        exact = exact.view(indices.shape).masked_fill_((indices == queries[:, None]) & own, math.inf)
+        exact, order = exact.sort(dim=1, stable=True)
+        return exact[:, :k], indices.gather(1, order[:, :k])
+
+    count, (left, right) = min(k + SPARE_CANDIDATES, len(others) - own), _within_float32(a, others)
+    rounded, candidates = _candidates(left, right, own, count, options)
+    squares, indices = ranked(torch.arange(len(a), device=a.device), candidates)
+    # From a far row, float32 sees all others at one distance, so a row that it passed over may be nearer.
+    unsure = (rounded.amax(1) * (1 - DOUBT) < squares[:, -1]).nonzero()[:, 0]
+    if len(unsure) and left.dtype == torch.float32 and count < len(others) - own:
+        _, candidates = _candidates(left[:, unsure].double(), right, False, count + own, options)
+        squares[unsure], indices[unsure] = ranked(unsure, candidates)
+    return squares, indices
 
 
 def ball_counts(
@@ -80,7 +95,7 @@ def ball_counts(
     """For balls of these squared radii around the rows: how many of b's rows each of a's balls holds, how
     many of a's balls hold each row of b, and how many of b's balls hold each row of a. A ball's edge is
     outside it."""
-    task, (left, right) = Task(_DISTANCE, *options), _within_float32(a, b)
+    task, (left, right) = Task(DISTANCE, *options), _within_float32(a, b)
     held, b_inside, a_inside = (
         torch.zeros(len(rows), dtype=torch.int64, device=a.device) for rows in (a, b, a)
     )

@@ -7,30 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs import Options, checked
+from .._inputs import Options, checked, flat
 from . import custom, tiles
-from .derivatives import (
-    MATRIX,
-    MULTIPLY,
-    PAIR_SUM,
-    PRODUCT,
-    RATES,
-    SOLVE,
-    MultiplyInputs,
-    PairSumInputs,
-    ProductInputs,
-    SetInputs,
-    SolveInputs,
-    total_of,
-)
-from .fallback import constant_rates
+from .derivatives import MATRIX, MULTIPLY, PAIR_SUM, PRODUCT, RATES, SOLVE, explicit_weights, total_of
+from .operands import Numbers, as_tensor
 from .primitive import is_eager
-from .task import Profile, Task, is_custom, no_spread
+from .task import DISTANCE, Profile, Task, is_custom, no_spread
 from .torch_compat import is_differentiated
-from .weights import UNIFORM, PairWeights
+from .weights import UNIFORM, AnyWeights, Conditions, PairWeights
 
 LEAST_KEPT_FEATURES = 96  # Shorter rows' distances are formed again in the backward pass faster than read.
-_NO_PROFILE = Profile("squared_distance")
 
 
 class BoundKernel(NamedTuple):
@@ -39,6 +25,7 @@ class BoundKernel(NamedTuple):
     profile: Profile
     rates: Tensor  # float64 (batch, bandwidths)
     learned: bool = False  # the rates, or what a custom profile closes over, may have derivatives
+    rule: str = ""  # none is left to apply
 
     @property
     def bandwidths(self) -> int:
@@ -57,26 +44,22 @@ class BoundKernel(NamedTuple):
 
 
 class LazyKernel(NamedTuple):
-    """A kernel whose rates the route will work out in the same call: `constants` over the `rule`'s
-    spread²."""
+    """A kernel whose rates the route will work out in the same call: these over the `rule`'s spread²."""
 
     profile: Profile
-    constants: tuple[float, ...]
+    rates: tuple[float, ...]
     rule: str = ""
 
     @property
     def bandwidths(self) -> int:
-        return len(self.constants)
+        return len(self.rates)
 
     def resolve(self, sets: list[Tensor], options: Options) -> BoundKernel:
         a, b = sets[0].detach(), sets[-1].detach()
+        if not self.rule:
+            return BoundKernel(self.profile, as_tensor(self.rates, a.shape[0], a.device))
         task = Task(self.profile, *options, "own" if len(sets) == 1 else "all", self.rule)
-        if is_eager(sets):
-            return BoundKernel(
-                self.profile, RATES.eagerly(task._replace(constants=self.constants), None, a, b)
-            )
-        rates = constant_rates(self.constants, a)
-        return BoundKernel(self.profile, RATES(task, SetInputs(a, b, rates)) if self.rule else rates)
+        return BoundKernel(self.profile, RATES(task, (a, b, self.rates)))
 
 
 AnyKernel = BoundKernel | LazyKernel
@@ -91,94 +74,100 @@ def resolved(kernel: AnyKernel, sets: list[Tensor], options: Options) -> BoundKe
     return bound._replace(rates=checked(bound.rates, bound.rates != math.inf, no_spread(kernel.rule)))
 
 
+def is_plain(kernel: AnyKernel) -> bool:
+    """Whether a route can take it as it is, with no derivative in anything but the rows."""
+    return type(kernel) is LazyKernel or not (kernel.learned or is_custom(kernel.profile))  # type: ignore[union-attr]
+
+
 def pair_sum(
     kernel: AnyKernel,
     a: Tensor,
     b: Tensor,
     options: Options,
     blocks: str = "all",
-    weights: PairWeights = UNIFORM,
-    shape: tuple[int, ...] | None = None,
+    weights: AnyWeights = UNIFORM,
+    batch_dims: int = 1,
+    per_bandwidth: bool = False,
     **settings: Any,
 ) -> Tensor:
-    """The total of a `Task` with these `settings`: (batch, bandwidths) if `per_bandwidth`, else (batch, 1).
-
-    A caller that would reshape it can give that `shape`, which the usual call then has at no cost.
-    """
-    if isinstance(kernel, BoundKernel) and is_custom(kernel.profile):
-        return custom.pair_sum(
-            Task(kernel.profile, *options, blocks, **settings), a, b, kernel.rates, weights
-        )
-    eager, recorded = is_eager((a, b, *weights)), torch.is_grad_enabled()
-    if isinstance(kernel, LazyKernel) and eager:
-        rule, constants, rates = kernel.rule, kernel.constants, None
-    else:
-        kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options)
-        rule, constants, rates = "", (), kernel.rates
-    per_bandwidth = settings.pop("per_bandwidth", False) and kernel.bandwidths > 1
-    transformed = not eager and is_differentiated()
-    if isinstance(kernel, BoundKernel) and (kernel.learned or (per_bandwidth and transformed)):
-        if kernel.profile.squared and not per_bandwidth and kernel.bandwidths > 1:
-            raise ValueError(
-                "the square of a mixture has no derivatives in its bandwidths; learn one bandwidth"
-            )
-        singles = (
-            kernel.as_scaled_sets(a, b)
-            if kernel.learned
-            else [(one, a, b) for one in kernel.each_bandwidth()]
-        )
-        each = torch.cat(
-            [pair_sum(one, x, y, options, blocks, weights, **settings) for one, x, y in singles], 1
-        )
-        return each if per_bandwidth else each.sum(1, keepdim=True)
+    """The total of a `Task` with these `settings`, of the batch's shape; `per_bandwidth` adds an axis."""
+    if per_bandwidth and kernel.bandwidths == 1:
+        return pair_sum(kernel, a, b, options, blocks, weights, batch_dims, **settings).unsqueeze(-1)
+    inputs = a, b, kernel.rates, *weights
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
-    early = recorded and not transformed and not per_bandwidth
+    early = torch.is_grad_enabled() and not per_bandwidth
     task = Task(
-        profile=kernel.profile,
-        backend=options.backend,
-        precision=options.precision,
-        blocks=blocks,
-        rule=rule,
-        constants=constants,
-        weights=type(weights).__name__,
+        kernel.profile,
+        *options,
+        blocks,
+        kernel.rule,
+        batch_dims,
+        type(weights).__name__,
         per_bandwidth=per_bandwidth,
         grad_a=early and a.requires_grad,
         grad_b=early and b.requires_grad and blocks != "own",
         **settings,
     )
-    if rates is None:
-        return PAIR_SUM.eagerly(task, shape, a, b, *((None, *weights) if weights else ()))
-    return PAIR_SUM(task, PairSumInputs(a, b, rates, *weights))
+    learned_conditions = type(weights) is Conditions and weights.y.requires_grad
+    if is_eager(inputs) and is_plain(kernel) and not learned_conditions:
+        return PAIR_SUM.eagerly(task, inputs)
+    total = _watched_pair_sum(
+        task._replace(rule="", batch_dims=1), kernel, flat(a, batch_dims), flat(b, batch_dims), weights
+    )
+    return total.reshape((*a.shape[:batch_dims], *total.shape[1:]))
 
 
-def matrix(
-    kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, shape: tuple[int, ...] | None = None
-) -> Tensor:
-    """The (batch, n, m) gram matrix; without `b`, that of `a` with itself. `shape` is a hint, as in
-    `pair_sum`."""
-    sets = [a] if b is None else [a, b]
-    eager, blocks = is_eager(sets), "own" if b is None else "cross"
-    keep = (
-        eager
-        and a.shape[2] >= LEAST_KEPT_FEATURES
-        and torch.is_grad_enabled()
-        and (a.requires_grad or sets[-1].requires_grad)
-    )
-    if isinstance(kernel, LazyKernel) and eager:
-        task = Task(kernel.profile, *options, blocks, kernel.rule, kernel.constants, keep_distances=keep)
-        return MATRIX.eagerly(task, shape, a, sets[-1])
-    kernel = resolved(kernel, sets, options)
-    if is_custom(kernel.profile):
-        return custom.matrix(Task(kernel.profile, *options, blocks), a, sets[-1], kernel.rates).to(a.dtype)
-    if kernel.learned:
-        each = [
-            matrix(unit, x, rest[0] if rest else None, options)
-            for unit, x, *rest in kernel.as_scaled_sets(*sets)
-        ]
-        return total_of(each).to(a.dtype)
-    return MATRIX(
-        Task(kernel.profile, *options, blocks, keep_distances=keep), SetInputs(a, sets[-1], kernel.rates)
-    )
+def _watched_pair_sum(task: Task, kernel: AnyKernel, a: Tensor, b: Tensor, weights: AnyWeights) -> Tensor:
+    """Under a compiler or a transform, or with derivatives in the kernel or the conditions."""
+    bound = resolved(kernel, [a] if task.blocks == "own" else [a, b], Options(task.backend, task.precision))
+    transformed = is_differentiated()
+    if transformed or not is_plain(bound) or (type(weights) is Conditions and weights.y.requires_grad):
+        weights = explicit_weights(task, weights)
+        task = task._replace(weights=type(weights).__name__)
+    if is_custom(bound.profile):
+        return custom.pair_sum(task, a, b, bound.rates, weights)  # type: ignore[arg-type]
+    if bound.profile.squared and bound.learned and not task.per_bandwidth and bound.bandwidths > 1:
+        raise ValueError("the square of a mixture has no derivatives in its bandwidths; learn one bandwidth")
+
+    def single(task: Task, one: BoundKernel, a: Tensor, b: Tensor) -> Tensor:
+        early = torch.is_grad_enabled() and not (transformed or task.per_bandwidth)
+        wanted = task._replace(
+            grad_a=early and a.requires_grad, grad_b=early and b.requires_grad and task.blocks != "own"
+        )
+        return PAIR_SUM(wanted, (a, b, one.rates, *weights))
+
+    if not (bound.learned or (task.per_bandwidth and transformed)):
+        return single(task, bound, a, b)
+    singles = bound.as_scaled_sets(a, b) if bound.learned else [(one, a, b) for one in bound.each_bandwidth()]
+    each = torch.stack([single(task._replace(per_bandwidth=False), *one) for one in singles], 1)
+    return each if task.per_bandwidth else each.sum(1)
+
+
+def explicit(weights: AnyWeights, options: Options, **settings: Any) -> PairWeights:
+    """What `Conditions` or `Labels` stand for, under a pair sum's `settings`."""
+    return explicit_weights(Task(DISTANCE, *options, **settings), weights)
+
+
+def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, batch_dims: int = 1) -> Tensor:
+    """The (*batch, n, m) gram matrix; without `b`, that of `a` with itself."""
+    sets, blocks = ([a], "own") if b is None else ([a, b], "cross")
+    inputs = a, sets[-1], kernel.rates
+    if is_eager(inputs) and is_plain(kernel):
+        learns = torch.is_grad_enabled() and (a.requires_grad or sets[-1].requires_grad)
+        keep = learns and a.is_cpu and math.prod(a.shape[batch_dims + 1 :]) >= LEAST_KEPT_FEATURES
+        task = Task(kernel.profile, *options, blocks, kernel.rule, batch_dims, keep_distances=keep)
+        return MATRIX.eagerly(task, inputs)
+    sets = [flat(rows, batch_dims) for rows in sets]
+    bound, task = resolved(kernel, sets, options), Task(kernel.profile, *options, blocks)
+    if is_custom(bound.profile):
+        values = custom.matrix(task, sets[0], sets[-1], bound.rates)
+    elif bound.learned:
+        values = total_of(
+            [MATRIX(task, (z[0], z[-1], unit.rates)) for unit, *z in bound.as_scaled_sets(*sets)]
+        )
+    else:
+        values = MATRIX(task, (sets[0], sets[-1], bound.rates))
+    return values.to(a.dtype).reshape((*a.shape[:batch_dims], *values.shape[1:]))
 
 
 def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options: Options) -> Tensor:
@@ -188,7 +177,7 @@ def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options:
     if kernel.learned:
         each = [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.as_scaled_sets(a, b)]
         return total_of(each).to(a.dtype)
-    return PRODUCT(Task(kernel.profile, *options), ProductInputs(a, b, kernel.rates, vectors))
+    return PRODUCT(Task(kernel.profile, *options), (a, b, kernel.rates, vectors))
 
 
 def margins(
@@ -199,14 +188,16 @@ def margins(
     return tiles.margins(task, a.detach(), (a if b is None else b).detach(), kernel.rates.detach())
 
 
-def solve(gram: Tensor, rhs: Tensor | None, ridge: float, options: Options) -> Tensor:
+def solve(
+    gram: Tensor, rhs: Tensor | None, ridge: Numbers, options: Options, well_conditioned: bool = False
+) -> Tensor:
     """A @ rhs for A = (gram + ridge·I)⁻¹, or A @ gram @ A without `rhs`. All are float64."""
-    return SOLVE(Task(_NO_PROFILE, *options, ridge=ridge), SolveInputs(gram, rhs))
+    return SOLVE(Task(DISTANCE, *options, well_conditioned=well_conditioned), (gram, rhs, ridge))
 
 
 def multiply(left: Tensor, right: Tensor, options: Options) -> Tensor:
     """`torch.bmm`, at the precision of `options` whatever the global settings are."""
-    return MULTIPLY(Task(_NO_PROFILE, *options), MultiplyInputs(left, right))
+    return MULTIPLY(Task(DISTANCE, *options), (left, right))
 
 
 def scattered_rows(rows: Tensor, count: int) -> Tensor:

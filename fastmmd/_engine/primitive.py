@@ -7,36 +7,46 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import torch_compat
+from . import plans, torch_compat
+from .operands import flat_inputs
 from .task import Profile, Task
-from .torch_compat import is_differentiated
+from .torch_compat import has_dispatch_mode, is_differentiated, is_jit_tracing, is_legacy_batched
 
 Tensors = Sequence[Any]  # of tensors whose first axis is the batch, or None
 _PLAIN = (Tensor, torch.nn.Parameter)
-# A custom op always gets its rates as a tensor, so that one graph serves every bandwidth.
-_TASK_FIELDS = [name for name in Task._fields if name not in ("profile", "constants")]
-_SETTINGS = Profile.__annotations__ | {name: Task.__annotations__[name] for name in _TASK_FIELDS}
+# A custom op takes a task as plain settings: the fields of its two profiles, and then its others.
+_PROFILES = ("profile", "y_profile")
+_OPTIONS = [name for name in Task._fields if name not in _PROFILES]
+_SETTINGS = {f"{name}_{field}": kind for name in _PROFILES for field, kind in Profile.__annotations__.items()}
+_SETTINGS |= {name: Task.__annotations__[name] for name in _OPTIONS}
 
 
-def has_no_values(tensor: Tensor) -> bool:
-    return tensor.is_meta
+def settings_of(task: Task) -> tuple[Any, ...]:
+    return *task.profile, *task.y_profile, *[getattr(task, name) for name in _OPTIONS]
 
 
-def is_traced(tensors: Tensors) -> bool:
+def _task_of(settings: Sequence[Any]) -> Task:
+    size = len(Profile._fields)
+    options = dict(zip(_OPTIONS, settings[2 * size :], strict=True))
+    return Task(Profile(*settings[:size]), y_profile=Profile(*settings[size : 2 * size]), **options)
+
+
+def is_traced(inputs: Tensors) -> bool:
     """Whether a compiler or a tensor subclass must see a primitive as one op."""
-    if torch.compiler.is_compiling() or torch_compat.has_dispatch_mode() or torch_compat.is_jit_tracing():
+    if torch.compiler.is_compiling() or has_dispatch_mode() or is_jit_tracing():
         return True
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or has_no_values(tensor) or torch_compat.is_legacy_batched(tensor)
-        ):
+    for value in inputs:
+        if (kind := type(value)) in _PLAIN:
+            if value.is_meta or is_legacy_batched(value):
+                return True
+        elif kind is not tuple and value is not None:
             return True
     return False
 
 
-def is_eager(tensors: Tensors) -> bool:
+def is_eager(inputs: Tensors) -> bool:
     """Whether nothing but plain autograd is watching."""
-    return not (is_traced(tensors) or is_differentiated())
+    return not (is_traced(inputs) or is_differentiated())
 
 
 def is_last_derivative() -> bool:
@@ -44,25 +54,24 @@ def is_last_derivative() -> bool:
 
 
 def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
-    """A (batch, rows, features) gradient that the forward pass formed, times what the backward pass
-    brings."""
-    if gradient is None:
-        return None
-    if upstream.is_cpu and upstream.numel() == 1 and is_last_derivative() and not is_traced((upstream,)):
-        factor = upstream.item()
-        if factor == 1 and not torch_compat.keeps_graph():  # This spares a pass over the gradient.
-            return gradient
-        return gradient * factor
-    return gradient * upstream.to(gradient.dtype).reshape(-1, 1, 1)
+    """A (batch, rows, features) gradient, times each problem's upstream gradient."""
+    return None if gradient is None else gradient * upstream.to(gradient.dtype).reshape(-1, 1, 1)
+
+
+def _scaled_by_route(task: Task, gradient: Tensor, upstream: Tensor) -> Tensor:
+    if upstream.is_cpu and upstream.numel() == 1 and task.backend != "triton":
+        factor = upstream.item()  # A factor of 1 then spares a pass over the gradient.
+        return gradient if factor == 1 and not torch_compat.keeps_graph() else gradient * factor
+    return plans.run("scale", task, (gradient, upstream if upstream.ndim < 2 else upstream.reshape(-1)))[0]
 
 
 class Primitive:
-    """`compute(task, inputs)` gives a tuple of outputs, of which only the first has derivatives.
+    """`compute(task, inputs)` gives `outputs` results, of which only the first has derivatives.
 
-    `shapes` gives empty tensors like them. `vjp(task, inputs, extras, upstream, needs)` also gets the other
+    `shapes` gives their shapes and types. `vjp(task, inputs, extras, upstream, needs)` also gets the other
     outputs, and `jvp(task, inputs, tangents)` does not. Neither sees the first output, so a caller may edit
-    that in place. Both must be written with primitives and torch ops, so that they have derivatives in their
-    turn.
+    that in place. Both get flat inputs, and must be written with primitives and torch ops, so that they have
+    derivatives in their turn.
     """
 
     def __init__(
@@ -73,35 +82,44 @@ class Primitive:
         compute: Callable[..., Tensors],
         shapes: Callable[..., Tensors],
         vjp: Callable[..., Tensors],
-        jvp: Callable[..., Tensor],
+        jvp: Any,
     ) -> None:
-        self.inputs, self.outputs, self.compute, self.vjp, self.jvp = inputs, outputs, compute, vjp, jvp
-        self.op = self._custom_op(name, shapes)
+        self.inputs, self.outputs, self.compute, self.shapes = inputs, outputs, compute, shapes
+        self.vjp, self.jvp = vjp, jvp
+        self.op = self._custom_op(name)
         self.apply_eagerly = torch_compat.quick_apply(self._eager_function())
         self.transformable = self._transformable_function()
 
-    def __call__(self, task: Task, inputs: Any) -> Tensor:
+    def __call__(self, task: Task, inputs: Tensors) -> Tensor:
         """The first output."""
+        if is_eager(inputs):
+            return self.eagerly(task, inputs)
+        batch_shape = inputs[0].shape[: task.batch_dims]
+        task, inputs = flat_inputs(task, self.inputs(*inputs))
         if not torch.compiler.is_compiling() and is_differentiated():
-            return self.transformable.apply(task, *inputs)[0]
-        return self._call_op(task, inputs)[0] if is_traced(inputs) else self.eagerly(task, None, *inputs)
+            result = self.transformable.apply(task, *inputs)[0]
+        else:
+            result = self._call_op(task, inputs)[0]
+        return result if len(batch_shape) == 1 else result.reshape((*batch_shape, *result.shape[1:]))
 
-    def eagerly(self, task: Task, shape: tuple[int, ...] | None, *inputs: Any) -> Tensor:
-        """For a caller that has checked `is_eager`. Giving the result its `shape` here spares autograd a
-        view."""
+    def eagerly(self, task: Task, inputs: Tensors) -> Tensor:
+        """For a caller that has checked `is_eager`."""
         if torch.is_grad_enabled():
-            for tensor in inputs:
-                if tensor is not None and tensor.requires_grad:
-                    return self.apply_eagerly(task, shape, *inputs)
-        result = self.compute(task, self.inputs(*inputs))[0]
-        return result if shape is None else result.resize_(shape)
+            for value in inputs:
+                if type(value) in _PLAIN and value.requires_grad:
+                    return self.apply_eagerly(task, *inputs)
+        return self.compute(task, inputs)[0]
 
-    def all_outputs(self, task: Task, inputs: Any) -> Tensors:
-        """Without derivatives."""
+    def all_outputs(self, task: Task, inputs: Tensors) -> Tensors:
+        """Of flat inputs, without derivatives."""
         return self._call_op(task, inputs) if is_traced(inputs) else self.compute(task, inputs)
 
+    def zeros(self, task: Task, inputs: Any) -> Tensor:
+        shape, dtype = self.shapes(task, inputs)[0]
+        return inputs[0].new_zeros(shape, dtype=dtype)
+
     def _call_op(self, task: Task, inputs: Tensors) -> Tensors:
-        result = self.op(*inputs, *task.profile, *[getattr(task, name) for name in _TASK_FIELDS])
+        result = self.op(*inputs, *settings_of(task))
         return (result,) if self.outputs == 1 else result
 
     def _save(self, ctx: Any, task: Task, inputs: Tensors, outputs: Tensors) -> None:
@@ -118,72 +136,85 @@ class Primitive:
             ctx.task, self.inputs(*saved[:count]), saved[count:], upstream, self.inputs(*needs[:count])
         )
 
-    def _custom_op(self, name: str, shapes: Callable[..., Tensors]) -> Any:
-        count, split = len(self.inputs._fields), len(self.inputs._fields) + len(Profile._fields)
-
-        def unflatten(arguments: Sequence[Any]) -> tuple[Task, Any]:
-            settings = dict(zip(_TASK_FIELDS, arguments[split:], strict=True))
-            return Task(Profile(*arguments[count:split]), **settings), self.inputs(*arguments[:count])
+    def _custom_op(self, name: str) -> Any:
+        count = len(self.inputs._fields)
 
         def flattened(function: Callable[..., Tensors]) -> Callable[..., Any]:
             def call(*arguments: Any) -> Any:
-                outputs = [
-                    arguments[0].new_empty(0) if t is None else t for t in function(*unflatten(arguments))
-                ]
+                outputs = function(_task_of(arguments[count:]), self.inputs(*arguments[:count]))
+                outputs = [arguments[0].new_empty(0) if output is None else output for output in outputs]
                 return outputs[0] if self.outputs == 1 else tuple(outputs)
 
             return call
 
-        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            self._save(ctx, *unflatten(inputs), (output,) if self.outputs == 1 else output)
+        def fake(task: Task, inputs: Any) -> Tensors:
+            return [
+                like and inputs[0].new_empty(like[0], dtype=like[1]) for like in self.shapes(task, inputs)
+            ]
 
-        def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> Tensors:
-            return *self._gradients(ctx, ctx.saved_tensors, upstream, ctx.needs_input_grad), *[None] * len(
-                _SETTINGS
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            self._save(
+                ctx, _task_of(inputs[count:]), inputs[:count], (output,) if self.outputs == 1 else output
             )
 
+        def backward(ctx: Any, upstream: Tensor | None, *_: Any) -> Tensors:
+            gradients = self._gradients(ctx, ctx.saved_tensors, upstream, ctx.needs_input_grad)
+            return *gradients, *[None] * len(_SETTINGS)
+
         parameters = [f"Tensor? {field}" for field in self.inputs._fields]
-        parameters += [f"{kind.__name__} {field}" for field, kind in _SETTINGS.items()]
+        parameters += [f"{kind.__name__} {field}_" for field, kind in _SETTINGS.items()]
         schema = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * self.outputs)})"
-        op = torch.library.custom_op(
-            f"fastmmd::{name}", flattened(self.compute), mutates_args=(), schema=schema
-        )
-        op.register_fake(flattened(shapes))
+        compute = flattened(lambda task, inputs: self.compute(task, inputs))
+        op = torch.library.custom_op(f"fastmmd::{name}", compute, mutates_args=(), schema=schema)
+        op.register_fake(flattened(fake))
         op.register_autograd(backward, setup_context=setup_context)
         return op
 
     def _eager_function(self) -> Any:
         class Eager(torch.autograd.Function):
-            """Without the dispatcher or `setup_context`, each of which costs as much as a small loss."""
+            """Without the dispatcher, `setup_context` or a view of the sets, each of which costs as much as a
+            small loss."""
 
             @staticmethod
-            def forward(ctx: Any, task: Task, shape: tuple[int, ...] | None, *inputs: Any) -> Tensor:
-                result, *extras = self.compute(task, self.inputs(*inputs))
-                ctx.facts = task, len(inputs), result.shape
-                ctx.save_for_backward(*inputs, *extras)
-                return result if shape is None else result.resize_(shape)
+            def forward(ctx: Any, task: Task, *inputs: Any) -> Tensor:
+                outputs = self.compute(task, inputs)
+                ctx.call = task, [value if type(value) is tuple else None for value in inputs]
+                ctx.save_for_backward(
+                    *outputs[1:], *[None if type(value) is tuple else value for value in inputs]
+                )
+                return outputs[0]
 
             @staticmethod
             def backward(ctx: Any, upstream: Tensor) -> Tensors:  # type: ignore[override]
-                (task, count, shape), saved = ctx.facts, ctx.saved_tensors
-                if task.grad_a or task.grad_b:
-                    only_sets = True not in ctx.needs_input_grad[4:]
-                    if only_sets and is_last_derivative():  # The forward pass has formed all that is needed.
-                        return (
-                            None,
-                            None,
-                            scaled(saved[count], upstream),
-                            scaled(saved[count + 1], upstream),
-                            *[None] * (count - 2),
-                        )
-                inputs, needs = self.inputs(*saved[:count]), self.inputs(*ctx.needs_input_grad[2:])
-                return (
-                    None,
-                    None,
-                    *self.vjp(task, inputs, saved[count:], upstream.reshape(shape), needs)[:count],
-                )
+                (task, numbers), saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad
+                formed = (task.grad_a or task.grad_b) and True not in needs[3:]
+                if formed and not torch.is_grad_enabled() and is_eager((upstream,)):
+                    grad_a = _scaled_by_route(task, saved[0], upstream) if task.grad_a else None
+                    grad_b = _scaled_by_route(task, saved[1], upstream) if task.grad_b else None
+                    return (None, grad_a, grad_b) + (None,) * (len(needs) - 3)
+                extras, given = saved[: self.outputs - 1], saved[self.outputs - 1 :]
+                inputs = [constants or tensor for constants, tensor in zip(numbers, given, strict=True)]
+                return None, *self._gradients_in_given_shapes(task, inputs, extras, upstream, needs[1:])
 
         return Eager
+
+    def _gradients_in_given_shapes(
+        self, task: Task, given: Tensors, extras: Tensors, upstream: Tensor, needs: Sequence[bool]
+    ) -> Tensors:
+        # A fused pass takes numbers as they are. The rules that are written in torch ops need tensors.
+        fused = True not in needs[2:] and is_last_derivative() and is_eager((upstream,))
+        flat_task, inputs = flat_inputs(task, given, keep_numbers=fused)
+        upstream = upstream.reshape((len(inputs[0]), *upstream.shape[task.batch_dims :]))
+        if task.grad_a or task.grad_b:
+            formed = [
+                g if g is None else g.view(rows.shape) for g, rows in zip(extras, inputs[:2], strict=False)
+            ]
+            extras = (*formed, *extras[2:])
+        gradients = self.vjp(flat_task, self.inputs(*inputs), extras, upstream, self.inputs(*needs))
+        return [
+            gradient if gradient is None else gradient.reshape(value.shape)
+            for gradient, value in zip(gradients, given, strict=False)
+        ]
 
     def _transformable_function(self) -> Any:
         nothing = [None] * (self.outputs - 1)
@@ -191,8 +222,7 @@ class Primitive:
         class Transformable(torch.autograd.Function):
             @staticmethod
             def forward(task: Task, *inputs: Any) -> Tensors:
-                named = self.inputs(*inputs)
-                return tuple(self._call_op(task, named) if is_traced(named) else self.compute(task, named))
+                return tuple(self.all_outputs(task, inputs))
 
             @staticmethod
             def setup_context(ctx: Any, inputs: Sequence[Any], output: Tensors) -> None:
@@ -207,10 +237,8 @@ class Primitive:
             @staticmethod
             def jvp(ctx: Any, _: Any, *tangents: Any) -> Tensors:
                 with torch_compat.forward_mode_on():
-                    primals = [
-                        t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors
-                    ]
-                    return self.jvp(ctx.task, self.inputs(*primals), self.inputs(*tangents)), *nothing
+                    primals = self.inputs(*map(primal_of, ctx.saved_tensors))
+                    return self.jvp(ctx.task, primals, self.inputs(*tangents)), *nothing
 
             @staticmethod
             def vmap(info: Any, axes: Sequence[Any], task: Task, *inputs: Any) -> tuple[Tensors, Tensors]:
@@ -228,3 +256,7 @@ class Primitive:
                 return (first.unflatten(0, (info.batch_size, -1)), *nothing), (0, *nothing)
 
         return Transformable
+
+
+def primal_of(tensor: Tensor | None) -> Any:
+    return tensor if tensor is None else forward_ad.unpack_dual(tensor).primal

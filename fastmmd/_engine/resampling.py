@@ -9,7 +9,6 @@ from torch import Tensor
 from .._inputs import Options
 from .._progress import tracked
 from . import tiles
-from .dispatch import run
 from .ops import BoundKernel, margins, matrix
 from .task import Task, spans
 
@@ -55,7 +54,7 @@ def _summed_grams(task: Task, left: Tensor, right: Tensor, outputs: Sequence[Ten
 
 def _forms(task: Task, gram: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The diagonal of leftᵀ gram right, in float64."""
-    products = run("multiply", task, gram[None], right[None].to(gram.dtype))[0].mul_(left)
+    products = tiles.multiplied(task, gram[None], right[None].to(gram.dtype))[0].mul_(left)
     return products.sum(0).double()
 
 
@@ -76,7 +75,7 @@ def signed_contrasts(
         task, real, real, upper=True, side=tiles.tile_side(real) // 2
     ):
         left, right = (torch.cat([real[:, span], generated[:, span]], 1) for span in (rows, columns))
-        both = tiles.matrix(tile_task, left, right, kernel.rates).values[0]
+        both = tiles.gram_tile(tile_task, left, right, kernel.rates)[0]
         contrast = torch.sub(*torch.sub(*both.chunk(2)).chunk(2, 1))
         if rows == columns:
             contrast.fill_diagonal_(0)

@@ -1,15 +1,7 @@
-"""What a route is asked to compute.
+"""What a route is asked to compute, apart from all values.
 
-Sets are contiguous (batch, rows, features) tensors of float32 or float64. A kernel is Σ φ(rate · t) over its
-bandwidths, where t is a pair's squared distance or dot product. A rate is a constant over σ², and a `rates`
-tensor is float64 (batch, bandwidths). Each route has these functions, whose first argument is a `Task`:
-
-    pair_sum(a, b, rates, weights, mix, distances)   Σ over blocks of scale · Σ_ij w_ij k_ij, and its
-    gradients matrix(a, b, rates, distances)                   k_ij rates(a, b, rates)
-    the rates that the task's rule gives for these sets multiply(left, right)                            a
-    matrix product that no global setting makes coarser
-
-Some also have `margins`, `dependence` or `solve`; `dispatch.plan` knows which.
+A kernel is Σ φ(rate · t) over its bandwidths, where t is a pair's squared distance or dot product, and a rate
+is a constant over σ².
 """
 
 import itertools
@@ -23,6 +15,8 @@ from ..kernels import _Profile as Profile
 
 AA, BB, AB = range(3)
 EXACT_MEDIAN_ROWS = 4096  # A route takes a median over all pairs, so it is given no more rows than this.
+DISTANCE = Profile("squared_distance")
+LINEAR = Profile("polynomial", 1.0)
 
 
 def is_custom(profile: object) -> bool:
@@ -39,28 +33,38 @@ class Block(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Plain data, so that it can pass through a custom op."""
+    """A call's options. With its operands' shapes and types, it is the key of a plan. It holds no bandwidth
+    and no ridge, so a schedule for those makes no new plans."""
 
     profile: Profile
     backend: str
     precision: str
     blocks: str = "cross"  # "cross" is ab, "own" is aa with b the same set, and "all" is aa + bb − 2 ab
     rule: str = ""  # "mean" or "median": the rates are to be divided by that squared spread of the rows
-    constants: tuple[float, ...] = ()  # the rates, where no tensor is given
+    batch_dims: int = 1  # The sets are (*batch, rows, *features), and the result starts with `batch` too.
+
+    # How the pairs count.
     weights: str = "Uniform"  # the name of their type
     average: bool = False  # divide each block by its number of pairs
     self_pairs: bool = True
-    per_bandwidth: bool = False
     draws: int = 1  # b stacks this many sets; from two on, bb has the pairs between different draws only
     balanced: bool = False  # the weights of all pairs sum to zero
     symmetric_weights: bool = False
+
+    # What is wanted.
+    per_bandwidth: bool = False
     nonnegative: bool = False  # the total is a squared norm, which rounding must not take under zero
     float32_total: bool = False
     grad_a: bool = False
     grad_b: bool = False
     gradient_only: bool = False  # the total is not used, and may hold anything
     keep_distances: bool = False
-    ridge: float = 0.0
+
+    # The second kernel: that of cmmd's conditions, or of hsic's other side.
+    y_profile: Profile = DISTANCE
+    y_rule: str = ""
+    normalised: bool = False  # CKA in place of HSIC
+    well_conditioned: bool = False  # so that a solve may refine a float32 factor
 
     def scales(self, n: int, m: int) -> tuple[float, float, float]:
         """The factors of the blocks AA, BB and AB; 0 for those that are left out."""
@@ -93,31 +97,27 @@ class Task(NamedTuple):
         left_out = not self.self_pairs
         return aa * n * (n - left_out) + bb * m * (m - left_out) + ab * n * m
 
+    def sides(self) -> tuple["Task", "Task"]:
+        """Of HSIC: for each side, the pair sum that has its gradient, given the centred weights."""
+        shared = self._replace(blocks="own", weights="Shared", symmetric_weights=True, gradient_only=True)
+        return (
+            shared._replace(grad_b=False),
+            shared._replace(profile=self.y_profile, rule=self.y_rule, grad_a=self.grad_b, grad_b=False),
+        )
+
 
 _SCALES = {"all": (1.0, 1.0, -2.0), "own": (1.0, 0.0, 0.0), "cross": (0.0, 0.0, 1.0)}
 
 
-class PairSumResult(NamedTuple):
-    total: Tensor  # (batch, bandwidths) if `per_bandwidth`, and else (batch, 1)
-    grad_a: Tensor | None
-    grad_b: Tensor | None
-    rates: Tensor | None  # if the task had a rule or constants
-
-
-class MatrixResult(NamedTuple):
-    values: Tensor
-    distances: Tensor | None  # if the task asked to keep them
-    rates: Tensor | None
-
-
-class DependenceResult(NamedTuple):
-    total: Tensor
-    grad_x: Tensor | None
-    grad_y: Tensor | None
-
-
 def no_spread(rule: str) -> str:
     return f"all rows are equal: give a bandwidth, or data whose {rule} distance is not zero"
+
+
+def singular(ridge: float) -> str:
+    return (
+        f"ridge={ridge:g} is too small for these conditions: K + ridge·I is singular in float64; "
+        "use a larger ridge"
+    )
 
 
 class BuildError(RuntimeError):

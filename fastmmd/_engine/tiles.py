@@ -2,14 +2,15 @@
 itself."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._progress import tracked
-from .dispatch import choose, run
-from .task import MatrixResult, Task, is_custom, spans, tile_pairs
+from .plans import run
+from .task import DISTANCE, Task, is_custom, spans, tile_pairs
 from .weights import BlockWeights
 
 CPU_TILE_BYTES, GPU_TILE_BYTES = 4 << 20, 64 << 20
@@ -21,23 +22,23 @@ def tile_side(rows: Tensor) -> int:
     return max(64, int(math.sqrt(entries)))
 
 
-def matrix(
-    task: Task, a: Tensor, b: Tensor, rates: Tensor | None, known: Tensor | None = None
-) -> MatrixResult:
+def matrix(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
     """Routes know a kernel's value and slope. Higher derivatives, and users' profiles, are applied here, to
     the route's t."""
-    a, b, rates = a.contiguous(), b.contiguous(), rates if rates is None else rates.contiguous()
     if not is_custom(task.profile) and task.profile.order <= 1:
-        return run("matrix", task, a, b, rates, known)
-    assert rates is not None
-    return MatrixResult(task.profile.evaluate(arguments(task, a, b), rates), None, None)
+        return run("matrix", task, inputs)
+    a, b, rates = inputs[:3]
+    return task.profile.evaluate(arguments(task, a, b), rates), None, None
 
 
 def arguments(task: Task, a: Tensor, b: Tensor) -> Tensor:
     """Each pair's t."""
-    return matrix(
-        Task(task.profile.identity(), task.backend, task.precision, task.blocks, "", (1.0,)), a, b, None
-    ).values
+    identity = Task(task.profile.identity(), task.backend, task.precision, task.blocks)
+    return run("matrix", identity, (a, b, (1.0,)))[0]
+
+
+def multiplied(task: Task, left: Tensor, right: Tensor) -> Tensor:
+    return run("multiply", Task(DISTANCE, task.backend, task.precision), (left, right))[0]
 
 
 def each_tile(
@@ -52,7 +53,7 @@ def each_tile(
 
 
 def gram_tile(task: Task, a: Tensor, b: Tensor, rates: Tensor, known: Tensor | None = None) -> Tensor:
-    values = matrix(task, a, b, rates, known).values
+    values = matrix(task, (a, b, rates, known))[0]
     if task.blocks == "own" and not task.self_pairs:
         values.diagonal(dim1=1, dim2=2).mul_(0)  # keeps the NaN that marks a non-finite row
     return values
@@ -73,23 +74,26 @@ def product(
         if (kept := mask.tile(rows, columns).dense()) is not None:
             values *= kept
         if factors is not None:
-            values *= run("multiply", task, factors[0][:, rows], factors[1][:, columns].mT)
-        result[:, rows] += run("multiply", task, values, vectors[:, columns])
+            values *= multiplied(task, factors[0][:, rows], factors[1][:, columns].mT)
+        result[:, rows] += multiplied(task, values, vectors[:, columns])
     return result
 
 
 def margins(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
     """The float64 sums of the gram matrix's rows and of its columns."""
+
+    def by_route(tile_task: Task, *operands: Tensor) -> Any:
+        return None if is_custom(task.profile) else run("margins", tile_task, operands)
+
     own = task.blocks == "own"
-    fused = not is_custom(task.profile) and choose("margins", task.backend, a) is not None
     row_sums = rates.new_zeros(a.shape[:2])
     column_sums = row_sums if own else rates.new_zeros(b.shape[:2])
+    fused = by_route(task, a[:, :1], b[:, :1], rates) is not None
     for rows, columns, tile_task in each_tile(task, a, b, own, FUSED_TILE_SIDE if fused else None):
-        operands = a[:, rows].contiguous(), b[:, columns].contiguous(), rates.contiguous()
         if fused:
-            down, across = run("margins", tile_task, *operands)
+            down, across = by_route(tile_task, a[:, rows], b[:, columns], rates)
         else:
-            values = gram_tile(tile_task, *operands)
+            values = gram_tile(tile_task, a[:, rows], b[:, columns], rates)
             down, across = (values.sum(axis, dtype=torch.float64) for axis in (2, 1))
         row_sums[:, rows] += down
         if tile_task.blocks != "own":

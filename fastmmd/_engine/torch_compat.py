@@ -1,7 +1,6 @@
 """Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower
 fallback."""
 
-import contextlib
 import ctypes
 import importlib
 from collections.abc import Callable
@@ -53,14 +52,6 @@ def _in_dual_level() -> bool:
         return True
 
 
-def _public_autocast_off() -> contextlib.ExitStack:
-    stack = contextlib.ExitStack()
-    for kind in ("cpu", "cuda"):
-        if torch.is_autocast_enabled(kind):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-    return stack
-
-
 # Whether this runs under `torch.func`, where a tensor may stand for many.
 is_transformed = _private("torch", "_C._are_functorch_transforms_active", _functions_need_setup_context)
 # The fallback leaves modes to see the ops inside a primitive. Those that trace also wrap their tensors.
@@ -69,8 +60,6 @@ is_jit_tracing = _private("torch", "_C._get_tracing_state", lambda: torch.jit.is
 is_legacy_batched = _private("torch", "_C._functorch.is_legacy_batchedtensor", _has_no_storage)
 unwrap_dead_wrappers = _private("torch._functorch.utils", "unwrap_dead_wrappers", lambda tensors: tensors)
 keeps_graph = _private("torch", "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
-is_autocast_enabled = _private("torch", "_C._is_any_autocast_enabled", lambda: True)
-autocast_off = _private("torch", "_C._DisableAutocast", _public_autocast_off)
 _set_forward_mode = _private("torch.autograd.forward_ad", "_set_fwd_grad_enabled", None)
 _KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
 _BASE_APPLY = _private("torch", "_C._FunctionBase.apply", None)

@@ -1,11 +1,12 @@
 """The weights of the pairs in a pair sum. Each kind gives the `BlockWeights` of the blocks AA, BB and AB."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .task import AB
+from .task import AB, Task
 
 _BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
 
@@ -35,7 +36,7 @@ class BlockWeights(NamedTuple):
     def for_every_block(self) -> "PairWeights":
         left, right, left_groups, right_groups, matrix = self
         if left is None or right is None:
-            return Uniform() if matrix is None else Dense(matrix, matrix, matrix)
+            return Uniform() if matrix is None else Shared(matrix)
         if left_groups is None or right_groups is None:
             return RankOne(left, right, left, right)
         return Groups(left, right, left_groups, right_groups)
@@ -81,8 +82,17 @@ class Groups(NamedTuple):
         return BlockWeights(self[left], self[right], self[2 + left], self[2 + right])
 
 
+class Shared(NamedTuple):
+    """One float32 or float64 matrix for all blocks. It need not be symmetric."""
+
+    matrix: Tensor
+
+    def block(self, block: int) -> BlockWeights:
+        return BlockWeights(matrix=self.matrix)
+
+
 class Dense(NamedTuple):
-    """A float32 or float64 matrix for each block. It need not be symmetric."""
+    """A matrix for each block."""
 
     aa: Tensor
     bb: Tensor
@@ -92,7 +102,32 @@ class Dense(NamedTuple):
         return BlockWeights(matrix=self[block])
 
 
-PairWeights = Uniform | RankOne | Groups | Dense
-WEIGHT_TYPES = {kind.__name__: kind for kind in (Uniform, RankOne, Groups, Dense)}
+class Conditions(NamedTuple):
+    """Stands for `Shared` weights, the W of these conditions under the task's `y_profile`. A route may solve
+    for W within the call. It has no derivatives."""
+
+    y: Tensor
+    rates: Any
+    ridge: Any
+
+
+class Labels(NamedTuple):
+    """Stands for the `Groups` of these int64 labels, in which a row weighs 1 / (its class's size + ridge)."""
+
+    a: Tensor
+    b: Tensor
+    ridge: Any
+
+
+PairWeights = Uniform | RankOne | Groups | Shared | Dense
+AnyWeights = PairWeights | Conditions | Labels
+_KINDS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Uniform, RankOne, Groups, Shared, Dense, Conditions, Labels)
+}
 _ONES = BlockWeights()
 UNIFORM = Uniform()
+
+
+def weights_of(task: Task, fields: Sequence[Any]) -> Any:
+    kind = _KINDS[task.weights]
+    return kind(*fields[: len(kind._fields)])

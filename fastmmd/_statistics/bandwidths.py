@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._engine.fallback import constant_rates, median_root
+from .._engine.fallback import median_root
+from .._engine.operands import as_tensor as numbers_as_tensor
 from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, resolved
-from .._engine.task import EXACT_MEDIAN_ROWS, Profile, no_spread
+from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS, no_spread
 from .._engine.torch_compat import is_differentiated
 from .._inputs import (
     Array,
@@ -22,6 +23,7 @@ from .._inputs import (
     check_options,
     check_positive,
     checked,
+    flat,
     for_backend,
     one_or_two_sets,
 )
@@ -108,6 +110,10 @@ def sigma_ladder(
     return layout.restore(bandwidths, count)
 
 
+def constant_rates(values: tuple[float, ...], like: Tensor) -> Tensor:
+    return numbers_as_tensor(values, like.shape[0], like.device)
+
+
 def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, around: str) -> Tensor:
     steps = tuple(ratio ** ((index - count // 2) / 2) for index in range(count))
     return _nonzero(_spread(sets, around, options), around) * constant_rates(steps, sets[0])
@@ -135,21 +141,25 @@ def bind(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigm
     return resolved(bind_lazily(kernel, sets, options, name), sets, options)
 
 
-def bind_lazily(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas") -> AnyKernel:
+def bind_lazily(
+    kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas", batch_dims: int = 1
+) -> AnyKernel:
     """For a kernel that is used once, on just these sets, so that the same call can find its bandwidths."""
-    rate = kernel._rate(sets[0].shape[2])
-    if isinstance(kernel, Radial):
-        return BoundKernel(kernel._profile(), constant_rates((1.0,), sets[0]), learned=True)
     if not isinstance(kernel, _WithBandwidths):
-        return LazyKernel(kernel._profile(), (rate,))
-    sigmas: Any = kernel.sigmas
-    if kernel._is_constant():
-        each = sigmas if type(sigmas) is tuple else (sigmas,)
-        return LazyKernel(kernel._profile(), tuple([rate / sigma / sigma for sigma in each]))
-    if isinstance(sigmas, str) and (_pooled_rows(sets) <= EXACT_MEDIAN_ROWS or sigmas == "ladder"):
+        if isinstance(kernel, Radial):
+            return BoundKernel(
+                kernel._profile(), constant_rates((1.0,), flat(sets[0], batch_dims)), learned=True
+            )
+        return LazyKernel(kernel._profile(), (kernel._rate(math.prod(sets[0].shape[batch_dims + 1 :])),))
+    if kernel._fixed is not None:
+        return LazyKernel(*kernel._fixed)
+    sigmas, rate = kernel.sigmas, kernel._rate(1)
+    if isinstance(sigmas, str) and (
+        _pooled_rows(sets, batch_dims) <= EXACT_MEDIAN_ROWS or sigmas == "ladder"
+    ):
         rule, squares = RULES[sigmas]
         return LazyKernel(kernel._profile(), tuple([rate / square for square in squares]), rule)
-    return _bind_tensors(kernel, sets, options, name)
+    return _bind_tensors(kernel, [flat(rows, batch_dims) for rows in sets], options, name)
 
 
 def bind_to_rows(kernel: Kernel, sets: list[Tensor], kept: list[Tensor], options: Options) -> AnyKernel:
@@ -185,7 +195,7 @@ def _masked_spread(rows: Tensor, kept: Tensor, rule: str, options: Options) -> T
     rows = rows.take_along_dim(chosen[:, :, None], 1)
     kept = kept.gather(1, chosen)
     squares = matrix(
-        LazyKernel(Profile("squared_distance"), (1.0,)),
+        LazyKernel(DISTANCE, (1.0,)),
         rows.where(kept[:, :, None], rows[:, :1]),
         None,
         options,
@@ -239,8 +249,8 @@ def score_shape(sigma: Sigmas | None, bandwidths: int) -> tuple[int, ...]:
     return () if single else (bandwidths,)
 
 
-def _pooled_rows(sets: list[Tensor]) -> int:
-    total = sum([rows.shape[1] for rows in sets])
+def _pooled_rows(sets: list[Tensor], batch_dims: int = 1) -> int:
+    total = sum([rows.shape[batch_dims] for rows in sets])
     if total < 2:
         raise ValueError("a bandwidth from the data needs at least two rows, got 1")
     return total
@@ -262,7 +272,7 @@ def _spread(sets: list[Tensor], rule: str, options: Options) -> Tensor:
             _evenly_spaced_rows(rows.detach(), max(1, rows.shape[1] * EXACT_MEDIAN_ROWS // total))
             for rows in sets
         ]
-    spread = LazyKernel(Profile("squared_distance"), (1.0,), rule).resolve(sample, options).rates.rsqrt()
+    spread = LazyKernel(DISTANCE, (1.0,), rule).resolve(sample, options).rates.rsqrt()
     if sample is sets or (can_sync(spread) and spread.all()):
         return spread
     # The few rows that differ may all have been passed over.

@@ -1,14 +1,16 @@
 """The conditional MMD."""
 
+import math
 import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._engine.ops import matrix, pair_sum, solve
+from .._engine import tolerances
+from .._engine.ops import AnyKernel, LazyKernel, explicit, matrix, pair_sum, resolved, solve
 from .._engine.torch_compat import is_transformed, run_while_tracing
-from .._engine.weights import Dense, Groups, PairWeights
+from .._engine.weights import AnyWeights, Conditions, Dense, Labels, Shared
 from .._inputs import (
     Array,
     Layout,
@@ -22,6 +24,7 @@ from .._inputs import (
     check_positive,
     for_backend,
     sample_sets,
+    unflattened_sets,
     weights_for,
 )
 from ..kernels import Energy, Gaussian, Kernel, Sigmas
@@ -112,7 +115,7 @@ def cmmd(
     options = check_options(backend, precision)
     kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
     conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
-    sets, layout = sample_sets(batch_dims, x=x, x_gen=x_gen)
+    sets, layout = unflattened_sets(batch_dims, x=x, x_gen=x_gen)
     return cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
 
 
@@ -128,40 +131,42 @@ def cmmd_by(
     options: Options,
 ) -> Tensor:
     (x, x_gen), (y, y_gen) = sets, conditions
-    n = x.shape[1]
+    batch_dims, settings = len(layout.batch_shape), {}
+    n, m = x.shape[batch_dims], x_gen.shape[batch_dims]
     check_count("draws", draws, least=1)
     if y_gen is not None and (cached is not None or draws > 1):
         raise ValueError(
             f"{'draws' if cached is None else 'weights'} is for shared conditions, so y_gen must be None"
         )
-    if y_gen is None and x_gen.shape[1] != draws * n:
+    if y_gen is None and m != draws * n:
         need = "with shared conditions they must match, or pass y_gen or draws"
         need = need if draws == 1 else f"draws={draws} needs {draws * n}"
-        raise ValueError(f"x has {n} rows but x_gen has {x_gen.shape[1]}; {need}")
+        raise ValueError(f"x has {n} rows but x_gen has {m}; {need}")
     if cached is None or y is not None:
         y = conditions_for("y", y, "x", n, layout)
     if cached is None:
-        y_gen = None if y_gen is None else conditions_for("y_gen", y_gen, "x_gen", x_gen.shape[1], layout)
-        weights = pair_weights(y, y_gen, len(layout.batch_shape), conditioning, options)  # type: ignore[arg-type]
-        if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen):  # type: ignore[arg-type]
+        y_gen = None if y_gen is None else conditions_for("y_gen", y_gen, "x_gen", m, layout)
+        weights, settings = pair_weights(y, y_gen, layout, conditioning, options)  # type: ignore[arg-type]
+        if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen, batch_dims):  # type: ignore[arg-type]
             warn_once("collapse", COLLAPSE)
     else:
-        check_dense("weights", x.shape[0] * n * n, "use mini-batches")
-        weights = Dense(*[weights_for("weights", cached, "x", layout, n, n)] * 3)
+        check_dense("weights", math.prod(layout.batch_shape) * n * n, "use mini-batches")
+        weights = Shared(weights_for("weights", cached, "x", layout, n, n))
     if kernel is PAPER_KERNEL:
-        check_default_scale(x, x_gen)
+        check_default_scale(x, x_gen, batch_dims)
     total = summed(
-        bind_lazily(kernel, sets, options),
+        bind_lazily(kernel, sets, options, "sigmas", batch_dims),
         x,
         x_gen,
         options,
         "all",
         weights,
-        layout.batch_shape,
+        batch_dims,
         draws=int(draws),
         balanced=y_gen is None,
         symmetric_weights=cached is None,
         float32_total=layout.dtype is torch.float32,
+        **settings,
     )
     return layout.restore(total)
 
@@ -204,13 +209,14 @@ def cmmd_weights(
     y = as_tensor("y", y)
     _check_solve("y", rows)
     if holds_labels(y, batch_dims):
-        return layout.restore(pair_weights(y, None, batch_dims, conditioning, options).block(0).dense(), n, n)  # type: ignore[arg-type]
+        labels, _ = pair_weights(y, None, layout, conditioning, options)
+        return layout.restore(explicit(labels, options).block(0).dense(), n, n)  # type: ignore[arg-type]
     bound = bind(conditioning.kernel, [rows], options, "y_sigmas")
-    dtype = layout.dtype
+    dtype, well_conditioned = layout.dtype, _is_well_conditioned(bound, n, conditioning.ridge, layout)
 
     def weights(rows: Tensor, rates: Tensor) -> Tensor:
         gram = matrix(bound._replace(rates=rates), rows.double(), None, options)
-        return solve(gram, None, conditioning.ridge, options).to(dtype)
+        return solve(gram, None, (conditioning.ridge,), options, well_conditioned).to(dtype)
 
     # On CPU, a few systems at a time stay in cache from their conditions to their weights.
     if not can_sync(rows) or batch <= (step := max(8, CPU_CHUNK_ENTRIES // (n * n))):
@@ -219,9 +225,10 @@ def cmmd_weights(
 
 
 def pair_weights(
-    y: Tensor, y_gen: Tensor | None, batch_dims: int, conditioning: Conditioning, options: Options
-) -> PairWeights:
-    kernel, ridge = conditioning
+    y: Tensor, y_gen: Tensor | None, layout: Layout, conditioning: Conditioning, options: Options
+) -> tuple[AnyWeights, dict[str, Any]]:
+    """The weights, and the settings that a pair sum needs for them."""
+    (kernel, ridge), batch_dims = conditioning, len(layout.batch_shape)
     if y_gen is not None and holds_labels(y, batch_dims) != holds_labels(y_gen, batch_dims):
         raise TypeError(
             f"y is {y.dtype} {tuple(y.shape)} but y_gen is {y_gen.dtype} {tuple(y_gen.shape)}; "
@@ -230,32 +237,46 @@ def pair_weights(
     if holds_labels(y, batch_dims):
         if kernel is not PAPER_Y_KERNEL:
             warn_of_labels()
-        groups = label_rows(y), label_rows(y if y_gen is None else y_gen)
-        return Groups(*(1 / (_class_sizes(labels) + ridge) for labels in groups), *groups)  # type: ignore[call-arg]
+        labels = label_rows(y)
+        return Labels(labels, labels if y_gen is None else label_rows(y_gen), (ridge,)), {}
 
     conditions, _ = (
         sample_sets(batch_dims, y=y) if y_gen is None else sample_sets(batch_dims, y=y, y_gen=y_gen)
     )
     for name, rows in zip(("y", "y_gen"), conditions, strict=False):
         _check_solve(name, rows)
+    lazy = bind_lazily(kernel, conditions, options, "y_sigmas")
+    if y_gen is None and type(lazy) is LazyKernel and not lazy.rule:
+        well_conditioned = _is_well_conditioned(lazy, conditions[0].shape[1], ridge, layout)
+        settings = {"y_profile": lazy.profile, "well_conditioned": well_conditioned}
+        return Conditions(conditions[0], lazy.rates, (ridge,)), settings
+
+    def solved(gram: Tensor, rhs: Tensor | None = None) -> Tensor:
+        return solve(gram, rhs, (ridge,), options)
+
     conditions = [rows.double() for rows in conditions]
-    bound = (bind_lazily if y_gen is None else bind)(kernel, conditions, options, "y_sigmas")
+    bound = lazy if y_gen is None else resolved(lazy, conditions, options)
     grams = [matrix(bound, rows, None, options) for rows in conditions]
-    own = [solve(gram, None, ridge, options) for gram in grams]
     if y_gen is None:
-        return Dense(*own * 3)
-    half = solve(grams[1], matrix(bound, conditions[1], conditions[0], options), ridge, options)
-    return Dense(own[0], own[1], solve(grams[0], half.mT, ridge, options))
+        return Shared(solved(grams[0])), {}
+    half = solved(grams[1], matrix(bound, conditions[1], conditions[0], options))
+    return Dense(solved(grams[0]), solved(grams[1]), solved(grams[0], half.mT)), {}
+
+
+def _is_well_conditioned(kernel: AnyKernel, rows: int, ridge: float, layout: Layout) -> bool:
+    """Whether a float32 factor of K + λI, refined, is sure to serve for a result of this layout."""
+    if layout.dtype is not torch.float32 or not kernel.profile.traits.bounded:
+        return False
+    return bool(rows * kernel.bandwidths < tolerances.MOST_CONDITION * ridge < tolerances.MOST_SIZE)
 
 
 def holds_labels(y: Tensor, batch_dims: int) -> bool:
     return y.ndim == batch_dims + 1 and not y.is_floating_point()
 
 
-def _may_collapse(y: Tensor, x_gen: Tensor) -> bool:
+def _may_collapse(y: Tensor, x_gen: Tensor, batch_dims: int) -> bool:
     """From shapes alone, so that it never synchronises."""
-    batch, rows = x_gen.shape[:2]
-    few = ROWS_PER_COLUMN * y.numel() <= batch * rows * rows
+    few = ROWS_PER_COLUMN * math.prod(y.shape[batch_dims + 1 :]) <= y.shape[batch_dims]
     learns = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
     return learns and torch.is_grad_enabled() and y.is_floating_point() and few
 
@@ -279,12 +300,6 @@ def conditions_for(name: str, value: Any, owner: str, rows: int, layout: Layout)
 
 def label_rows(y: Tensor) -> Tensor:
     return for_backend(y).long().reshape(-1, y.shape[-1]).contiguous()
-
-
-def _class_sizes(labels: Tensor) -> Tensor:
-    """For each row, the size of its class. Unlike `unique`, sorting does not synchronise."""
-    ordered = labels.sort(1).values
-    return (torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)).double()
 
 
 def _check_solve(name: str, conditions: Tensor) -> None:

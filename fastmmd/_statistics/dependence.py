@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._engine.dependence import dependence
-from .._inputs import Array, Layout, Options, check_beside, check_options, sample_sets
+from .._inputs import Array, Layout, Options, check_beside, check_options, unflattened_sets
 from ..kernels import Kernel, Linear, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bind_lazily, chosen_kernel
 
@@ -98,11 +98,14 @@ def cka(
 
 
 def paired_sets(batch_dims: int, x: Array, y: Array) -> tuple[list[Tensor], Layout]:
-    ((first,), layout), ((second,), other) = sample_sets(batch_dims, x=x), sample_sets(batch_dims, y=y)
+    ((first,), layout), ((second,), other) = (
+        unflattened_sets(batch_dims, x=x),
+        unflattened_sets(batch_dims, y=y),
+    )
     if other.device != layout.device or other.batch_shape != layout.batch_shape:
         check_beside("y", torch.as_tensor(y), "x", layout.device, layout.batch_shape)
-    if first.shape[1] != second.shape[1]:
-        raise ValueError(f"x has {first.shape[1]} rows but y has {second.shape[1]}; they must be paired")
+    if (n := first.shape[batch_dims]) != (m := second.shape[batch_dims]):
+        raise ValueError(f"x has {n} rows but y has {m}; they must be paired")
     return [first, second], layout if layout.dtype is torch.float64 else other
 
 
@@ -114,8 +117,12 @@ def _dependence(
     normalised: bool,
     options: Options,
 ) -> Tensor:
-    if unbiased and sets[0].shape[1] < 4:
-        raise ValueError(f"unbiased=True needs at least four rows, got {sets[0].shape[1]}")
+    batch_dims = len(layout.batch_shape)
+    if unbiased and sets[0].shape[batch_dims] < 4:
+        raise ValueError(f"unbiased=True needs at least four rows, got {sets[0].shape[batch_dims]}")
     x, y = sets if sets[0].dtype is sets[1].dtype else (rows.double() for rows in sets)
-    bound = bind_lazily(kernels[0], [x], options), bind_lazily(kernels[1], [y], options, "y_sigmas")
-    return layout.restore(dependence(bound, (x, y), bool(unbiased), normalised, options, layout.batch_shape))
+    bound = (
+        bind_lazily(kernels[0], [x], options, "sigmas", batch_dims),
+        bind_lazily(kernels[1], [y], options, "y_sigmas", batch_dims),
+    )
+    return layout.restore(dependence(bound, (x, y), bool(unbiased), normalised, options, batch_dims))

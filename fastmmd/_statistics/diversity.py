@@ -114,7 +114,7 @@ def mean_square_by(
     mean = summed(squared, rows, rows, options, "own", **settings)
     if kernel is not None and bound.bandwidths > 1:
         mean = mean / bound.bandwidths**2
-    return layout.restore(mean, *score_shape(sigma, mean.shape[1]))
+    return layout.restore(mean, *score_shape(sigma, bound.bandwidths if kernel is None else 1))
 
 
 def rrke(

@@ -13,8 +13,8 @@ from .._inputs import (
     check_dense,
     check_options,
     for_backend,
-    one_or_two_sets,
     sample_sets,
+    unflattened_sets,
 )
 from ..kernels import Kernel, Sigmas
 from .bandwidths import PAPER_KERNEL, bind, bind_lazily, chosen_kernel
@@ -47,13 +47,13 @@ def gram(
         tensor([[-1., -3.]])
     """
     options = check_options(backend, precision)
-    sets, layout = one_or_two_sets(batch_dims, a, b)
-    n, m = sets[0].shape[1], sets[-1].shape[1]
-    check_dense("gram", sets[0].shape[0] * n * m, "pass fewer rows at a time, or use kernel_matmul")
-    bound = bind_lazily(chosen_kernel("sigmas", None, kernel, None), sets, options)
-    return layout.restore(
-        matrix(bound, sets[0], None if b is None else sets[1], options, (*layout.batch_shape, n, m)), n, m
+    sets, layout = unflattened_sets(batch_dims, **({"a": a} if b is None else {"a": a, "b": b}))
+    n, m = sets[0].shape[batch_dims], sets[-1].shape[batch_dims]
+    check_dense(
+        "gram", math.prod(layout.batch_shape) * n * m, "pass fewer rows at a time, or use kernel_matmul"
     )
+    bound = bind_lazily(chosen_kernel("sigmas", None, kernel, None), sets, options, "sigmas", batch_dims)
+    return layout.restore(matrix(bound, sets[0], None if b is None else sets[1], options, batch_dims), n, m)
 
 
 def rbf_gram(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._engine.resampling import CentredGram, shifted_inner_products
 from .._frames import as_rows
-from .._inputs import Seed, check_finite, check_options, random_source, shuffled
+from .._inputs import Seed, check_finite, check_options, flat, random_source, shuffled
 from ..kernels import Kernel, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel
 from .dependence import paired_sets
@@ -64,6 +64,7 @@ def hsic_test(
     options = check_options(backend, precision)
     source = random_source(seed)
     sets, _ = paired_sets(0, as_rows(x=x)["x"], as_rows(y=y)["y"])
+    sets = [flat(rows, 0) for rows in sets]
     check_finite(x=sets[0], y=sets[1])
     kernels = (
         chosen_kernel("sigmas", sigmas, kernel, MEDIAN_KERNEL),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._engine.ops import pair_sum
 from .._engine.weights import UNIFORM, PairWeights, RankOne
-from .._inputs import Array, Layout, Options, check_options, checked, sample_sets, weights_for
+from .._inputs import Array, Layout, Options, check_options, checked, flat, unflattened_sets, weights_for
 from ..kernels import Kernel, Radial, Sigmas
 from .advice import check_default_scale
 from .bandwidths import PAPER_KERNEL, bind_lazily, bind_to_rows, chosen_kernel
@@ -61,7 +61,7 @@ def mmd2(
     """
     options = check_options(backend, precision)
     kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-    sets, layout = sample_sets(batch_dims, a=a, b=b)
+    sets, layout = unflattened_sets(batch_dims, a=a, b=b)
     return mmd2_by(pair_sum, sets, layout, kernel, options, unbiased, (a_weights, b_weights), per_sigma)
 
 
@@ -75,13 +75,15 @@ def mmd2_by(
     given: tuple[Array | None, Array | None],
     per_sigma: bool,
 ) -> Tensor:
+    batch_dims = len(layout.batch_shape)
     if unbiased:
-        check_two_rows("unbiased=True", a=sets[0], b=sets[1])
+        check_two_rows("unbiased=True", batch_dims, a=sets[0], b=sets[1])
     uniform = given[0] is None and given[1] is None
     weights: PairWeights = UNIFORM
     if uniform:
-        bound = bind_lazily(kernel, sets, options)
+        bound = bind_lazily(kernel, sets, options, "sigmas", batch_dims)
     else:
+        sets, batch_dims = [flat(rows, batch_dims) for rows in sets], 1
         weights = shares = _sample_weights(sets, layout, unbiased, given)
         kept = [shares.a > 0, shares.b > 0]
         # Padding may hold anything. Finite rows stay, as the gradient in their weights needs them.
@@ -90,14 +92,14 @@ def mmd2_by(
         ]
         bound = bind_to_rows(kernel, sets, kept, options)
     if kernel is PAPER_KERNEL:
-        check_default_scale(*sets)
+        check_default_scale(*sets, batch_dims)
     total = summed(
         bound,
         *sets,
         options,
         "all",
         weights,
-        None if per_sigma else layout.batch_shape,
+        batch_dims,
         average=uniform,
         self_pairs=not unbiased,
         per_bandwidth=bool(per_sigma),
@@ -105,7 +107,7 @@ def mmd2_by(
         nonnegative=not (unbiased or isinstance(kernel, Radial)),
         float32_total=layout.dtype is torch.float32,
     )
-    return layout.restore(total, *(total.shape[1:] if per_sigma else ()))
+    return layout.restore(total, *(total.shape[-1:] if per_sigma else ()))
 
 
 def without_negative_rounding(squared_norm: Tensor) -> Tensor:
@@ -113,10 +115,10 @@ def without_negative_rounding(squared_norm: Tensor) -> Tensor:
     return squared_norm - squared_norm.detach().clamp(max=0)
 
 
-def check_two_rows(what: str, **named: Tensor) -> None:
+def check_two_rows(what: str, batch_dims: int = 1, /, **named: Tensor) -> None:
     for name, rows in named.items():
-        if rows.shape[1] < 2:
-            raise ValueError(f"{what} needs at least two rows in {name}, got {rows.shape[1]}")
+        if rows.shape[batch_dims] < 2:
+            raise ValueError(f"{what} needs at least two rows in {name}, got {rows.shape[batch_dims]}")
 
 
 def _sample_weights(

@@ -17,11 +17,7 @@ pytestmark = [
 
 
 def assert_within_bounds(found, regime):
-    assert found["gram"] <= 1e-4
-    assert found["rke"] <= 1e-5
-    assert found["mmd2"] <= 1 and found["cmmd"] <= 1
-    limit = 1e-3 if regime == "close" else 1e-4
-    assert found["mmd2 gradient"] <= limit and found["cmmd gradient"] <= limit
+    assert accuracy.is_within_bounds(found, regime), found
 
 
 @pytest.mark.parametrize("shape", accuracy.SHAPES, ids=str)
@@ -241,3 +237,26 @@ def assert_same(ours, exact, inputs, device, pair_weight=1, gradient_bound=1e-4)
     )
     assert value.item() == pytest.approx(truth.item(), rel=3e-5, abs=3e-7 * pair_weight)
     assert max(map(relative_error, gradients, true_gradients)) <= gradient_bound
+
+
+@pytest.mark.parametrize("features", [1, 40])
+@pytest.mark.parametrize("repeated", [False, True], ids=["distinct rows", "repeated rows"])
+def test_close_sets_in_another_order(repeated, features, backend, device):
+    x = torch.randn(128, features)[torch.arange(128) % (5 if repeated else 128)]
+    x_gen, weights = (x + 1e-4 * torch.randn_like(x))[torch.randperm(128)], torch.full((128, 128), 128.0**-2)
+    ours = partial(fastmmd.cmmd, weights=weights.to(device), backend=backend)
+    assert_same(lambda x, x_gen: ours(x, None, x_gen), reference.mmd2, (x, x_gen), device)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("shape", [(200, 64), (200, 3), (40, 64)], ids=str)
+def test_a_bad_row_spoils_only_its_own_entries(shape, bad, backend, device):
+    clean = torch.randn(shape)
+    expected = reference.rbf_gram(clean).float()
+    for row in range(0, shape[0], 1 if backend == "torch" and bad != torch.inf else 37):
+        x, spoiled = clean.clone(), expected.clone()
+        x[row, 0], spoiled[row], spoiled[:, row] = bad, torch.nan, torch.nan
+        found = fastmmd.rbf_gram(x.to(device), backend=backend).cpu()
+        if bad == torch.inf:  # Its entries may also take their limit.
+            found[spoiled.isnan() & (found == 0)] = torch.nan
+        torch.testing.assert_close(found, spoiled, rtol=0, atol=1e-4, equal_nan=True)

@@ -6,9 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmmd
 from fastmmd import kernels
-from fastmmd._engine import dispatch, primitive
+from fastmmd._engine import plans, primitive
 from fastmmd._engine.task import Task
-from fastmmd._engine.weights import Uniform
 
 LOSSES = {
     "mmd2": lambda a, b, y, **how: fastmmd.mmd2(a, b, **how),
@@ -24,11 +23,17 @@ LOSSES = {
         a, y, torch.cat([b, b * b]), draws=2, kernel=kernels.Energy(), **how
     ),
     "matmul": lambda a, b, y, **how: fastmmd.kernel_matmul(a, b, y, kernel=kernels.Matern(2), **how),
+    "hsic": lambda a, b, y, **how: fastmmd.hsic(a, y, sigmas=2.0, y_kernel=kernels.Energy(), **how),
+    "cka": lambda a, b, y, **how: fastmmd.cka(a, b, unbiased=True, **how),
+    "fixed conditions": lambda a, b, y, **how: fastmmd.cmmd(
+        a, torch.arange(len(a), device=a.device) / 2, b, **how
+    ),
     "rke": lambda a, b, y, **how: fastmmd.rke(a, sigma=[1, 2], **how),
 }
 HEURISTICS = {
     "median": lambda a, b, y, **how: fastmmd.mmd2(a, b, sigmas="median", **how),
     "ladder": lambda a, b, y, **how: fastmmd.mmd2(a, b, sigmas="ladder", **how),
+    "median hsic": lambda a, b, y, **how: fastmmd.hsic(a, y, **how),
 }
 EVERY = LOSSES | HEURISTICS
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -68,20 +73,18 @@ def test_backward_twice_and_after_inference_mode(device):
 def test_opcheck(backend, device):
     a, b, y = (rows.detach()[None].requires_grad_() for rows in leaves(device, torch.float64))
     rates, dense = a.new_tensor([[0.5, 0.1]]), torch.randn_like(a @ b.mT).requires_grad_()
-    task, ops = Task(kernels.Gaussian(1)._profile(), backend, "float32", ridge=0.01), torch.ops.fastmmd
+    task, ops = Task(kernels.Gaussian(1)._profile(), backend, "float32"), torch.ops.fastmmd
     summed = task._replace(blocks="all", weights="Dense", grad_a=True, grad_b=True)
+    sides = task._replace(blocks="own", y_profile=task.profile, grad_a=True, grad_b=True)
     for op, settings, tensors in (
         (ops.pair_sum, summed, (a, b, rates, dense, dense, dense, None, None, None)),
         (ops.multiply, task, (dense, a)),
-        (ops.matrix, task, (a, b, rates)),
+        (ops.matrix, task, (a, b, rates, None)),
+        (ops.dependence, sides, (a, y, rates, rates)),
         (ops.product, task, (a, b, rates, y, *[None] * 5)),
-        (ops.solve, task, ((dense @ dense.mT).detach().requires_grad_(), y)),
+        (ops.solve, task, ((dense @ dense.mT).detach().requires_grad_(), y, rates[:, :1])),
     ):
-        arguments = (
-            *tensors,
-            *settings.profile,
-            *(getattr(settings, name) for name in primitive._TASK_FIELDS),
-        )
+        arguments = *tensors, *primitive.settings_of(settings)
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -126,12 +129,10 @@ def test_nothing_around_the_ops_reads_a_value(name):
 
 def test_the_torch_backend_reads_no_value_off_the_cpu():
     a, rates = torch.empty(2, 1600, 9, device="meta"), torch.empty(2, 3, dtype=torch.float64, device="meta")
-    task = Task(
-        kernels.Gaussian(1)._profile(), "torch", "float32", "all", grad_a=True, grad_b=True, ridge=0.01
-    )
+    task = Task(kernels.Gaussian(1)._profile(), "torch", "float32", "all", grad_a=True, grad_b=True)
     with NoCopiesFromHost():
-        assert dispatch.run("pair_sum", task, a, a, rates, Uniform(), None, None)[1].shape == a.shape
-        assert dispatch.run("solve", task, (a @ a.mT).double(), None).shape == (2, 1600, 1600)
+        assert plans.run("pair_sum", task, (a, a, rates))[1].shape == a.shape
+        assert plans.run("solve", task, ((a @ a.mT).double(), None, (0.01,)))[0].shape == (2, 1600, 1600)
 
 
 @needs_cuda

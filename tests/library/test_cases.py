@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import fastmmd
-from fastmmd._engine import dispatch
 
 A, B = [0.0, 1.0], [2.0, 4.0]
 close = partial(pytest.approx, abs=2e-6)
@@ -74,8 +73,9 @@ def test_offsets_change_nothing_even_under_autocast(on, device, offset, dtype):
     assert value.item() == close(0.994278)
 
 
-def test_repeated_rows(on, backend, device):
-    compiled = device == "cuda" or dispatch.choose("pair_sum", "torch", torch.empty(1, 1, 1)).route == "cpu"
+def test_repeated_rows(on, backend, device, events):
+    on.mmd2(A, B)
+    compiled = device == "cuda" or "cpu" in events
     copies = 150 if (backend, device) == ("triton", "cpu") else 25_000 if compiled else 2_500
     assert on.mmd2(A * copies, B * copies).item() == close(0.994278)
 

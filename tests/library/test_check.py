@@ -41,7 +41,7 @@ def test_a_fault_on_the_path_of_every_call_shows(monkeypatch, capsys):
 @pytest.fixture
 def launch(monkeypatch):
     """The launcher, with the tile table that it has outside the interpreter."""
-    module = pytest.importorskip("fastmmd._engine.triton.launch")
+    module = pytest.importorskip("fastmmd._engine.triton.tile_shapes")
     monkeypatch.setattr(module, "INTERPRETED", False)
     module.tile_table.cache_clear()
     yield module
@@ -57,7 +57,7 @@ def test_the_winners_are_saved_and_used(launch, monkeypatch):
     )
     tune.tune(CPU, 60)
     launch.tile_table.cache_clear()
-    assert launch.tile_table(CPU) == launch.TILES | {"sweep 64": launch.Tiles(64, 32, 64, 4)}
+    assert launch.tile_table(CPU) == launch.TILES | {"sweep 64": launch.Tiles(64, 32, 64, 4, 1)}
 
 
 @pytest.mark.parametrize(

@@ -12,29 +12,45 @@ from torch.utils.checkpoint import checkpoint
 import fastmmd
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
-from fastmmd._engine import dispatch
-from fastmmd._engine.recorder import recording
+from fastmmd._engine import plans
 from fastmmd.kernels import Linear
 
 
 @pytest.mark.parametrize("rows", [32, 17])
 def test_the_first_call_of_a_shape_is_like_the_next(rows, backend, device):
-    dispatch._plan.cache_clear()
     network, (z, real) = torch.nn.Linear(8, 8, device=device), torch.randn(2, rows, 8, device=device)
     checkpoint(lambda z: fastmmd.mmd2(network(z), real, backend=backend), z, use_reentrant=False).backward()
     (expected,) = torch.autograd.grad(reference.mmd2(network(z), real), network.weight)
     assert relative_error(network.weight.grad, expected) <= 1e-4
 
 
-def test_an_annealed_bandwidth_fills_no_cache():
-    a, b = torch.randn(2, 9, 5)
-    with recording() as first:
-        fastmmd.mmd2(a, b, sigmas=1.0)
-    plans = dispatch._plan.cache_info()
-    for step in range(1100):
-        with recording() as later:
-            fastmmd.mmd2(a, b[: 2 + step % 7], sigmas=1 + step / 1000)
-    assert later == first and dispatch._plan.cache_info().misses == plans.misses and plans.maxsize
+def test_annealed_bandwidths_and_ridges_make_no_new_plan(backend, device):
+    (a, b), y = torch.randn(2, 9, 5, device=device), torch.randn(9, 2, device=device)
+    for step in range(6):
+        options = {"sigmas": (1 + step, 3), "y_sigmas": 1 + step / 3, "ridge": 0.1 + step}
+        value = fastmmd.cmmd(a, y, b, backend=backend, **options)
+        assert value.item() == pytest.approx(reference.cmmd(a, y, b, **options).item(), rel=1e-5)
+        if step == 0:
+            first = dict(plans._plans)
+    assert plans._plans == first
+
+
+def test_changing_sizes_keep_a_bounded_number_of_plans(monkeypatch):
+    monkeypatch.setattr(plans, "MOST_PLANS", 5)
+    a, b = torch.randn(2, 30, 5)
+    for rows in [*range(1, 30)] * 2:
+        assert fastmmd.mmd2(a, b[:rows]).item() == pytest.approx(reference.mmd2(a, b[:rows]).item(), rel=1e-5)
+        assert len(plans._plans) <= 5
+
+
+def test_a_plan_knows_whether_its_rows_are_aligned(backend, device):
+    numbers = torch.randn(1 + 2 * 130 * 12, device=device)
+    for rows in numbers[:-1], numbers[1:]:
+        a, b = rows.view(2, 130, 12)
+        assert fastmmd.mmd2(a, b, backend=backend).item() == pytest.approx(
+            reference.mmd2(a, b).item(), rel=3e-5
+        )
+    assert len(plans._plans) == 2
 
 
 def test_an_annealed_bandwidth_does_not_recompile():
@@ -109,17 +125,9 @@ def test_no_global_setting_coarsens_a_product(backend, device, request):
         assert max(map(relative_error, results(), expected)) <= 1e-5
 
 
-def test_a_gpu_takes_its_own_product_where_cublas_would_be_coarse(coarse_products, events, device):
-    pytest.importorskip("triton")
-    a, b = torch.randn(2, 20, 200, device=device)
-    fastmmd.mmd2(a, b, precision="tf32", backend="triton")
-    assert "triton:multiply" not in events
-    fastmmd.mmd2(a, b, backend="triton")
-    assert "triton:multiply" in events
-
-
-def test_threads_get_the_same_bits():
-    problems = torch.randn(8, 2, 150, 20)
+def test_threads_get_the_same_bits_while_plans_come_and_go(monkeypatch):
+    monkeypatch.setattr(plans, "MOST_PLANS", 3)
+    problems = [torch.randn(2, 150 + index % 7, 20) for index in range(60)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda sets: fastmmd.mmd2(*sets), problems))
     assert results == [fastmmd.mmd2(*sets) for sets in problems]
@@ -134,7 +142,7 @@ def test_threads_get_the_same_bits():
             [],
         ),  # No global setting is ever changed.
         (r"torch\._(?!_)|forward_ad\._|_dynamo", "", ["torch_compat.py"]),
-        (r"tile_pairs|\bdispatch\b|bmm|checkpoint", "_statistics", []),
+        (r"tile_pairs|\bplans\b|bmm|checkpoint", "_statistics", []),
     ],
 )
 def test_the_engine_keeps_to_its_doors(pattern, folder, allowed):

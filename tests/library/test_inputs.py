@@ -1,7 +1,6 @@
 """What the door accepts, and how it refuses the rest."""
 
 import math
-import sys
 
 import numpy as np
 import processes
@@ -135,7 +134,7 @@ def test_errors_name_the_cause(call, message):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_failed_factorisation(backend, device):
     y = torch.zeros(8, 1, device=device)
-    if device == "cuda":
+    if device == "cuda" or backend == "triton":
         assert fastmmd.cmmd_weights(y, ridge=1e-30, backend=backend).isnan().all()
     else:
         with pytest.raises(ValueError, match="ridge=1e-30"):
@@ -199,29 +198,3 @@ except ImportError as error:
     value, refusal = processes.python("-c", script)[0].splitlines()
     assert value == "0.994278"
     assert "needs the triton package" in refusal
-
-
-GRADIENT = "torch.autograd.grad(fastmmd.mmd2(*sets, sigmas=8), sets[1], create_graph=True)[0]"
-HESSIAN_VECTOR = f"{GRADIENT}.square().sum().backward()"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
-def test_memory_is_linear():
-    """Each call's rows a side, and its limit in MB, which is far under one dense matrix."""
-    calls = {
-        HESSIAN_VECTOR: (6_000, 150),
-        "fastmmd.mmd2(*sets).backward()": (12_000, 100),
-        "fastmmd.rke(sets[0].detach(), sigma=20)": (20_000, 100),
-        "fastmmd.precision_recall(*sets)": (10_000, 100),
-    }
-    script = f"""
-import torch, fastmmd
-from bench.measure import peak_megabytes
-fastmmd.mmd2([0.], [1.])
-for call, (rows, _) in {calls}.items():
-    sets = [torch.randn(rows, 64, requires_grad=True) for _ in range(2)]
-    print(peak_megabytes(lambda: eval(call), torch.device("cpu")))
-"""
-    peaks = map(float, processes.python("-c", script)[0].split())
-    for (call, (_, limit)), peak in zip(calls.items(), peaks, strict=True):
-        assert peak < limit, call

@@ -6,7 +6,7 @@ import torch
 import fastmmd
 from fastmmd import reference
 from fastmmd._engine import tiles
-from fastmmd.kernels import Energy, Gaussian, Laplace, Radial
+from fastmmd.kernels import Energy, Gaussian, Laplace, Radial, RationalQuadratic
 
 PROFILES = {
     Gaussian: lambda t, sigma: (-t / (2 * sigma**2)).exp(),
@@ -96,3 +96,61 @@ def test_it_compiles_as_one_graph():
         lambda rows: fastmmd.mmd2(a, rows, kernel=kernel), fullgraph=True, backend="aot_eager"
     )
     torch.testing.assert_close(compiled(b), reference.mmd2(a, b, kernel=kernel).float())
+
+
+class Profile(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.tensor(2.0, dtype=torch.float64))
+
+    def forward(self, t):
+        return 1 / (1 + t / self.scale)
+
+
+@pytest.mark.parametrize("name", ["mmd2", "kernel_matmul", "hsic"])
+def test_higher_derivatives_reach_what_it_closes_over(name):
+    a, b = torch.randn(2, 70, 2, dtype=torch.float64)
+    scale, profile = torch.tensor(3.0, dtype=torch.float64), Profile()
+
+    class Loss(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.profile = profile
+
+        def forward(self, z):
+            return DIFFERENTIABLE[name](a, z, kernel=Radial(self.profile)).sum()
+
+    def results(loss):
+        leaves = b.clone().requires_grad_(), scale.clone().requires_grad_()
+        (first,) = torch.autograd.grad(loss(*leaves), leaves[0], create_graph=True)
+        second = torch.func.jvp(torch.func.grad(loss, (0, 1)), (b, scale), (b.cos(), scale))
+        return torch.autograd.grad(first.square().sum(), leaves), second
+
+    torch.testing.assert_close(
+        results(lambda z, scale: torch.func.functional_call(Loss(), {"profile.scale": scale}, z)),
+        results(
+            lambda z, scale: DIFFERENTIABLE[name](a, z, kernel=RationalQuadratic((scale / 2).sqrt())).sum()
+        ),
+        rtol=1e-5,
+        atol=1e-8,
+    )
+
+
+def test_a_tensor_that_a_profile_hides_still_gets_its_gradient():
+    class Divide(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t, scale):
+            ctx.save_for_backward(t, scale)
+            return t / scale
+
+        @staticmethod
+        def backward(ctx, upstream):
+            t, scale = ctx.saved_tensors
+            return upstream / scale, -(upstream * t).sum() / scale**2
+
+    (a, b), scale = torch.randn(2, 70, 2), torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    hidden, seen = (
+        torch.autograd.grad(fastmmd.mmd2(a, b, kernel=Radial(lambda t, f=f: (-f(t, scale)).exp())), scale)
+        for f in (Divide.apply, torch.div)
+    )
+    torch.testing.assert_close(hidden, seen)

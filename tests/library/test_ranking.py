@@ -201,3 +201,19 @@ def test_any_image_encoder_gives_features(command, tmp_path):
         str(paths[2]),
         str(paths[1]),
     ]
+
+
+@pytest.mark.parametrize("far", [1e6, 1e8])
+def test_a_far_row_has_its_true_neighbours(far, backend, device):
+    a, b = torch.randn(2, 300, 16, device=device)
+    a[0] = far
+    within, across = (
+        torch.cdist(a.double(), z.double(), compute_mode="donot_use_mm_for_euclid_dist") for z in (a, b)
+    )
+    nearest = within.fill_diagonal_(torch.inf).topk(5, largest=False)
+    assert torch.equal(fastmmd.nearest(a, k=5, backend=backend).indices, nearest.indices)
+    assert torch.equal(
+        fastmmd.nearest(a, b, k=5, backend=backend).indices, across.topk(5, largest=False).indices
+    )
+    precision = (across < nearest.values[:, -1:]).any(0).double().mean().item()
+    assert fastmmd.precision_recall(a, b, backend=backend).precision == pytest.approx(precision)

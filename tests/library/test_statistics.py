@@ -94,7 +94,7 @@ def test_hsic_and_cka_are_those_of_scikit_learn():
 @pytest.mark.parametrize("unbiased", [False, True])
 @pytest.mark.parametrize("kernel", [Laplace(3), Energy(), Polynomial(), Linear()], ids=str)
 def test_hsic_and_its_gradient_over_several_tiles(kernel, unbiased, backend, device, monkeypatch):
-    monkeypatch.setattr(dependence, "TILE_SIDE", 150)
+    monkeypatch.setattr(dependence, "tile_side", lambda rows: 150)
     x = torch.randn(290, 9) + 5
     y, options = (
         x[:, :4].square() + torch.randn(290, 4),

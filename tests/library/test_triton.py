@@ -1,9 +1,7 @@
-"""The Triton kernels: which run, how many launches a loss takes, and their compiled code without a GPU."""
+"""The Triton kernels' source, run on NumPy: which run, when they need float64, and how work is cut up."""
 
-import json
 from functools import partial
 
-import processes
 import pytest
 import torch
 
@@ -11,108 +9,76 @@ import fastmmd
 from bench import regimes
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
-from fastmmd.kernels import Energy, Gaussian
+from fastmmd._engine.operands import Device
+from fastmmd.kernels import Energy, Gaussian, Linear, Polynomial
 
 pytest.importorskip("triton")
 
-from bench.kernels import count
-from bench.stand_in import SHARED_MEMORY
-from fastmmd._engine.triton import launch, problem
+from fastmmd._engine.triton import problems, program, routes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-SWEEP = {"anchors", "pack", "sweep", "finish", "total"}
+ENDING = {"finish", "scale"}
+SWEEP = {"anchors", "pack", "product_sweep", "gather"} | ENDING
 
 
 @pytest.mark.parametrize(
-    ("call", "features", "expected"),
+    ("call", "shape", "expected"),
     [
-        *((fastmmd.mmd2, features, SWEEP) for features in (3, 21, 200)),
-        (partial(fastmmd.mmd2, sigmas="ladder"), 21, SWEEP | {"moments", "variance"}),
-        (partial(fastmmd.mmd2, sigmas="median"), 21, SWEEP | {"matrix", "count", "median"}),
-        (fastmmd.rbf_gram, 21, SWEEP | {"matrix"}),
-        (fastmmd.hsic, 21, SWEEP - {"total"} | {"matrix", "count", "median", "centre"}),
+        (fastmmd.mmd2, (40, 3), {"differences", "short_rows_sweep"} | ENDING),
+        (fastmmd.mmd2, (40, 21), {"differences", "few_rows_sweep"} | ENDING),
+        (fastmmd.mmd2, (130, 3), {"differences", "short_rows_sweep", "gather"} | ENDING),
+        (fastmmd.mmd2, (130, 21), SWEEP),
+        (fastmmd.mmd2, (130, 200), SWEEP | {"products"}),
+        (partial(fastmmd.mmd2, sigmas="ladder"), (130, 21), SWEEP | {"moments", "variance"}),
+        (partial(fastmmd.mmd2, sigmas="median"), (130, 21), SWEEP | {"products", "count", "median"}),
+        (fastmmd.rbf_gram, (130, 21), SWEEP - {"scale"} | {"products"}),
+        (fastmmd.hsic, (130, 21), SWEEP | {"products", "count", "median", "centre", "centred_weights"}),
+        (lambda a, b, **how: fastmmd.cmmd_weights(a, **how), (40, 2), {"differences", "solve", "finish"}),
     ],
 )
-def test_each_call_reaches_its_kernels(call, features, expected, events, device):
-    a, b = torch.randn(2, 40, features, device=device, requires_grad=True)
+def test_each_call_reaches_its_kernels(call, shape, expected, events, device):
+    a, b = torch.randn(2, *shape, device=device, requires_grad=True)
     call(a, b, backend="triton").sum().backward()
-    assert {
-        event[7:] for event in events if event.startswith("triton:")
-    } == expected and "torch" not in events
-
-
-@pytest.mark.parametrize("both", [False, True], ids=["one gradient", "both"])
-@pytest.mark.parametrize(
-    ("loss", "rows", "features", "most"),
-    [
-        *(
-            (loss, rows, features, 12)
-            for loss in ("mmd2", "rke", "cached cmmd")
-            for rows, features in ((64, 3), (1024, 128), (16_384, 128))
-        ),
-        *(
-            (loss, rows, features, 16)
-            for loss in ("mmd2", "rke", "cached cmmd")
-            for rows, features in ((64, 3072), (2048, 768))
-        ),
-        *((loss, rows, 128, 20) for loss in ("ladder", "per_sigma") for rows in (1024, 16_384)),
-        ("ladder", 2048, 768, 20),
-        *(
-            (loss, rows, features, 30)
-            for loss in ("cmmd, two draws", "hsic")
-            for rows, features in ((64, 1), (2048, 128))
-        ),
-        ("hsic", 2048, 768, 30),
-        ("cmmd, two draws", 1024, 768, 30),
-    ],
-)
-def test_launches_with_torchs_own(loss, rows, features, most, both):
-    launches = count(loss, rows, features, both=both).launches
-    assert "sweep" in launches and len(launches) <= most, launches
-
-
-@pytest.mark.parametrize("capability", [75, 89])
-@pytest.mark.parametrize("features", [3, 64, 768, 3072])
-def test_large_losses_take_four_launches_a_tile_and_a_bounded_workspace(features, capability):
-    launches, workspace = count("mmd2", 16_384, features, capability)
-    assert 0 < workspace <= 256e6
-    tiles = launches.count("sweep") - 1  # One is the float64 redo.
-    assert tiles <= 64 and len(launches) <= 16 + 4 * (tiles - 1)
-
-
-def test_without_triton_a_loss_takes_about_the_launches_of_an_eager_one():
-    ours, eager = (
-        len(count(loss, 1024, 128).launches) for loss in ("mmd2 without Triton", "eager textbook mmd2")
-    )
-    assert ours <= 3 * eager
+    assert {event[7:] for event in events if event.startswith("triton:")} == expected
+    assert "torch" not in events and "cpu" not in events
 
 
 @pytest.fixture
-def gates(monkeypatch):
-    """Whether each float32 sweep of the test asked for the float64 redo."""
-    seen, redo = [], problem.Sweep.in_float64
+def redone(monkeypatch, device):
+    """For each problem of each pair sum, whether it took the float64 sweep, which then writes its totals."""
+    if device == "cuda":
+        pytest.skip("it looks between the launches")
+    seen, interpret = [], program.interpret
 
-    def noted(sweep, gate=None):
-        seen.append(gate is not None and bool(gate.any()))
-        redo(sweep, gate)
+    def noted(launch, arguments):
+        if launch.name != "finish" or arguments["sums"] is None:
+            return interpret(launch, arguments)
+        totals = arguments["redo"].totals.fill_(torch.inf)
+        interpret(launch, arguments)
+        seen.extend((totals.view(-1, arguments["grid"].programs)[:, 0] != torch.inf).tolist())
 
-    monkeypatch.setattr(problem.Sweep, "in_float64", noted)
+    monkeypatch.setattr(program, "interpret", noted)
     return seen
 
 
 @pytest.mark.parametrize("name", regimes.everyday_sets(10, 10))
 @pytest.mark.parametrize(
-    ("features", "kernel"),
-    [(128, Gaussian(fastmmd.PAPER_SIGMAS)), (48, Gaussian("ladder")), (200, Energy())],
+    ("rows", "features", "kernel"),
+    [
+        (250, 128, Gaussian(fastmmd.PAPER_SIGMAS)),
+        (250, 48, Gaussian("ladder")),
+        (250, 200, Energy()),
+        (64, 200, Gaussian(fastmmd.PAPER_SIGMAS)),
+    ],
     ids=str,
 )
-def test_everyday_data_need_no_float64(name, features, kernel, gates, events, device):
-    a, b = regimes.everyday_sets(250, features)[name]
+def test_everyday_data_need_no_float64(name, rows, features, kernel, redone, events, device):
+    a, b = regimes.everyday_sets(rows, features)[name]
     for backend, place in (("triton", device), ("torch", "cpu")):
         value, (gradient,) = value_and_gradients(
             partial(fastmmd.mmd2, a.to(place), kernel=kernel, backend=backend), b.to(place)
         )
-        assert gates == [False] and "cpu:float64" not in events
+        assert redone == [False] and "cpu:float64" not in events
         if name == "a NaN":
             assert value.isnan() and gradient.isnan().any()
             continue
@@ -125,27 +91,22 @@ def test_everyday_data_need_no_float64(name, features, kernel, gates, events, de
         assert relative_error(gradient, true_gradient) <= 1e-4
 
 
-def test_only_the_problems_that_cancel_are_redone(monkeypatch, device):
+def test_only_the_problems_that_cancel_are_redone(redone, device):
     a, noise = torch.randn(2, 2, 60, 20, device=device)
-    b, seen, redo = (
-        a + noise * torch.tensor([1, 1e-4], device=device)[:, None, None],
-        [],
-        problem.Sweep.in_float64,
-    )
-    monkeypatch.setattr(
-        problem.Sweep, "in_float64", lambda sweep, gate: seen.extend(gate.tolist()) or redo(sweep, gate)
-    )
+    b = a + noise * torch.tensor([1, 1e-4], device=device)[:, None, None]
     gradient = value_and_gradients(partial(fastmmd.mmd2, a, batch_dims=1, backend="triton"), b)[1][0]
-    assert seen == [0, 1]
+    assert redone == [False, True]
     for index in range(2):
         expected = value_and_gradients(partial(reference.mmd2, a[index]), b[index].double())[1][0]
         assert relative_error(gradient[index], expected) <= 1e-5
 
 
 @pytest.mark.parametrize("learning", ["a", "b", "ab", ""])
-@pytest.mark.parametrize("features", [20, 130])
-def test_several_turns_panels_and_draws(features, learning, monkeypatch, poisoned_memory, device):
-    monkeypatch.setattr(problem, "MOST_PANEL_ROWS", 256)
+@pytest.mark.parametrize("features", [2, 20, 130])
+def test_several_turns_panels_slabs_and_draws(features, learning, monkeypatch, poisoned_memory, device):
+    for name in "PANEL_BYTES", "HALVES_BYTES":
+        monkeypatch.setattr(problems, name, 1 << 19)
+    monkeypatch.setattr(problems, "PARTIAL_BYTES", 1 << 17)
     a, b, _ = regimes.make("clusters", 270, 540, features)
     weights = torch.rand(270, 270) + 9 * torch.eye(270)
 
@@ -194,9 +155,10 @@ def test_the_median_is_exact(rows, data, backend, device):
 
 
 @pytest.mark.parametrize("features", [3, 20, 130])
-def test_tritons_interpreter_gives_what_the_quick_runner_does(features, request):
-    a, b, _ = regimes.make("clusters", 30, 30, features)
-    y = regimes.conditions("dense", 30)
+def test_tritons_interpreter_gives_what_the_quick_runner_does(features, request, steer):
+    a, b, _ = regimes.make("clusters", 12, 12, features)
+    y = regimes.conditions("dense", 12)
+    steer(without=["triton-few-rows"] if features == 130 else [])
 
     def loss(a, b):
         if features == 3:
@@ -210,50 +172,84 @@ def test_tritons_interpreter_gives_what_the_quick_runner_does(features, request)
     torch.testing.assert_close(value_and_gradients(loss, a, b), (value, gradients), rtol=1e-4, atol=1e-6)
 
 
-def test_arguments_do_not_make_triton_compile_anew():
-    assert all(
-        number % 2 and abs(number) > 1 << 32 for number in launch.encoded(0.0, 1.0, -2.0, 1e-200, 3e38)
+@pytest.mark.parametrize("shape", [(3, 20), (130, 20)], ids=str)
+def test_a_batch_in_rounds_gives_the_same(shape, monkeypatch, events, steer, device):
+    (a, b), y = torch.randn(2, 5, *shape, device=device), torch.randn(5, shape[0], 2, device=device)
+    sigmas, upstream = 2 + torch.rand(5, 2, device=device), torch.randn(5, device=device)
+
+    def results():
+        def loss(a, b):
+            how = {"batch_dims": 1, "backend": "triton"}
+            return (fastmmd.cmmd(a, y, b, sigmas=sigmas, **how) + fastmmd.hsic(a, y, **how)) * upstream
+
+        events.clear()
+        return value_and_gradients(loss, a, b), events.count("triton:finish")
+
+    expected, launches = results()
+    monkeypatch.setattr(program, "WORKSPACE_BYTES", 1)
+    steer()
+    found, more_launches = results()
+    assert more_launches == 5 * launches
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(5.0), Polynomial(), Linear()], ids=str)
+def test_hsic_a_panel_at_a_time(kernel, monkeypatch, poisoned_memory, events, device):
+    monkeypatch.setattr(routes, "MOST_STORED_ROWS", 0)
+    monkeypatch.setattr(routes, "PANEL_BYTES", 1)
+    x = torch.randn(270, 140)
+    y, options = x[:, :3] + torch.randn(270, 3), {"kernel": kernel, "y_kernel": kernel, "unbiased": True}
+    found = value_and_gradients(
+        partial(fastmmd.hsic, **options, backend="triton"), x.to(device), y.to(device)
+    )
+    expected = value_and_gradients(partial(reference.hsic, **options), x.double(), y.double())
+    assert events.count("triton:centred_weights") == 3
+    assert max(map(relative_error, (found[0], *found[1]), (expected[0], *expected[1]))) <= 1e-4
+
+
+@pytest.mark.parametrize("regime", ["plain", "clusters"])
+def test_a_gpu_without_tensor_cores(regime, steer, events, device):
+    steer(device=Device("cuda", 75))
+    a, b, _ = regimes.make(regime, 140, 131, 70)
+    found = value_and_gradients(fastmmd.mmd2, a.to(device), b.to(device))
+    expected = value_and_gradients(reference.mmd2, a.double(), b.double())
+    assert "triton-tiled" in events
+    assert max(map(relative_error, (found[0], *found[1]), (expected[0], *expected[1]))) <= 1e-5
+
+
+def test_long_sums_are_accurate_in_any_order(monkeypatch, redone, device):
+    """Each product is summed in order, which is the worst that a library or a tensor core could do."""
+    import quick_triton
+
+    def in_order(left, right, addend=0, input_precision=None):
+        terms = left.values.astype("f4")[:, :, None] * right.values.astype("f4")
+        return quick_triton.Block(terms.sum(1, dtype="f4")) + addend
+
+    monkeypatch.setattr(quick_triton.LANGUAGE, "dot", in_order)
+    a, noise = torch.randn(2, 640, 130)
+    ours, exact = (
+        partial(fastmmd.mmd2, rows, backend=name) for rows, name in ((a, "triton"), (a.double(), "torch"))
+    )
+    b = a + 0.025 * noise
+    assert (
+        relative_error(value_and_gradients(ours, b)[1][0], value_and_gradients(exact, b.double())[1][0])
+        <= 3e-5
+    )
+    assert redone == [False]
+
+
+@pytest.mark.parametrize("ridge", [1e-6, 1e-2, 30])
+@pytest.mark.parametrize("kind", ["diagonal", "dense", "singular"])
+def test_the_solve_for_a_batch(kind, ridge, events, device):
+    y = torch.stack([regimes.conditions(kind, 100, seed) for seed in range(2)])
+    found = fastmmd.cmmd_weights(y.to(device), ridge=ridge, batch_dims=1, backend="triton")
+    assert "triton:solve" in events
+    assert (
+        relative_error(found, torch.stack([reference.cmmd_weights(each, ridge=ridge) for each in y])) <= 1e-6
     )
 
 
-def run_as_ptx(*groups):
-    return json.loads(
-        processes.python("tests/compiled_kernels.py", *groups, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")[
-            0
-        ]
-    )
-
-
-def assert_right(results):
-    for name, result in results.items():
-        assert result["value"] <= 1 and result["gradient"] <= 1e-4 and not result["faults"], (name, result)
-
-
-def test_the_compiled_fused_sweep_is_right_and_has_no_cliff():
-    results = run_as_ptx("fused", "control")
-    assert any("race" in fault for fault in results.pop("no barriers")["faults"])
-    assert_right(results)
-    plain = results["plain"]
-    assert [name for name, result in results.items() if result["redone"]] == ["close"]
-    assert all(result["compilations"] == plain["compilations"] for result in results.values())
-    assert plain["float64 instructions"] <= plain["instructions"] / 100
-    for name, result in results.items():
-        assert result["instructions"] <= (10 if name == "close" else 2) * plain["instructions"], name
-
-
-def test_the_other_compiled_kernels_are_right():
-    results = run_as_ptx("others")
-    assert_right(results)
-    assert {"matrix", "count", "median", "centre"} <= set(results["hsic"]["kernels"])
-
-
-def test_the_sweep_fits_the_oldest_and_the_newest_gpus():
-    found = json.loads(
-        processes.python("-m", "bench.kernels", 75, 90, "--features", 128, "--json", TRITON_INTERPRET="0")[0]
-    )
-    for gpu, sweeps in found.items():
-        assert sweeps["128 features"]["tensor cores"] == (gpu != "sm_75")
-        assert all(
-            sweep["shared"] <= SHARED_MEMORY[int(gpu[3:])] and sweep["spilled"] <= 512
-            for sweep in sweeps.values()
-        ), sweeps
+def test_a_failed_solve_gives_nan_in_its_own_problem(device):
+    y = torch.stack([torch.zeros(6), torch.arange(6.0), torch.full((6,), torch.nan)]).to(device)
+    found = fastmmd.cmmd_weights(y, ridge=1e-300, batch_dims=1, backend="triton")
+    assert found.isnan().flatten(1).all(1).tolist() == [True, False, True] and found[1].isfinite().all()

@@ -5,6 +5,6 @@ reports accesses that are out of bounds or misaligned, and races between warps o
 `ptxas` or `wgmma`, so it serves sm_75 to sm_89.
 """
 
-from .machine import Report, run
+from .machine import Report, read_parameters, run
 
-__all__ = ["Report", "run"]
+__all__ = ["Report", "read_parameters", "run"]

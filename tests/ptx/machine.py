@@ -1,11 +1,11 @@
 """Threads, memory instructions and the instructions of a whole warp."""
 
 import collections
+import ctypes
 import dataclasses
 import math
 
 import numpy as np
-import torch
 
 from .arithmetic import BITS, DTYPES, compute, to_bits, typed
 from .memory import BARRIER, Memory
@@ -22,35 +22,34 @@ class Report:
     float64_instructions: int = 0
 
 
-def run(compiled, grid, arguments, report, ptx=None):
-    """Launches a compiled kernel on CPU tensors. `arguments` are all of the kernel's, by name."""
+def run(compiled, grid, parameters, regions, report, ptx=None):
+    """Launches a compiled kernel on this process's memory. `parameters` are those that the driver was given, and
+    `regions` the (address, bytes) of all that it may touch."""
     with np.errstate(all="ignore"):
-        Machine(compiled, grid, arguments, report, ptx or compiled.asm["ptx"]).run()
+        Machine(compiled, grid, parameters, regions, report, ptx or compiled.asm["ptx"]).run()
 
 
-def _parameters(signature, value):
-    """The arguments that remain after compiling, with tuples taken apart."""
-    if isinstance(signature, tuple):
-        for kind, item in zip(signature, value, strict=True):
-            yield from _parameters(kind, item)
-    elif signature != "constexpr":
-        yield signature, value
+def read_parameters(compiled, addresses):
+    """From the array of their addresses that a launch hands to the driver."""
+    kinds = parse(compiled.asm["ptx"]).parameters.values()
+    return [
+        (ctypes.c_uint64 if "64" in kind else ctypes.c_uint32).from_address(addresses[place]).value
+        for place, kind in enumerate(kinds)
+    ]
 
 
 class Machine:
-    def __init__(self, compiled, grid, arguments, report, ptx):
+    def __init__(self, compiled, grid, parameters, regions, report, ptx):
         self.program, self.report = parse(ptx), report
         self.threads, blocks = 32 * compiled.metadata.num_warps, math.prod(grid)
-        signature = compiled.src.signature
-        given = list(_parameters(tuple(signature.values()), [arguments.get(name) for name in signature]))
-        self._lay_out_tensors([value for _, value in given if isinstance(value, torch.Tensor)])
-        values = [self._as_parameter(kind, value) for kind, value in given]
-        self.parameters = dict(
-            zip(self.program.parameters, [*values, 0, 0], strict=True)
-        )  # two unused scratches
+        self._lay_out(regions, blocks)
+        self.parameters = {
+            name: self._moved(value) if value and ".ptr" in kind else value
+            for (name, kind), value in zip(self.program.parameters.items(), parameters, strict=True)
+        }
 
         self.shared_stride = compiled.metadata.shared + GAP - compiled.metadata.shared % 16
-        self.shared = Memory("shared", blocks * self.shared_stride, report.faults)
+        self.shared = Memory("shared", blocks * self.shared_stride, report.faults, 0)
         self.shared.valid.reshape(blocks, -1)[:, : compiled.metadata.shared] = True
         self.everyone = self.active = np.arange(blocks * self.threads)
         self.block, thread = np.divmod(self.everyone, self.threads)
@@ -61,27 +60,29 @@ class Machine:
             f"%{name}": np.broadcast_to(value, thread.shape).astype(BITS) for name, value in special.items()
         }
 
-    def _lay_out_tensors(self, tensors):
-        self.storages, end = {}, GAP
-        for storage in (tensor.untyped_storage() for tensor in tensors):
-            if storage.data_ptr() not in self.storages:
-                self.storages[storage.data_ptr()] = (
-                    end,
-                    torch.empty(0, dtype=torch.uint8).set_(storage).numpy(),
-                )
-                end += -(-storage.nbytes() // 256) * 256 + GAP
-        self.memory = Memory("global", end, self.report.faults)
-        for start, data in self.storages.values():
+    def _lay_out(self, regions, blocks):
+        """With a gap after each region, unless it overlaps the next."""
+        merged = []
+        for address, size in sorted(regions):
+            if merged and address < merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], address + size)
+            else:
+                merged.append([address, address + size])
+        self.regions, end = [], GAP
+        for first, stop in merged:
+            data = np.ctypeslib.as_array((ctypes.c_uint8 * (stop - first)).from_address(first))
+            self.regions.append((first, end + first % 256, data))
+            end += len(data) // 256 * 256 + GAP
+        self.memory = Memory("global", end, self.report.faults, blocks)
+        for _, start, data in self.regions:
             self.memory.bytes[start : start + len(data)] = data
             self.memory.valid[start : start + len(data)] = True
 
-    def _as_parameter(self, kind, value):
-        if isinstance(value, torch.Tensor):
-            return (
-                self.storages[value.untyped_storage().data_ptr()][0]
-                + value.storage_offset() * value.element_size()
-            )
-        return int(np.float32(value).view(np.uint32)) if kind == "fp32" else int(value) % 2**64
+    def _moved(self, pointer):
+        (place,) = (
+            start + pointer - first for first, start, data in self.regions if 0 <= pointer - first < len(data)
+        )
+        return place
 
     def run(self):
         """The threads that are furthest behind go first, so those that branched apart meet again."""
@@ -112,7 +113,7 @@ class Machine:
             if not waiting:
                 break
             place, self.active = min(waiting), arrived[:0]
-        for start, data in self.storages.values():
+        for _, start, data in self.regions:
             data[:] = self.memory.bytes[start : start + len(data)]
 
     def _count(self, instruction, threads):
@@ -174,9 +175,12 @@ class Machine:
 
     # Memory
 
-    def _locate(self, instruction, operand):
+    def _address(self, operand):
         base, _, offset = operand[1:-1].partition("+")
-        addresses = self.read(base).view(np.int64) + int(offset or "0", 0)
+        return self.read(base).view(np.int64) + int(offset or "0", 0)
+
+    def _locate(self, instruction, operand):
+        addresses = self._address(operand)
         if any(modifier.startswith("shared") for modifier in instruction.modifiers):
             return self.shared, (addresses & 0xFFFFFFFF) + self.block[self.active] * self.shared_stride
         return self.memory, addresses
@@ -200,10 +204,24 @@ class Machine:
         )
         memory.write(addresses, values.view(np.uint8), self.accessors[self.active], instruction.text)
 
-    def do_atom(self, instruction, unused_result, target, source):
-        assert instruction.modifiers[-2:] == ("add", "u32"), instruction.text
+    def do_atom(self, instruction, result, target, source):
+        assert "add" in instruction.modifiers, instruction.text
         memory, addresses = self._locate(instruction, target)
-        memory.add_atomically(addresses, typed(self.read(source), "u32"), instruction.text)
+        values = typed(self.read(source), instruction.modifiers[-1])
+        blocks = self.block[self.active] if "acq_rel" in instruction.modifiers else None
+        self.write(result, memory.add_atomically(addresses, values, blocks, instruction.text))
+
+    def do_cp(self, instruction, *operands):
+        """An asynchronous copy happens at once. What lies past the size of its source is zero."""
+        if len(operands) < 3:  # committing a group, or waiting for one
+            return
+        size, accessors = int(operands[2], 0), self.accessors[self.active]
+        taken = self.read(operands[3]) != 0 if len(operands) > 3 else np.ones(len(self.active), bool)
+        data = np.zeros((len(taken), size), np.uint8)
+        data[taken] = self.memory.read(
+            self._address(operands[1])[taken], size, accessors[taken], instruction.text
+        )
+        self.shared.write(self._locate(instruction, operands[0])[1], data, accessors, instruction.text)
 
     def do_ldmatrix(self, instruction, targets, source):
         addresses = self._locate(instruction, source)[1].reshape(-1, 4, 8)

@@ -7,11 +7,15 @@ BARRIER, SEVERAL_WARPS = 1 << 8, 255
 
 
 class Memory:
-    def __init__(self, name, size, faults):
+    def __init__(self, name, size, faults, blocks):
         self.name, self.faults = name, faults
         self.bytes = np.full(size, 0xFF, np.uint8)  # Unwritten floats are NaN.
         self.valid = np.zeros(size, bool)
         self.writer, self.reader = np.full((2, size), -1, np.int64)
+        self.arrived = {}  # at each address of an atomic, the blocks so far
+        self.acquired = np.zeros(
+            (blocks + 1, blocks + 1), bool
+        )  # whether one block's atomic came after another's
 
     def read(self, addresses, size, accessors, text):
         cells = self._cells(addresses, size, text)
@@ -36,8 +40,19 @@ class Memory:
         ):
             self.faults[f"threads write different values to one place of {self.name} memory: {text}"] += 1
 
-    def add_atomically(self, addresses, values, text):
-        np.add.at(self.bytes.view(np.uint32), self._cells(addresses, 4, text)[:, 0] // 4, values)
+    def add_atomically(self, addresses, values, blocks, text):
+        """Returns what each thread found. With `blocks`, it orders their memory too."""
+        words, places = self.bytes.view(values.dtype), self._cells(addresses, 4, text)[:, 0] // 4
+        if blocks is None:
+            np.add.at(words, places, values)
+            return values
+        found = np.empty_like(values)
+        for index in np.random.default_rng(0).permutation(len(places)):  # Any block may be the last.
+            place, earlier = places[index], self.arrived.setdefault(places[index], [])
+            found[index], words[place] = words[place], words[place] + values[index]
+            self.acquired[blocks[index], earlier] = True
+            earlier.append(blocks[index])
+        return found
 
     def _cells(self, addresses, size, text):
         if (addresses % size).any():
@@ -47,12 +62,12 @@ class Memory:
             self.faults[f"out of bounds in {self.name} memory: {text}"] += 1
         return inside[:, None] + np.arange(size)
 
-    @staticmethod
-    def _concurrent(earlier, own):
-        """Another block, or another warp with no barrier since."""
-        return (earlier >= 0) & (
-            ((earlier >> 8 == own >> 8) & (earlier != own)) | (earlier >> 32 != own >> 32)
-        )
+    def _concurrent(self, earlier, own):
+        """Another block with no atomic since, or another warp with no barrier since."""
+        other_block = earlier >> 32 != own >> 32
+        if self.arrived:
+            other_block &= ~self.acquired[own >> 32, earlier >> 32]
+        return (earlier >= 0) & (((earlier >> 8 == own >> 8) & (earlier != own)) | other_block)
 
     @staticmethod
     def _differ_by_rounding(kept, written, text):

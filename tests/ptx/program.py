@@ -14,7 +14,7 @@ class Instruction(NamedTuple):
 
 
 class Program(NamedTuple):
-    parameters: list[str]
+    parameters: dict[str, str]  # the type of each
     instructions: list[Instruction]
     labels: dict[str, int]
 
@@ -35,4 +35,8 @@ def parse(text):
             name, *modifiers = opcode.split(".")
             operands = [x.replace(" ", "") for x in re.findall(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*", rest)]
             instructions.append(Instruction(guard, name, tuple(modifiers), tuple(operands), statement))
-    return Program(re.findall(r"\w+_param_\d+", text[entry:opening]), instructions, labels)
+    return Program(
+        {name: kind for kind, name in re.findall(r"\.param (.*) (\w+_param_\d+)", text[entry:opening])},
+        instructions,
+        labels,
+    )

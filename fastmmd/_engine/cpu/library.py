@@ -9,16 +9,17 @@ from typing import Any
 import torch
 
 from .. import tolerances, torch_compat
+from . import sources
 
 FUNCTIONS = ("configure", "pair_sum", "matrix", "margins", "rates", "dependence", "solve", "multiply")
 # In the order of `Tolerances` in native/arguments.h.
 TOLERANCES = struct.pack(
-    "17d",
+    "18d",
     *(tolerances.NEAR, tolerances.NEAR_FLOAT64, tolerances.HARMLESS, tolerances.CLUSTER, tolerances.NEARER),
     *(tolerances.LEAST_SIZE, tolerances.MOST_SIZE, tolerances.GRADIENT_BOUND, tolerances.TERM_ERROR),
     *(tolerances.VALUE_RELATIVE, tolerances.VALUE_ABSOLUTE, tolerances.VALUE_ERROR),
     *(tolerances.ALIKE, tolerances.ALIKE_DOT, tolerances.CENTRED_SHARE),
-    *(tolerances.DIAGONAL_MASS, tolerances.DIAGONAL_GRADIENT),
+    *(tolerances.DIAGONAL_MASS, tolerances.DIAGONAL_GRADIENT, tolerances.MOST_ALIGNMENT),
 )
 
 
@@ -39,10 +40,10 @@ def load(name: str, torch_threads: bool = True) -> dict[str, Any]:
 def load_file(path: str, torch_threads: bool = True) -> dict[str, Any]:
     # The loops let go of the GIL themselves, and take it back now and then to check for Ctrl-C.
     shared = ctypes.PyDLL(path)
-    try:
-        functions = {name: getattr(shared, f"fastmmd_{name}") for name in FUNCTIONS}
-    except AttributeError as error:
-        raise OSError(f"they are from another version: {error}") from error
+    # A build from other sources would read the packed arguments as other structs.
+    if not hasattr(shared, "fastmmd_digest") or shared.fastmmd_digest() != sources.digest():
+        raise OSError("they were built from another version of their sources")
+    functions = {name: getattr(shared, f"fastmmd_{name}") for name in FUNCTIONS}
     for function in functions.values():
         function.argtypes = [ctypes.c_char_p, ctypes.c_int]
     python = ctypes.pythonapi

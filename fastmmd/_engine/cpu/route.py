@@ -1,155 +1,168 @@
-"""Each primitive as one call to the C++ loops. The packed fields follow the structs in native/arguments.h."""
+"""Each operation as one call to the C++ loops. The fields follow the structs in native/arguments.h."""
 
-import functools
+import itertools
 import math
-from struct import Struct
+import struct
+from array import array
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from .. import recorder
-from ..task import DependenceResult, MatrixResult, PairSumResult, Profile, Task, no_spread
-from ..weights import BlockWeights, PairWeights
+from ..operands import Operand, Request, Run, sizes_of
+from ..task import Profile, Task, no_spread, singular
+from ..weights import BlockWeights, weights_of
 from . import library
 
-_PROFILE, _SETS, _WEIGHTS = Struct("24s3d5q"), Struct("11q"), Struct("9q")
-_PAIR_SUM, _MATRIX, _MARGINS = Struct("4d12q"), Struct("3q"), Struct("3q")
-_DEPENDENCE, _SOLVE, _MULTIPLY = Struct("5q"), Struct("6qd"), Struct("14q")
+Fields = list[
+    Any
+]  # of numbers and bytes, which are packed once, and of operands, which stand for their address
+
 _RULES = {"": 0, "mean": 1, "median": 2}
-_NO_WEIGHTS = bytes(_WEIGHTS.size)
 _EVENTS = {1: "cpu:float64", 2: "cpu:anchors", 4: "cpu:shortcut"}
-_NO_SPREAD, _NO_MEMORY = 8, 32
+_NO_SPREAD, _SINGULAR, _NO_MEMORY = 8, 16, 32
 
 
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def plan(request: Request) -> Run | None:
+    fields_of = _FIELDS.get(request.operation)
+    if library.loops is None or fields_of is None or request.has_implicit_weights:
+        return None
+    function = library.loops[request.operation]
+    fixed, layout, places = _packed(fields_of(request.task, request.inputs, request.outputs))
+    pack, in_order = struct.Struct(layout).pack, itemgetter(*places)
+    on_host = [operand.place for operand in request.inputs if operand and operand.on_host]
+
+    def run(operands: list[Any]) -> None:
+        for place in on_host:
+            operands[place] = _Doubles("d", operands[place])
+        addresses = [None if operand is None else operand.data_ptr() for operand in operands]
+        status = function(pack(*in_order(fixed + addresses)), torch.get_num_threads())
+        if status >= _NO_SPREAD or recorder.listeners:
+            _report(status, request, operands)
+
+    return run
 
 
-def _call(name: str, arguments: bytes, rule: str = "") -> None:
-    status = library.loops[name](arguments, torch.get_num_threads())  # type: ignore[index]
+class _Doubles(array):  # type: ignore[type-arg]
+    def data_ptr(self) -> int:
+        return self.buffer_info()[0]
+
+
+def _packed(fields: Fields) -> tuple[list[bytes], str, list[int]]:
+    """The runs of fixed bytes; the format of the whole; and its items' places in those runs and the addresses."""
+    runs = [
+        (is_operand, list(run)) for is_operand, run in itertools.groupby(fields, lambda x: type(x) is Operand)
+    ]
+    fixed = [b"".join(map(_as_bytes, run)) for is_operand, run in runs if not is_operand]
+    layout, places, taken = "", [], itertools.count()
+    for is_operand, run in runs:
+        places += [len(fixed) + operand.place for operand in run] if is_operand else [next(taken)]
+        layout += f"{len(run)}Q" if is_operand else f"{len(fixed[places[-1]])}s"
+    return fixed, layout, places
+
+
+def _as_bytes(field: Any) -> bytes:
+    return (
+        field
+        if type(field) is bytes
+        else struct.pack("d", field)
+        if type(field) is float
+        else struct.pack("q", field or 0)
+    )
+
+
+def _report(status: int, request: Request, operands: Sequence[Any]) -> None:
+    task = request.task
     if status & _NO_MEMORY:
-        raise MemoryError(f"fastmmd could not allocate memory for {name}")
-    if status & _NO_SPREAD and rule:
-        raise ValueError(no_spread(rule))
-    if recorder.listeners:
-        for bit, event in _EVENTS.items():
-            if status & bit:
-                recorder.record(event)
+        raise MemoryError(f"fastmmd could not allocate memory for {request.operation}")
+    if status & _NO_SPREAD and request.operation != "rates":
+        raise ValueError(no_spread(task.rule or task.y_rule))
+    if status & _SINGULAR and operands[request.inputs.gram.place].isfinite().all():
+        raise ValueError(singular(float(operands[request.inputs.ridge.place][0])))
+    for bit, event in _EVENTS.items():
+        if status & bit:
+            recorder.record(event)
 
 
-@functools.lru_cache(64)
-def _packed(profile: Profile) -> bytes:
+def _numbers(numbers: Operand) -> Fields:
+    return [numbers, 0 if numbers.on_host else numbers.shape[1]]
+
+
+def _profile(profile: Profile) -> Fields:
     traits = profile.traits
-    return _PROFILE.pack(
-        *(profile.formula.encode(), profile.exponent, profile.offset, profile.flat_below),
+    return [
+        profile.formula.encode().ljust(24, b"\0"),
+        *map(float, (profile.exponent, profile.offset, profile.flat_below)),
         *(profile.order, profile.squared, traits.radial, traits.bounded, traits.smooth),
-    )
+    ]
 
 
-def _sets(task: Task, a: Tensor, b: Tensor, given: Tensor | None) -> tuple[bytes, Tensor]:
-    """The packed `Sets`, and the rates, which a rule will overwrite."""
-    batch, n, features = a.shape
-    if given is None:
-        resolved = torch.from_numpy(np.array([task.constants] * batch))
-    else:
-        resolved = given.clone() if task.rule else given
-    second = 0 if task.blocks == "own" else address(b)
-    sizes = batch, n, b.shape[1], features, resolved.shape[1]
-    packed = _SETS.pack(
-        address(a), second, address(resolved), *sizes, a.dtype is torch.float64, task.draws, _RULES[task.rule]
-    )
-    return _packed(task.profile) + packed, resolved
+def _sets(task: Task, a: Operand, b: Operand, rates: Operand, resolved: Operand | None) -> Fields:
+    return [
+        *_profile(task.profile),
+        *(a, None if task.blocks == "own" else b, *_numbers(rates), resolved),
+        *sizes_of(task, a, b),
+        *(rates.shape[1], a.dtype is torch.float64, task.draws, _RULES[task.rule]),
+    ]
 
 
-def _weights(weights: BlockWeights) -> bytes:
-    if (dense := weights.matrix) is not None:
-        return _WEIGHTS.pack(0, 0, 0, 0, address(dense), *dense.stride(), dense.dtype is torch.float64)
-    return _NO_WEIGHTS if weights.left is None else _WEIGHTS.pack(*map(address, weights), 0, 0, 0, 0)
+def _weights(weights: BlockWeights) -> Fields:
+    dense: Any = weights.matrix
+    return [
+        *weights,
+        *((0, 0, 0, 0) if dense is None else (*dense.steps()[-3:], dense.dtype is torch.float64)),
+    ]
 
 
-def pair_sum(
-    task: Task,
-    a: Tensor,
-    b: Tensor,
-    given_rates: Tensor | None,
-    weights: PairWeights,
-    mix: Tensor | None,
-    distances: Tensor | None,
-) -> PairSumResult:
-    sets, resolved = _sets(task, a, b, given_rates)
-    batch, n, m = a.shape[0], a.shape[1], b.shape[1]
-    outputs = resolved.shape[1] if task.per_bandwidth else 1
-    total = a.new_empty((batch, outputs), dtype=torch.float32 if task.float32_total else torch.float64)
-    grad_a = torch.empty_like(a) if task.grad_a else None
-    grad_b = torch.empty_like(b) if task.grad_b else None
-    blocks = b"".join([_weights(weights.block(kind)) for kind in range(3)]) if weights else _NO_WEIGHTS * 3
-    weight_sum = task.weight_sum(n, m)
-    settings = _PAIR_SUM.pack(
-        *task.scales(n, m),
-        math.nan if weight_sum is None else weight_sum,
+def _pair_sum(task: Task, inputs: Any, outputs: Any) -> Fields:
+    _, n, m, _ = sizes_of(task, inputs.a, inputs.b)
+    weights, weight_sum = weights_of(task, inputs.weight_fields), task.weight_sum(n, m)
+    return [
+        *_sets(task, inputs.a, inputs.b, inputs.rates, outputs.rates),
+        *[field for kind in range(3) for field in _weights(weights.block(kind))],
+        *map(float, (*task.scales(n, m), math.nan if weight_sum is None else weight_sum)),
         *(task.self_pairs, task.per_bandwidth, task.nonnegative, task.precision == "float32"),
         *(task.symmetric_weights, not task.float32_total, task.gradient_only),
-        *(address(mix), address(distances), address(total), address(grad_a), address(grad_b)),
-    )
-    _call("pair_sum", sets + blocks + settings, task.rule)
-    return PairSumResult(total, grad_a, grad_b, None if resolved is given_rates else resolved)
+        *(inputs.mix, inputs.distances, outputs.total, outputs.grad_a, outputs.grad_b),
+    ]
 
 
-def matrix(
-    task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None, known: Tensor | None
-) -> MatrixResult:
-    sets, resolved = _sets(task, a, b, given_rates)
-    values = a.new_empty((a.shape[0], a.shape[1], b.shape[1]))
-    distances = torch.empty_like(values) if task.keep_distances else None
-    _call("matrix", sets + _MATRIX.pack(address(values), address(distances), address(known)), task.rule)
-    return MatrixResult(values, distances, None if resolved is given_rates else resolved)
+def _dependence(task: Task, inputs: Any, outputs: Any) -> Fields:
+    x_task, y_task = task.sides()
+    return [
+        *_sets(x_task, inputs.a, inputs.a, inputs.rates, outputs.rates),
+        *_sets(y_task, inputs.b, inputs.b, inputs.y_rates, outputs.y_rates),
+        *(not task.self_pairs, task.normalised, outputs.total, outputs.grad_a, outputs.grad_b),
+    ]
 
 
-def rates(task: Task, a: Tensor, b: Tensor, given_rates: Tensor | None) -> Tensor:
-    sets, resolved = _sets(task, a, b, given_rates)
-    _call("rates", sets)
-    return resolved
+def _matrix(task: Task, inputs: Any, outputs: Any) -> Fields:
+    sets = _sets(task, inputs.a, inputs.b, inputs.rates, outputs.rates)
+    return [*sets, outputs.values, outputs.distances, inputs.distances]
 
 
-def margins(task: Task, a: Tensor, b: Tensor, given_rates: Tensor) -> tuple[Tensor, Tensor]:
-    rows = given_rates.new_empty(a.shape[:2])
-    columns = rows if task.blocks == "own" else given_rates.new_empty(b.shape[:2])
-    settings = _MARGINS.pack(task.self_pairs, address(rows), address(columns))
-    _call("margins", _sets(task, a, b, given_rates)[0] + settings)
-    return rows, columns
+def _margins(task: Task, inputs: Any, outputs: Any) -> Fields:
+    sums = outputs.row_sums, outputs.column_sums or outputs.row_sums
+    return [*_sets(task, inputs.a, inputs.b, inputs.rates, None), task.self_pairs, *sums]
 
 
-def dependence(
-    task: Task,
-    x: Tensor,
-    x_rates: Tensor | None,
-    y_task: Task,
-    y: Tensor,
-    y_rates: Tensor | None,
-    normalised: bool,
-) -> DependenceResult:
-    (x_sets, x_rates), (y_sets, y_rates) = _sets(task, x, x, x_rates), _sets(y_task, y, y, y_rates)
-    total = x.new_empty(x.shape[0])
-    grad_x = torch.empty_like(x) if task.grad_a else None
-    grad_y = torch.empty_like(y) if y_task.grad_a else None
-    settings = _DEPENDENCE.pack(
-        not task.self_pairs, normalised, address(total), address(grad_x), address(grad_y)
-    )
-    _call("dependence", x_sets + y_sets + settings, task.rule or y_task.rule)
-    return DependenceResult(total, grad_x, grad_y)
+def _rates(task: Task, inputs: Any, outputs: Any) -> Fields:
+    return _sets(task, inputs.a, inputs.b, inputs.rates, outputs.result)
 
 
-def solve(task: Task, gram: Tensor, rhs: Tensor | None) -> Tensor:
-    result = torch.empty_like(gram if rhs is None else rhs)
-    _call("solve", _SOLVE.pack(address(gram), address(rhs), address(result), *result.shape, task.ridge))
-    return result
+def _solve(task: Task, inputs: Any, outputs: Any) -> Fields:
+    return [inputs.gram, inputs.rhs, outputs.result, *outputs.result.shape, *_numbers(inputs.ridge)]
 
 
-def multiply(task: Task, left: Tensor, right: Tensor) -> Tensor:
-    left, right = (factor if 1 in factor.stride()[1:] else factor.contiguous() for factor in (left, right))
-    result = left.new_empty(*left.shape[:2], right.shape[2])
-    addresses = address(left), address(right), address(result)
+def _multiply(task: Task, inputs: Any, outputs: Any) -> Fields:
+    (left, right), (result,) = inputs, outputs
     sizes = *result.shape, left.shape[2], left.dtype is torch.float64
-    _call("multiply", _MULTIPLY.pack(*addresses, *left.stride(), *right.stride(), *sizes))
-    return result
+    return [left, right, result, *left.steps(), *right.steps(), *sizes]
+
+
+_FIELDS = {
+    function.__name__[1:]: function
+    for function in (_pair_sum, _dependence, _matrix, _margins, _rates, _solve, _multiply)
+}

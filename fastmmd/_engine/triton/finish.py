@@ -1,174 +1,165 @@
-"""Finish: the gradient from its row products and row sums, the total in a fixed order, and the guard on
-both."""
+"""Finish: the total in a fixed order, and the float64 sweep, for float64 input and where the guard asks for it."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from .. import tolerances
-from . import layout
-from .layout import (
-    ANCHORS,
-    SUMS,
-    Buffers,
-    Formula,
-    buffers_of,
-    constant,
-    decoded,
-    load_rows,
-    row_pointers,
-    sets_of,
+from .centring import CRITERIA, GATE, Centring, centred_weights
+from .differences import add_differences, features_of, float64_arguments
+from .formulas import ARRIVED, SHIFT, Formula, facts_of, float64_mixture
+from .guard import sum_of_slots, value_cancels, verdict_on
+from .layout import Batch, decoded, is_last_to_arrive, part_pointers, sets_at, sets_of
+from .pairs import (
+    Grid,
+    Pairs,
+    Place,
+    Sums,
+    Weights,
+    counted_pairs,
+    pair_weights,
+    place_of,
+    rows_of,
+    turn_of,
+    turns_of,
 )
-from .sweep import Results
-
-GRADIENT_SHARE = constant((tolerances.TERM_ERROR / tolerances.GRADIENT_BOUND) ** 2)
-VALUE_ERROR = constant(tolerances.VALUE_ERROR)
-VALUE_RELATIVE, VALUE_ABSOLUTE = constant(tolerances.VALUE_RELATIVE), constant(tolerances.VALUE_ABSOLUTE)
-LEAST_SIZE, MOST_SIZE = constant(tolerances.LEAST_SIZE), constant(tolerances.MOST_SIZE)
 
 
-@triton.jit(
-    do_not_specialize=[
-        "n",
-        "part_rows",
-        "draws",
-        "bandwidths",
-        "first",
-        "count",
-        "splits",
-        "first_slot",
-        "slots",
-    ]
-)
+class Total(NamedTuple):
+    pointer: Any  # None if only a gradient is wanted
+    weight_sum: Any  # float64, of all pairs
+    whole: Any
+    nonnegative: Any
+
+
+class Float64Sweep(NamedTuple):
+    """Its operands, and float64 room for each of its programs."""
+
+    rates: Any  # `Numbers`
+    mix_ptr: Any
+    gradients: Any
+    totals: Any  # one number
+    tiles: Any  # (ROWS, COLUMNS)
+    coefficients: Any  # (turn, ROWS)
+    pulls: Any  # (ROWS, features)
+
+
+@triton.jit
+def write_total(total: Total, case: tl.tensor, value: tl.tensor) -> None:
+    tl.store(total.pointer + case, tl.where((total.nonnegative != 0) & (value < 0), 0.0, value))
+
+
+@triton.jit
 def finish_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
-    bandwidths: tl.tensor, buffers: Buffers, formula: Formula, results: Results, first: tl.tensor,
-    count: tl.tensor, splits: tl.tensor, first_slot: tl.tensor, slots: tl.tensor, ROWS: tl.constexpr,
-    FEATURES: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid, sums: Sums,
+    total: Total, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the gradient of `count` rows from `first` on, and adds up its squares for the guard."""
-    blocks = tl.cdiv(count, ROWS)
-    problem, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    sets = sets_of(a, b, n, part_rows, draws, features, problem)
-    buffers = buffers_of(buffers, sets, bandwidths, problem)
-    rows, each = first + block * ROWS + tl.arange(0, ROWS), tl.arange(0, ANCHORS)[None, :]
-    present, anchors = rows < first + count, tl.load(buffers.facts + layout.ANCHOR_COUNT).to(tl.int32)
-    own = tl.load(buffers.rows + layout.ANCHOR * sets.count + rows, present, 0.0).to(tl.int32)
-    row_sum, anchor_row_sums = tl.zeros((ROWS,), tl.float64), tl.zeros((ROWS, ANCHORS), tl.float64)
-    for split in range(splits):
-        lines = results.row_sums + (problem * splits + split) * (1 + ANCHORS) * sets.count + rows
-        row_sum += tl.load(lines, present, 0.0)
-        anchor_row_sums += tl.load(
-            lines[:, None] + (1 + each) * sets.count, present[:, None] & (anchors > 1), 0.0
-        )
-    row_sum, anchor_row_sums = row_sum.to(tl.float32), anchor_row_sums.to(tl.float32)
-
-    gradients = sets_of(results.gradients[0], results.gradients[1], n, part_rows, draws, features, problem)
-    squares = tl.zeros((ROWS,), tl.float32)
-    for start in range(0, features, FEATURES):
-        k = start + tl.arange(0, FEATURES)
-        gradient = tl.zeros((ROWS, FEATURES), tl.float32)
-        for split in range(splits):
-            row_products = sets_of(
-                results.row_products[0],
-                results.row_products[1],
-                n,
-                part_rows,
-                draws,
-                features,
-                problem * splits + split,
-            )
-            gradient += load_rows(row_pointers(row_products, rows), present, k, features)
-        if formula.radial:
-            point = load_rows(buffers.points + own * features, present, k, features)
-            gradient = (
-                row_sum[:, None] * (load_rows(row_pointers(sets, rows), present, k, features) - point)
-                - gradient
-            )
-            for anchor in range(tl.where(anchors > 1, anchors, 0)):
-                other = tl.load(buffers.points + anchor * features + k, k < features, 0.0)[None, :]
-                gradient += tl.sum(tl.where(each == anchor, anchor_row_sums, 0.0), 1)[:, None] * (
-                    point - other
+    """After a float32 sweep, every program reads its `sums` and comes to the same verdict, and most often has no
+    more to do. For a SIDE of HSIC, the weights and, if it is GATED, the verdict come from the `centring`."""
+    place = place_of(grid, formula)
+    facts_ptr, needed = facts_of(facts_ptr, formula, place.case), place.program >= 0
+    if GATED:
+        needed = tl.load(centring.criteria + place.problem * CRITERIA + GATE) != 0
+    if sums is not None:
+        verdict = verdict_on(sums, formula, facts_ptr, place.problem)
+        needed = verdict.doubtful
+        if total.pointer is not None:
+            value = tl.sum(sum_of_slots(sums.totals + place.case * sums.slots, sums.slots, 1, False), 0)
+            value += tl.load(facts_ptr + SHIFT) * formula.bandwidths * decoded(total.weight_sum)
+            needed |= value_cancels(verdict.checks, value, total.whole != 0, formula, facts_ptr)
+        needed &= ~verdict.has_nan & (redo is not None)
+        if total.pointer is not None:  # noqa: SIM102  The first test is made when compiling, and the second when running.
+            if (place.program == 0) & ~needed:
+                write_total(total, place.case, tl.where(verdict.has_nan, float("nan"), value))
+    if redo is not None:  # noqa: SIM102
+        if needed:
+            share = tl.zeros((), tl.float64)
+            for block in range(
+                grid.first_block + place.program, grid.first_block + grid.blocks, grid.programs
+            ):
+                share += sweep_in_float64(
+                    batch,
+                    formula,
+                    pairs,
+                    weights,
+                    place,
+                    block,
+                    redo,
+                    centring,
+                    SIDE,
+                    ROWS,
+                    COLUMNS,
+                    STEP,
+                    FEATURES,
                 )
-        squares += tl.sum(gradient * gradient, 1)
-        tl.debug_barrier()  # The gradient may take the place of the row products.
-        targets = row_pointers(gradients, rows)[:, None] + k[None, :]
-        inside = present[:, None] & (k < features)[None, :]
-        tl.store(targets, 2 * gradient if formula.radial else gradient, inside)
-    entries = tl.arange(0, SUMS)
-    of_set = entries[None, :] == layout.GRADIENT + (rows >= n).to(tl.int32)[:, None]
-    sums = tl.sum(tl.where(of_set & present[:, None], squares[:, None], 0.0), 0)
-    tl.store(results.sums + (problem * slots + first_slot + block) * SUMS + entries, sums.to(tl.float64))
+            if total.pointer is not None:
+                totals_ptr = redo.totals + place.case * grid.programs
+                tl.store(totals_ptr + place.program, share)
+                if is_last_to_arrive(facts_ptr + ARRIVED, grid.programs):
+                    write_total(
+                        total, place.case, tl.sum(sum_of_slots(totals_ptr, grid.programs, 1, True), 0)
+                    )
 
 
 @triton.jit
-def entry_of(sums: tl.tensor, entry: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, SUMS) == entry, sums, 0.0), 0)
-
-
-@triton.jit
-def needs_float64(
-    sums: tl.tensor,
-    facts_ptr: tl.tensor,
-    bandwidths: tl.tensor,
-    whole: tl.tensor,
-    mixed: tl.tensor,
-    gradient_only: tl.tensor,
-    BOUNDED: tl.constexpr,
-) -> tl.tensor:
-    """Whether float32 could not hold the data, or its rounding could pass a bound. A NaN needs no second
-    try."""
-    out_of_range = (entry_of(sums, layout.TOO_LARGE) > 0) | (entry_of(sums, layout.LARGE_ENOUGH) == 0)
-    for term in range(bandwidths):
-        rate = tl.load(facts_ptr + layout.TERMS + 2 * term)
-        out_of_range |= (rate < LEAST_SIZE) | (rate > MOST_SIZE)
-
-    # Rounding averages out over different pairs, but adds up over pairs of equal rows.
-    alike, own_weight = tl.abs(entry_of(sums, layout.ALIKE)), entry_of(sums, layout.SELF)
-    share = GRADIENT_SHARE * tl.where(own_weight > 0, tl.maximum(alike / own_weight, 1.0), 1.0)
-    cancels = share * entry_of(sums, layout.SQUARES) > entry_of(sums, layout.GRADIENT)
-    cancels |= share * entry_of(sums, layout.SQUARES + 1) > entry_of(sums, layout.GRADIENT + 1)
-
-    # The caller of a lone block may yet subtract another from it.
-    weight = entry_of(sums, layout.WEIGHT)
-    mean = entry_of(sums, layout.SIZE) / weight
-    allowed = VALUE_ABSOLUTE * (1.0 if BOUNDED else tl.maximum(mean, 1.0)) * weight / tl.where(whole, 4, 1)
-    allowed += tl.where(whole | ~mixed, VALUE_RELATIVE * tl.abs(entry_of(sums, layout.TOTAL)), 0.0)
-    flat_mixture = mixed & (tl.load(facts_ptr + layout.FLAT) > tl.load(facts_ptr + layout.SHIFT))
-    cancels |= (gradient_only == 0) & (flat_mixture | (VALUE_ERROR * mean * alike > allowed))
-    return (out_of_range | cancels) & (entry_of(sums, layout.NOT_FINITE) == 0)
-
-
-@triton.jit(do_not_specialize=["bandwidths", "outputs", "slots", "whole", "nonnegative", "gradient_only"])
-def total_kernel(
-    sums_ptr: tl.tensor, facts_ptr: tl.tensor, total_ptr: tl.tensor, gate_ptr: tl.tensor,
-    weight_sum: tl.tuple, bandwidths: tl.tensor, outputs: tl.tensor, slots: tl.tensor, whole: tl.tensor,
-    nonnegative: tl.tensor, gradient_only: tl.tensor, BOUNDED: tl.constexpr, FLOAT64: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program for each problem. After a float32 sweep it sets the gate, and after a float64 one it obeys
-    it."""
-    problem = tl.program_id(0).to(tl.int64)
-    facts_ptr += problem * (layout.TERMS + 2 * bandwidths)
-    if FLOAT64 and gate_ptr is not None:
-        outputs = tl.where(tl.load(gate_ptr + problem) != 0, outputs, 0)
-    every = tl.zeros((SUMS,), tl.float64)
-    for output in range(outputs):
-        parts = tl.zeros((ROWS, SUMS), tl.float64)
-        for start in range(0, slots, ROWS):
-            slot = start + tl.arange(0, ROWS)[:, None]
-            places = ((problem * outputs + output) * slots + slot) * SUMS + tl.arange(0, SUMS)[None, :]
-            parts += tl.load(sums_ptr + places, slot < slots, 0.0)
-        sums = tl.sum(parts, 0)
-        if not FLOAT64:
-            shifted = tl.load(facts_ptr + layout.SHIFT) * (bandwidths // outputs) * decoded(weight_sum[0])
-            sums += tl.where(tl.arange(0, SUMS) == layout.TOTAL, shifted, 0.0)
-        total = tl.where(entry_of(sums, layout.NOT_FINITE) > 0, float("nan"), entry_of(sums, layout.TOTAL))
-        tl.store(
-            total_ptr + problem * outputs + output, tl.where((nonnegative != 0) & (total < 0), 0.0, total)
+def sweep_in_float64(
+    batch: Batch, formula: Formula, pairs: Pairs, weights: Weights, place: Place, block: tl.tensor,
+    redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, FEATURES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One block of rows, by direct differences. It writes their gradient, and returns their share of the total."""
+    sets, offsets = sets_of(batch, place.problem), tl.arange(0, ROWS)[:, None]
+    rows = rows_of(sets, pairs, block, offsets)
+    i = rows.first + tl.sum(rows.local, 1)
+    totals, stop = tl.zeros((ROWS, 1), tl.float64), tl.where(rows.learns, sets.features, 0)
+    if redo.gradients is not None:
+        coefficients_ptr = redo.coefficients + tl.program_id(0).to(tl.int64) * pairs.turn * ROWS
+        pulls_ptr = redo.pulls + (tl.program_id(0).to(tl.int64) * ROWS + offsets) * sets.features
+        targets = part_pointers(
+            sets_at(batch, redo.gradients[0], redo.gradients[1], place.problem), rows.first, rows.local
         )
-        every += sums
-    if not FLOAT64 and gate_ptr is not None:
-        redo = needs_float64(
-            every, facts_ptr, bandwidths, whole != 0, bandwidths > outputs, gradient_only, BOUNDED
-        )
-        tl.store(gate_ptr + problem, redo.to(tl.int32))
+    parts = 1 + batch.draws
+    steps = turns_of(sets, pairs) * parts
+    for step in range(steps):
+        turn = turn_of(sets, pairs, weights, place.problem, rows, step % parts, step // parts)
+        for left in range(turn.start, turn.stop, COLUMNS):
+            wanted = left + tl.arange(0, COLUMNS)
+            j = tl.minimum(wanted, turn.count - 1)
+            t = float64_arguments(sets, formula, i, turn.first + j, redo.tiles, STEP)
+            values, slopes = float64_mixture(t, formula, redo.rates, redo.mix_ptr, place.case)
+            if centring is None:
+                w = pair_weights(weights, sets, place.problem, rows, turn, j[None, :], tl.float64)[0]
+            else:
+                w = centred_weights(centring, place.problem, i, j, redo.tiles, SIDE, STEP)
+            w = tl.where(counted_pairs(pairs, rows, turn, wanted[None, :]), w, 0.0)
+            totals += turn.copies * turn.factors * tl.sum(values * w, 1, keep_dims=True)
+            if redo.gradients is not None:
+                tl.store(
+                    coefficients_ptr + ((wanted[None, :] - turn.start) * ROWS + offsets),
+                    slopes * w * (2 * turn.factors),
+                )
+        if redo.gradients is not None:
+            for start in range(0, stop, FEATURES):
+                k = start + tl.arange(0, FEATURES)[None, :]
+                tl.debug_barrier()
+                own = features_of(sets, formula, part_pointers(sets, rows.first, rows.local), k, tl.float64)
+                pulls = tl.load(pulls_ptr + k, (k < sets.features) & (step > 0), 0.0)
+                pulls = add_differences(
+                    (pulls, pulls),
+                    sets,
+                    formula,
+                    own,
+                    k,
+                    coefficients_ptr,
+                    turn.first + turn.start,
+                    turn.stop - turn.start,
+                )[0]
+                tl.debug_barrier()  # Several warps may have read one number.
+                tl.store(pulls_ptr + k, pulls, k < sets.features)
+                tl.store(
+                    targets + k,
+                    2 * pulls if formula.radial else pulls,
+                    rows.present & (k < sets.features) & (step == steps - 1),
+                )
+    return tl.sum(tl.sum(totals, 1), 0)

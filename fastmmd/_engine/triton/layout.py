@@ -1,7 +1,8 @@
-"""What the kernels share: how rows are numbered, and where things lie in their buffers.
+"""What the kernels share: how rows are numbered, and the structs that most of them take.
 
-The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never
-crosses from one part into the next, so that its scale and its weights have one source.
+The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never crosses
+from one part into the next, so that its scale and its weights have one source. An index past the end of a
+part is clamped to its last row, and given no weight.
 """
 
 from typing import Any, NamedTuple
@@ -13,39 +14,20 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
 def constant(value: Any) -> Any:
-    """A global that kernels may read. The interpreter cannot put a `constexpr` to the left of a tensor."""
+    """A constant of the compiled code. The interpreter cannot put a `constexpr` to the left of a tensor."""
     return value if INTERPRETED else tl.constexpr(value)
 
 
-# How a tile gets its t: by differences; from float16 halves on tensor cores; from cuBLAS's products of the
-# residuals; from an earlier launch; or from float64 products.
-DIRECT, HALVES, PRODUCTS, GIVEN, FLOAT64 = (constant(mode) for mode in range(5))
+class Batch(NamedTuple):
+    """The sets of all problems."""
 
-ANCHORS = constant(16)
-# The lines of `Buffers.rows`, each with a number for every row. The offsets have a line for each anchor.
-NORM, CENTRE_DISTANCE, SCALE, ANCHOR, COLUMN_OFFSETS = (constant(line) for line in range(5))
-ROW_OFFSETS, ROW_LINES = constant(20), constant(36)
-# The entries of `Buffers.facts`. Each bandwidth's rate and factor follow from TERMS on.
-ANCHOR_COUNT, SHIFT, FLAT, SLOPE_AT_ZERO, FLAT_BELOW, HARMLESS_NORMS, ALIKE_BELOW, TERMS = (
-    constant(entry) for entry in range(8)
-)
-# What each program adds up for the total and its guard. SQUARES and GRADIENT have an entry for each set.
-TOTAL, SIZE, WEIGHT, ALIKE, SELF, NOT_FINITE, TOO_LARGE, LARGE_ENOUGH = (
-    constant(entry) for entry in range(8)
-)
-SQUARES, GRADIENT, SUMS = constant(8), constant(10), constant(16)
-
-
-class Formula(NamedTuple):
-    """A profile, as constants of the compiled code."""
-
-    name: Any
-    exponent: Any
-    offset: Any
-    order: Any
-    squared: Any
-    radial: Any
-    bounded: Any
+    a: Any
+    b: Any
+    n: Any
+    part_rows: Any  # of each draw in `b`
+    draws: Any  # 0 for a set against itself
+    vectors: Any  # in a row
+    vector_width: Any  # constant: 4 where that many features can be loaded at once, and else 1
 
 
 class Sets(NamedTuple):
@@ -54,57 +36,55 @@ class Sets(NamedTuple):
     a: Any
     b: Any
     n: Any
-    part_rows: Any  # of each draw in `b`
+    part_rows: Any
     count: Any  # of all rows
     features: Any
 
 
-class Buffers(NamedTuple):
-    """What `prepare` writes. Each has the batch as its first axis."""
+class Numbers(NamedTuple):
+    """A few float64 numbers for each problem. One of the two is None."""
 
-    rates: Any  # float64 (bandwidths)
-    facts: Any  # float32
-    points: Any  # (ANCHORS, features): the centre, then the other anchors
-    rows: Any  # (ROW_LINES, rows)
+    constants: Any  # their bits
+    pointer: Any
 
 
-@triton.jit
-def sets_of(
-    a: tl.tensor,
-    b: tl.tensor,
-    n: tl.tensor,
-    part_rows: tl.tensor,
-    draws: tl.tensor,
-    features: tl.tensor,
-    problem: tl.tensor,
-) -> Sets:
-    m = part_rows * draws
-    return Sets(a + problem * n * features, b + problem * m * features, n, part_rows, n + m, features)
+class Window(NamedTuple):
+    """Some rows against some columns, as a (batch, splits, rows, columns) matrix. The splits add up."""
+
+    pointer: Any
+    first_row: Any
+    rows: Any
+    first_column: Any
+    columns: Any
+    splits: Any
+    most_splits: Any  # constant
+    mirrored: Any  # constant: the rows are the columns, so one triangle is a copy of the other
 
 
 @triton.jit
-def buffers_of(buffers: Buffers, sets: Sets, bandwidths: tl.tensor, problem: tl.tensor) -> Buffers:
-    return Buffers(
-        buffers.rates + problem * bandwidths,
-        buffers.facts + problem * (TERMS + 2 * bandwidths),
-        buffers.points + problem * ANCHORS * sets.features,
-        buffers.rows + problem * ROW_LINES * sets.count,
-    )
+def sets_at(batch: Batch, a_ptr: tl.tensor, b_ptr: tl.tensor, problem: tl.tensor) -> Sets:
+    """A problem's rows in two tensors of the sets' shapes."""
+    m, features = batch.part_rows * batch.draws, batch.vectors * batch.vector_width
+    a, b = a_ptr + problem * batch.n * features, b_ptr + problem * m * features
+    return Sets(a, b, batch.n, batch.part_rows, batch.n + m, features)
+
+
+@triton.jit
+def sets_of(batch: Batch, problem: tl.tensor) -> Sets:
+    return sets_at(batch, batch.a, batch.b, problem)
+
+
+@triton.jit
+def problem_and_program(programs: tl.tensor) -> tuple:
+    """Of a grid with this many programs for each problem."""
+    return (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
 
 
 @triton.jit
 def part_bounds(sets: Sets, part: tl.tensor) -> tuple:
     """The number of a part's first row, and how many it has."""
-    return tl.where(part == 0, 0, sets.n + (part - 1) * sets.part_rows), tl.where(
-        part == 0, sets.n, sets.part_rows
-    )
-
-
-@triton.jit
-def locate_block(sets: Sets, block: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """A block's part, and the place of its first row within that part."""
-    later, each = block - tl.cdiv(sets.n, ROWS), tl.cdiv(sets.part_rows, ROWS)
-    return tl.where(later < 0, 0, 1 + later // each), tl.where(later < 0, block, later % each) * ROWS
+    first = tl.where(part == 0, 0, sets.n + (part - 1) * sets.part_rows)
+    return first, tl.where(part == 0, sets.n, sets.part_rows)
 
 
 @triton.jit
@@ -114,11 +94,68 @@ def row_pointers(sets: Sets, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(pointers: tl.tensor, present: tl.tensor, k: tl.tensor, features: tl.tensor) -> tl.tensor:
-    return tl.load(pointers[:, None] + k[None, :], present[:, None] & (k < features)[None, :], 0.0)
+def part_pointers(sets: Sets, first: tl.tensor, local: tl.tensor) -> tl.tensor:
+    """As `row_pointers`, with fewer instructions, for rows of the part that starts at `first`."""
+    return row_pointers(sets, first) + local.to(tl.int64) * sets.features
+
+
+@triton.jit
+def scattered(sets: Sets, order: tl.tensor) -> tl.tensor:
+    """Rows at golden-ratio steps, which no period in the data can match."""
+    return ((order * 40503 % 65536).to(tl.int64) * sets.count >> 16).to(tl.int32)
+
+
+@triton.jit
+def ranks_of(scores: tl.tensor) -> tl.tensor:
+    """0 for the largest, with ties in their order."""
+    order = tl.arange(0, scores.shape[0])
+    tied = (scores[None, :] == scores[:, None]) & (order[None, :] < order[:, None])
+    return tl.sum(((scores[None, :] > scores[:, None]) | tied).to(tl.int32), 1)
+
+
+@triton.jit
+def median_of_three(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(third, tl.minimum(first, second)), tl.maximum(first, second))
 
 
 @triton.jit
 def decoded(bits: tl.tensor) -> tl.tensor:
-    """The float64 that `launch.encoded` passed."""
-    return (bits & -2).to(tl.float64, bitcast=True)
+    """A float64 argument. It travels as bits, as Triton would round a float."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def number_of(numbers: Numbers, problem: tl.tensor, COUNT: tl.constexpr, INDEX: tl.constexpr) -> tl.tensor:
+    if numbers.pointer is None:
+        number = decoded(numbers.constants[INDEX])
+    else:
+        number = tl.load(numbers.pointer + problem * COUNT + INDEX)
+    return number
+
+
+@triton.jit
+def window_pointers(
+    window: Window, problem: tl.tensor, split: tl.tensor, i: tl.tensor, j: tl.tensor
+) -> tl.tensor:
+    start = window.pointer + (problem * window.splits + split) * window.rows * window.columns
+    return start + ((i - window.first_row) * window.columns + (j - window.first_column))
+
+
+@triton.jit
+def read_window(window: Window, problem: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
+    total = tl.load(window_pointers(window, problem, 0, i, j))
+    for split in tl.static_range(
+        1, window.most_splits
+    ):  # Unrolled, so that the loads are in flight together.
+        total += tl.load(window_pointers(window, problem, split, i, j), split < window.splits, 0.0)
+    return total
+
+
+@triton.jit
+def is_last_to_arrive(counter_ptr: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the one program that may read what all have written, with volatile loads. It then sets the
+    counter back to zero."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter_ptr, 1.0) == programs - 1
+    tl.store(counter_ptr, 0.0, last)
+    return last

@@ -3,149 +3,145 @@
 import triton
 import triton.language as tl
 
-from .layout import constant, decoded, load_rows, row_pointers, sets_of
+from .formulas import Formula, Rates, write_facts
+from .layout import Batch, Window, constant, problem_and_program, read_window, row_pointers, sets_of
 
-BINS, PASSES = constant(256), constant(4)  # A float32 is found a byte at a time, the highest first.
-# After a program's counts come those of its zeros and its NaNs, and its least value beyond the bytes found.
-ZEROS, NANS, BEYOND, RECORD = (constant(256 + entry) for entry in range(4))
-LARGEST = constant(0x7F800000)
-
-
-@triton.jit(do_not_specialize=["n", "part_rows", "draws", "chunks", "splits"])
-def moments_kernel(
-    a: tl.tensor, b: tl.tensor, n: tl.tensor, part_rows: tl.tensor, draws: tl.tensor, features: tl.tensor,
-    moments_ptr: tl.tensor, chunks: tl.tensor, splits: tl.tensor, ROWS: tl.constexpr, FEATURES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
-    problem, split = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(1)
-    sets = sets_of(a, b, n, part_rows, draws, features, problem)
-    k = tl.program_id(0) % chunks * FEATURES + tl.arange(0, FEATURES)
-    origin = tl.load(sets.a + k, k < features, 0.0).to(tl.float64)[None, :]
-    sums, squares = tl.zeros((ROWS, FEATURES), tl.float64), tl.zeros((ROWS, FEATURES), tl.float64)
-    for top in range(split * ROWS, sets.count, splits * ROWS):
-        rows = top + tl.arange(0, ROWS)
-        present = rows < sets.count
-        steps = tl.where(
-            present[:, None],
-            load_rows(row_pointers(sets, rows), present, k, features).to(tl.float64) - origin,
-            0.0,
-        )
-        sums += steps
-        squares += steps * steps
-    targets = moments_ptr + (problem * splits + split) * 2 * features + k
-    tl.store(targets, tl.sum(sums, 0), k < features)
-    tl.store(targets + features, tl.sum(squares, 0), k < features)
+BINS = constant(256)  # The median is found a byte at a time, the highest first.
+# A program's record of one pass: its counts, then those of its zeros and of its NaNs.
+ZEROS, NANS, RECORD = (constant(256 + entry) for entry in range(3))
+MOST_PROGRAMS, RECORDS_AT_ONCE = constant(128), constant(32)
 
 
 @triton.jit
-def write_rates(rates_ptr: tl.tensor, constants: tl.tuple, square: tl.tensor) -> None:
-    """Where all rows are equal they are infinite, which gives NaN from there on."""
-    for term in tl.static_range(len(constants)):
-        tl.store(rates_ptr + term, decoded(constants[term]) / square)
-
-
-@triton.jit(do_not_specialize=["count", "splits"])
-def variance_kernel(
+def moments_kernel(
+    batch: Batch,
     moments_ptr: tl.tensor,
-    rates_ptr: tl.tensor,
-    constants: tl.tuple,
-    count: tl.tensor,
-    features: tl.tensor,
+    chunks: tl.tensor,
+    splits: tl.tensor,
+    ROWS: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
+    problem, program = problem_and_program(chunks * splits)
+    sets, split = sets_of(batch, problem), program // chunks
+    k = program % chunks * FEATURES + tl.arange(0, FEATURES)[None, :]
+    origin = tl.load(sets.a + k, k < sets.features, 0.0).to(tl.float64)
+    sums, squares = tl.zeros((ROWS, FEATURES), tl.float64), tl.zeros((ROWS, FEATURES), tl.float64)
+    for top in range(split * ROWS, sets.count, splits * ROWS):
+        rows = top + tl.arange(0, ROWS)[:, None]
+        pointers = row_pointers(sets, tl.where(rows < sets.count, rows, 0))
+        steps = tl.load(pointers + k, k < sets.features, 0.0).to(tl.float64) - origin
+        sums += steps
+        squares += steps * steps
+    targets = moments_ptr + (problem * splits + split) * 2 * sets.features + k
+    tl.store(targets, tl.sum(sums, 0, keep_dims=True), k < sets.features)
+    tl.store(targets + sets.features, tl.sum(squares, 0, keep_dims=True), k < sets.features)
+
+
+@triton.jit
+def variance_kernel(
+    batch: Batch,
+    formula: Formula,
+    rates: Rates,
+    moments_ptr: tl.tensor,
     splits: tl.tensor,
     FEATURES: tl.constexpr,
 ) -> None:
     problem, total = tl.program_id(0).to(tl.int64), tl.zeros((FEATURES,), tl.float64)
-    for start in range(0, features, FEATURES):
+    sets = sets_of(batch, problem)
+    for start in range(0, sets.features, FEATURES):
         k, sums = start + tl.arange(0, FEATURES), tl.zeros((FEATURES,), tl.float64)
         for split in range(splits):
-            sources = moments_ptr + (problem * splits + split) * 2 * features + k
-            sums += tl.load(sources, k < features, 0.0)
-            total += tl.load(sources + features, k < features, 0.0)
-        total -= sums * sums / count
-    write_rates(rates_ptr + problem * len(constants), constants, tl.sum(total, 0) / (count - 1))
+            sources = moments_ptr + (problem * splits + split) * 2 * sets.features + k
+            sums += tl.load(sources, k < sets.features, 0.0)
+            total += tl.load(sources + sets.features, k < sets.features, 0.0)
+        total -= sums * sums / sets.count
+    write_facts(rates, formula, sets, problem, tl.sum(total, 0) / (sets.count - 1))
+
+
+@triton.jit
+def summed_entry(records_ptr: tl.tensor, programs: tl.tensor, entry: tl.tensor) -> tl.tensor:
+    slots = tl.arange(0, MOST_PROGRAMS)
+    return tl.sum(tl.load(records_ptr + slots * RECORD + entry, slots < programs, 0), 0)
 
 
 @triton.jit
 def descend(
-    counts_ptr: tl.tensor, programs: tl.tensor, count: tl.tensor, passes: tl.tensor, PROGRAMS: tl.constexpr
+    records_ptr: tl.tensor, programs: tl.tensor, count: tl.tensor, passes: tl.tensor, KEY: tl.constexpr
 ) -> tuple:
-    """From the counts of some passes: the leading bytes of the lower middle value, its rank among the values
+    """From the records of some passes: the leading bytes of the lower middle value, its rank among the values
     that share them, the last pass's counts, and how many values were skipped as zeros."""
-    slots, bins = tl.arange(0, PROGRAMS), tl.arange(0, BINS)
-    pairs = count * (count - 1) // 2
-    zeros = tl.sum(tl.load(counts_ptr + slots * RECORD + ZEROS, (slots < programs) & (passes > 0), 0), 0)
+    bins, pairs = tl.arange(0, BINS), count * (count - 1) // 2
+    zeros = summed_entry(records_ptr, tl.where(passes > 0, programs, 0), ZEROS)
     skipped = tl.where((zeros > pairs // 2) & (zeros < pairs), zeros, 0)
-    prefix, rank, counts = tl.zeros((), tl.int32), (skipped + pairs - 1) // 2, tl.zeros((BINS,), tl.int32)
+    prefix, rank, counts = tl.zeros((), KEY), (skipped + pairs - 1) // 2, tl.zeros((BINS,), tl.int32)
     for index in range(passes):
-        counts = tl.zeros((BINS,), tl.int32)
-        for program in range(programs):
-            counts += tl.load(counts_ptr + (index * programs + program) * RECORD + bins)
+        parts = tl.zeros((RECORDS_AT_ONCE, BINS), tl.int32)
+        for first in range(0, programs, RECORDS_AT_ONCE):
+            slots = first + tl.arange(0, RECORDS_AT_ONCE)[:, None]
+            parts += tl.load(
+                records_ptr + (index * programs + slots) * RECORD + bins[None, :], slots < programs, 0
+            )
+        counts = tl.sum(parts, 0)
         before = tl.cumsum(counts, 0) <= rank
         prefix = prefix * BINS + tl.sum(before.to(tl.int32), 0)
         rank -= tl.sum(tl.where(before, counts, 0), 0)
     return prefix, rank, counts, skipped
 
 
-@triton.jit(do_not_specialize=["count", "programs", "passes"])
+@triton.jit
 def count_kernel(
-    t_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    count: tl.tensor,
-    programs: tl.tensor,
-    passes: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes
-    found."""
-    problem, program = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
-    counts_ptr += problem * PASSES * programs * RECORD
-    prefix, shift = descend(counts_ptr, programs, count, passes, ROWS)[0], 8 * (PASSES - 1 - passes)
-    counts = tl.zeros((BINS,), tl.int32)
-    zeros = tl.zeros((COLUMNS,), tl.int32)
-    nans = tl.zeros((COLUMNS,), tl.int32)
-    beyond = tl.full((COLUMNS,), LARGEST, tl.int32)
-    for row in range(program, count, programs):
-        for left in range(row + 1, count, COLUMNS):
-            j = left + tl.arange(0, COLUMNS)
-            t = tl.load(t_ptr + (problem * count + row) * count + j, j < count, 1.0)
-            bits = t.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    stored: Window, records_ptr: tl.tensor, beyond_ptr: tl.tensor, programs: tl.tensor, passes: tl.tensor,
+    PASSES: tl.constexpr, LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found. It
+    also keeps the least t beyond those bytes. LARGEST has the bits of infinity."""
+    KEY: tl.constexpr = beyond_ptr.dtype.element_ty
+    problem, program = problem_and_program(programs)
+    records_ptr += problem * PASSES * programs * RECORD
+    prefix, shift = descend(records_ptr, programs, stored.rows, passes, KEY)[0], 8 * (PASSES - 1 - passes)
+    counts, beyond = tl.zeros((BINS,), tl.int32), tl.full((COLUMNS,), LARGEST, KEY)
+    zeros, nans = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
+    for row in range(program, stored.rows, programs):
+        for left in range(row + 1, stored.rows, COLUMNS):
+            present = left + tl.arange(0, COLUMNS) < stored.rows
+            t = read_window(stored, problem, row, tl.minimum(left + tl.arange(0, COLUMNS), stored.rows - 1))
+            bits = tl.abs(t).to(KEY, bitcast=True)
             leading = bits >> shift >> 8
-            counts += tl.histogram((bits >> shift) % BINS, BINS, (j < count) & (leading == prefix))
-            zeros += (t == 0).to(tl.int32)
+            counts += tl.histogram(
+                (bits >> shift).to(tl.int32) & BINS - 1, BINS, present & (leading == prefix)
+            )
+            zeros += (present & (t == 0)).to(tl.int32)
             nans += (t != t).to(tl.int32)
-            beyond = tl.where((j < count) & (leading > prefix), tl.minimum(beyond, bits), beyond)
-    record = counts_ptr + (passes * programs + program) * RECORD
+            beyond = tl.where(leading > prefix, tl.minimum(beyond, bits), beyond)
+    record = records_ptr + (passes * programs + program) * RECORD
     tl.store(record + tl.arange(0, BINS), counts)
     tl.store(record + ZEROS, tl.sum(zeros, 0))
     tl.store(record + NANS, tl.sum(nans, 0))
-    tl.store(record + BEYOND, tl.min(beyond, 0))
+    tl.store(beyond_ptr + tl.program_id(0), tl.min(beyond, 0))
 
 
-@triton.jit(do_not_specialize=["count", "programs"])
+@triton.jit
 def median_kernel(
-    counts_ptr: tl.tensor,
-    rates_ptr: tl.tensor,
-    constants: tl.tuple,
-    count: tl.tensor,
-    programs: tl.tensor,
-    ROWS: tl.constexpr,
-) -> None:
-    problem, slots, bins = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS), tl.arange(0, BINS)
-    counts_ptr += problem * PASSES * programs * RECORD
-    lower, rank, counts, skipped = descend(counts_ptr, programs, count, PASSES, ROWS)
-    last = counts_ptr + ((PASSES - 1) * programs + slots) * RECORD
+    batch: Batch, formula: Formula, rates: Rates, records_ptr: tl.tensor, beyond_ptr: tl.tensor, programs: tl.tensor,
+    PASSES: tl.constexpr, LARGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    problem, slots, bins = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_PROGRAMS), tl.arange(0, BINS)
+    sets = sets_of(batch, problem)
+    records_ptr += problem * PASSES * programs * RECORD
+    lower, rank, counts, skipped = descend(
+        records_ptr, programs, sets.count, PASSES, beyond_ptr.dtype.element_ty
+    )
     # The upper middle value is the same, or the next in the last counts, or the least beyond those.
     following = tl.min(
         tl.where((bins > lower % BINS) & (counts > 0), lower // BINS * BINS + bins, LARGEST), 0
     )
-    following = tl.minimum(following, tl.min(tl.load(last + BEYOND, slots < programs, LARGEST), 0))
+    following = tl.minimum(
+        following, tl.min(tl.load(beyond_ptr + problem * programs + slots, slots < programs, LARGEST), 0)
+    )
     repeated = rank + 1 < tl.sum(tl.where(bins == lower % BINS, counts, 0), 0)
-    upper = tl.where(repeated | ((skipped + count * (count - 1) // 2) % 2 == 1), lower, following)
-    roots = tl.sqrt(lower.to(tl.float32, bitcast=True).to(tl.float64)) + tl.sqrt(
-        upper.to(tl.float32, bitcast=True).to(tl.float64)
-    )
-    has_nan = (tl.sum(tl.load(last + NANS, slots < programs, 0), 0) > 0) | (upper >= LARGEST)
-    write_rates(
-        rates_ptr + problem * len(constants), constants, tl.where(has_nan, float("nan"), roots * roots / 4)
-    )
+    upper = tl.where(repeated | ((skipped + sets.count * (sets.count - 1) // 2) % 2 == 1), lower, following)
+    roots = tl.sqrt(lower.to(sets.a.dtype.element_ty, bitcast=True).to(tl.float64))
+    roots += tl.sqrt(upper.to(sets.a.dtype.element_ty, bitcast=True).to(tl.float64))
+    has_nan = (summed_entry(records_ptr, programs, NANS) > 0) | (upper >= LARGEST)
+    write_facts(rates, formula, sets, problem, tl.where(has_nan, float("nan"), roots * roots / 4))

@@ -6,7 +6,7 @@
 // The thresholds of tolerances.py.
 struct Tolerances {
     double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error, value_relative,
-        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient;
+        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment;
 };
 inline Tolerances tolerances = {};
 
@@ -18,11 +18,20 @@ struct Profile {
     Index order, squared, radial, bounded, smooth;
 };
 
+// A few numbers for each problem. With a stride of 0, all problems share them.
+struct Numbers {
+    const double* data;
+    Index stride;
+
+    const double* of(Index problem) const { return data + problem * stride; }
+};
+
 // One or two sets under a kernel, for `batch` independent problems.
 struct Sets {
     Profile profile;
     const char* data[2];  // (batch, rows, features); the second is null for a set against itself
-    double* rates;        // (batch, bandwidths); a rule divides them, in place, by the square of the data's spread
+    Numbers rates;
+    double* resolved_rates;  // (batch, bandwidths): the rates over the square of the data's spread, if there is a rule
     Index batch, rows[2], features, bandwidths, float64, draws;
     Rule rule;
 
@@ -85,7 +94,7 @@ struct DependenceCall {
 struct SolveCall {
     double *grams, *rhs, *result;
     Index batch, n, width;
-    double ridge;
+    Numbers ridge;
 };
 
 struct MultiplyCall {

@@ -115,15 +115,13 @@ struct Prepared {
              bool centred = false)
         : rows(team, scratch, sets, problem, for_gradient, clustered && sets.profile.radial, centred),
           distances(rows, !clustered),
-          rates(sets.rates + problem * sets.bandwidths, sets.rates + (problem + 1) * sets.bandwidths) {
+          rates(sets.rates.of(problem), sets.rates.of(problem) + sets.bandwidths) {
         require_float32_range(rows.largest_norm);
         if (sets.rule != GIVEN) {
             double square = NAN;
             if (rows.finite && sets.rule == MEAN) square = summed_variance(team, sets, problem);
-            if (rows.finite && sets.rule == MEDIAN) {
-                keep_distances(team, scratch, distances);
-                square = std::pow(Selection<T>(team, distances).median(), 2);
-            }
+            if (rows.finite && sets.rule == MEDIAN)
+                square = sets.draws > 1 ? pooled_median_square(team, clustered) : median_square(team, scratch, distances);
             for (double& rate : rates) rate /= square;
             status |= square == 0 ? NO_SPREAD : 0;
         }
@@ -144,9 +142,9 @@ struct Prepared {
             distances.known = {(T*)kept + rows.problem * rows.sets.rows[0] * columns.count - columns.first, columns.count};
     }
 
-    // Only a finished attempt may do this, as the next one would start from the result.
     int publish_rates() const {
-        if (rows.sets.rule != GIVEN) std::copy(rates.begin(), rates.end(), rows.sets.rates + rows.problem * rates.size());
+        if (rows.sets.rule != GIVEN)
+            std::copy(rates.begin(), rates.end(), rows.sets.resolved_rates + rows.problem * rates.size());
         return status;
     }
 
@@ -157,6 +155,21 @@ struct Prepared {
     }
 
 private:
+    static double median_square(Team& team, Scratch& scratch, Distances<T>& distances) {
+        keep_distances(team, scratch, distances);
+        return std::pow(Selection<T>(team, distances).median(), 2);
+    }
+
+    // Each draw is padded to whole panels, and the distances of many short draws would be mostly padding.
+    double pooled_median_square(Team& team, bool clustered) const {
+        Sets pooled = rows.sets;
+        pooled.draws = 1;
+        Scratch scratch;
+        const Rows<T> all(team, scratch, pooled, rows.problem, false, clustered, false);
+        Distances<T> between(all, !clustered);
+        return median_square(team, scratch, between);
+    }
+
     static void require_float32_range(double size) {
         if (sizeof(T) == 4 && (size < tolerances.least_size || size > tolerances.most_size)) throw NeedsFloat64();
     }

@@ -1,6 +1,7 @@
 // HSIC and CKA. One sweep gives the value. The gradient is that of a pair sum whose weights are centred grams.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "pair_sum.h"
@@ -34,7 +35,8 @@ struct Criteria {
 
     // Near a CKA of 1, those two nearly cancel.
     bool weights_cancel(const DependenceCall& call) const {
-        return call.normalised && (call.gradients[0] || call.gradients[1]) && inner[XY] > 0.999 * divisor(call);
+        return call.normalised && (call.gradients[0] || call.gradients[1]) &&
+               inner[XY] > tolerances.most_alignment * divisor(call);
     }
 
     void write(const DependenceCall& call, Index problem) const {
@@ -52,7 +54,6 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
     std::optional<Prepared<T>> sides[2];
     std::vector<Mixture<T>> mixtures;
     Matrix<T> buffers[2];
-    Criteria criteria;
     for (int side : {0, 1}) {
         const Sets& sets = call.sides[side];
         auto& prepared = sides[side].emplace(team, scratch, sets, problem, call.gradients[side] != nullptr, clustered,
@@ -61,11 +62,13 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
             keep_distances(team, scratch, prepared.distances);
         mixtures.emplace_back(sets.profile, prepared.rates.data(), sets.bandwidths, nullptr, prepared.is_flat());
         buffers[side] = patch_buffer(scratch, prepared.rows);
-        criteria.margins[side] = scratch.zeros<double>(prepared.rows.count);
     }
     const T own_factor = call.unbiased ? 0 : 0.5;
 
-    // Calls use(patch, i, values, slopes) for each row of each patch, and then finish(patch).
+    // What each row adds to the entries of each side's gram. A later level holds what rounding left of the one before.
+    std::vector<std::array<const T*, 2>> effects;
+
+    // Calls use(patch, i, values, slopes) for each row of each patch, and then finish(patch). The values are less the effects.
     auto sweep = [&](bool with_slopes, auto use, auto finish) {
         const Block blocks[] = {{0, 0}};
         each_patch<T>(sides[0]->rows.parts, blocks, [&](const Patch& patch, Block) {
@@ -82,6 +85,11 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
                         mixtures[side](&buffers[side](i, from), patch.columns.count - from, values[side] + from,
                                        sloped ? slopes[side] + from : nullptr);
                         if (sloped) trim_row(patch, i, slopes[side], own_factor);
+                        for (const auto& level : effects) {
+                            const T own = level[side][patch.rows.first + i], *others = level[side] + patch.columns.first;
+                            for (Index j = from; j < patch.columns.count; j += LANES<T>)
+                                store<T>(values[side] + j, load<T>(values[side] + j) - own - load<T>(others + j));
+                        }
                     }
                     use(patch, i, values, slopes);
                 }
@@ -92,65 +100,70 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
     };
 
     const Matrix<double> row_sums{scratch.take<double>(PATCH_SIDE * 3), 3};
-    sweep(
-        false,
-        [&](const Patch& patch, Index i, auto& values, auto&) {
-            const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
-            for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
-            Vector<double> sums[3] = {};
-            for (Index j = patch.start<T>(i); j < patch.columns.count; j += LANES<T>) {
-                for (int side : {0, 1}) store<T>(&buffers[side](i, j), load<T>(values[side] + j));
-                UNROLL for (Index at = 0; at < LANES<T>; at += STEP) {
-                    const Vector<double> first = load<double>(values[0] + j + at), second = load<double>(values[1] + j + at);
-                    sums[0] += first * first, sums[1] += second * second, sums[2] += first * second;
-                }
+    Criteria criteria;
+    auto add_row = [&](const Patch& patch, Index i, auto& values, auto&) {
+        const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
+        for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
+        Vector<double> sums[3] = {};
+        for (Index j = patch.start<T>(i); j < patch.columns.count; j += LANES<T>) {
+            for (int side : {0, 1}) store<T>(&buffers[side](i, j), load<T>(values[side] + j));
+            UNROLL for (Index at = 0; at < LANES<T>; at += STEP) {
+                const Vector<double> first = load<double>(values[0] + j + at), second = load<double>(values[1] + j + at);
+                sums[0] += first * first, sums[1] += second * second, sums[2] += first * second;
             }
-            // Every entry is counted twice. The diagonal's were halved on both sides, which is once too often.
-            const double diagonal[3] = {x * x, y * y, x * y};
-            for (int pair = 0; pair < 3; ++pair)
-                row_sums(i, pair) = 2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
-        },
-        [&](const Patch& patch) {
-            for (Index i = 0; i < patch.rows.count; ++i)
-                for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
-            for (int side : {0, 1}) {
-                add_margins(team, patch, buffers[side], false, criteria.margins[side] + patch.rows.first);
-                add_margins(team, patch, buffers[side], true, criteria.margins[side] + patch.columns.first);
-            }
-        });
-    const double uncentred[2] = {criteria.inner[0], criteria.inner[1]};
-    criteria.centre(n, call.unbiased);
-    for (int side : {0, 1}) {
-        if (!sides[side]->rows.finite) criteria.inner[Criteria::XY] = NAN;
-        if (sizeof(T) == 4 && criteria.inner[side] < tolerances.centred_share * uncentred[side]) throw NeedsFloat64();
+        }
+        // Every entry is counted twice. The diagonal's were halved on both sides, which is once too often.
+        const double diagonal[3] = {x * x, y * y, x * y};
+        for (int pair = 0; pair < 3; ++pair)
+            row_sums(i, pair) = 2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
+    };
+    auto add_patch = [&](const Patch& patch) {
+        for (Index i = 0; i < patch.rows.count; ++i)
+            for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
+        for (int side : {0, 1}) {
+            add_margins(team, patch, buffers[side], false, criteria.margins[side] + patch.rows.first);
+            add_margins(team, patch, buffers[side], true, criteria.margins[side] + patch.columns.first);
+        }
+    };
+    // The sums of uncentred products lose twice the digits that centring takes. Where that matters, a second sweep
+    // multiplies entries that are centred already.
+    for (bool cancels = true; cancels && effects.size() < 2;) {
+        criteria = {};
+        for (int side : {0, 1}) criteria.margins[side] = scratch.zeros<double>(sides[side]->rows.count);
+        sweep(false, add_row, add_patch);
+        const Criteria uncentred = criteria;
+        criteria.centre(n, call.unbiased);
+        cancels = false;
+        effects.emplace_back();
+        for (int side : {0, 1}) {
+            cancels |= criteria.inner[side] < tolerances.centred_share * uncentred.inner[side];
+            T* level = scratch.take<T>(sides[side]->rows.count);
+            std::copy_n(criteria.margins[side], sides[side]->rows.count, level);
+            effects.back()[side] = level;
+        }
+        if (cancels && sizeof(T) == 4) throw NeedsFloat64();
     }
+    if (!sides[0]->rows.finite || !sides[1]->rows.finite) criteria.inner[Criteria::XY] = NAN;
     if (sizeof(T) == 4 && criteria.weights_cancel(call)) throw NeedsFloat64();
     criteria.write(call, problem);
     if (!learns) return sides[0]->publish_rates() | sides[1]->publish_rates();
 
     std::optional<Gradient<T>> gradients[2];
-    T* effects[2];
     double squares[2] = {}, sizes[2];
     for (int side : {0, 1}) {
         char* const targets[2] = {call.gradients[side], nullptr};
         gradients[side].emplace(team, scratch, sides[side]->distances, targets);
-        effects[side] = scratch.take<T>(sides[side]->rows.count);
-        std::copy_n(criteria.margins[side], sides[side]->rows.count, effects[side]);
         sizes[side] = criteria.inner[side] > 0 ? std::sqrt(criteria.inner[side]) : 1;
     }
     sweep(
         true,
         [&](const Patch& patch, Index i, auto& values, auto& slopes) {
-            auto centred = [&](int side, Index j) INLINE {
-                return load<T>(values[side] + j) - effects[side][patch.rows.first + i] -
-                       load<T>(effects[side] + patch.columns.first + j);
-            };
             for (int side : {0, 1}) {
                 if (!call.gradients[side]) continue;
                 // Weights of unit norm keep the coefficients within the range of float32.
                 const T other = 1 / sizes[1 - side], own = criteria.own_share(call, side) / sizes[1 - side];
                 row_sums(i, side) = gradients[side]->write_coefficients(patch, i, &buffers[side](i, 0), [&](Index j) INLINE {
-                    return load<T>(slopes[side] + j) * (other * centred(1 - side, j) + own * centred(side, j));
+                    return load<T>(slopes[side] + j) * (other * load<T>(values[1 - side] + j) + own * load<T>(values[side] + j));
                 });
             }
         },
@@ -184,7 +197,10 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
     const Index starts[2] = {0, widths[0]}, both = widths[0] + widths[1], step = ceil_div(16384, both);
     Scratch scratch;
     // Both sides' rows, centred and of unit variance, and their covariances.
-    const Matrix<T> rows{scratch.take<T>(n * both), both}, covariances{scratch.take<T>(both * both), both};
+    const Matrix<T> rows{scratch.take<T>(n * both), both};
+    // HSIC needs those between the sides alone. A side's own could be far larger than its rows.
+    const Index kept = call.normalised ? both : widths[0], skipped = call.normalised ? 0 : widths[0];
+    const Matrix<T> covariances{scratch.take<T>(kept * (both - skipped)) - skipped, both - skipped};
     double scales[2];
     for (int side : {0, 1}) {
         const T* given = (const T*)call.sides[side].set(0, problem);
@@ -213,14 +229,15 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
                 const Index mirrored = left == right ? height : 0;
                 double sums[2] = {};
                 for (Index j = 0; j < width; ++j) sums[j >= mirrored] += double(entries[j]) * entries[j];
-                for (Index j = mirrored; j < width; ++j) covariances(column + j, row + i) = entries[j];
+                for (Index j = mirrored; call.normalised && j < width; ++j) covariances(column + j, row + i) = entries[j];
                 criteria.inner[pair] += sums[0] + sums[1] * (left == right ? 2 : 1);
             }
         }
     }
     if (sizeof(T) == 4 && criteria.weights_cancel(call)) return false;
-    const double unit =
-        call.normalised ? 1 : std::pow(scales[0] * scales[1], 2) * call.sides[0].rates[problem] * call.sides[1].rates[problem];
+    const double unit = call.normalised ? 1
+                                        : std::pow(scales[0] * scales[1], 2) * *call.sides[0].rates.of(problem) *
+                                              *call.sides[1].rates.of(problem);
     for (int side : {0, 1}) {
         if (!call.gradients[side]) continue;
         const Index from = call.normalised ? 0 : starts[1 - side], depth = call.normalised ? both : widths[1 - side];
@@ -229,8 +246,8 @@ bool by_covariances(Team& team, const DependenceCall& call, Index problem) {
         for (Index i = 0; call.normalised && i < widths[side]; ++i)
             for (Index j = 0; j < widths[side]; ++j) own.data[i * both + j] *= share;
         T* gradient = (T*)call.gradients[side] + problem * n * widths[side];
-        multiply<T>(team, rows.from(0, from), covariances.from(from, starts[side]), n, widths[side], depth,
-                    {gradient, widths[side]});
+        const Matrix<T> right = call.normalised || side ? covariances : covariances.transposed();
+        multiply<T>(team, rows.from(0, from), right.from(from, starts[side]), n, widths[side], depth, {gradient, widths[side]});
         const double factor = 2 * unit / criteria.divisor(call) / scales[side];
         team.for_ranges(n * widths[side], 16384, [&](Index start, Index stop) {
             for (Index at = start; at < stop; ++at) gradient[at] *= factor;

@@ -57,6 +57,8 @@ int cheapest_first(const Sets& sets, Attempt attempt) {
 
 #define EXPORT extern "C" __attribute__((visibility("default"))) int
 
+EXPORT fastmmd_digest() { return SOURCE_DIGEST; }
+
 EXPORT fastmmd_configure(const char* bytes, int) {
     host = unpack<Host>(bytes);
     tolerances = unpack<Tolerances>(bytes + sizeof host);
@@ -122,7 +124,8 @@ EXPORT fastmmd_solve(const char* bytes, int threads) {
     const Index n = call.n, size = n * call.width;
     return each_problem(call.batch, 4. * n * size, threads, [&](Team& team, Index problem) {
         double* rhs = call.rhs ? call.rhs + problem * size : nullptr;
-        return ridge_solve(team, call.grams + problem * n * n, n, call.ridge, rhs, call.width, call.result + problem * size)
+        return ridge_solve(team, call.grams + problem * n * n, n, *call.ridge.of(problem), rhs, call.width,
+                           call.result + problem * size)
                    ? 0
                    : SINGULAR;
     });

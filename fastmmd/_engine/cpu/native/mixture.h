@@ -1,6 +1,8 @@
 // A kernel and its slope along a row of t, with every bandwidth in one pass.
 #pragma once
 
+#include <string_view>
+
 #include "arguments.h"
 #include "elementary.h"
 
@@ -28,7 +30,7 @@ public:
             std::sort(terms.begin(), terms.end(),
                       [](Term x, Term y) { return x.rate < y.rate || (x.rate != x.rate && y.rate == y.rate); });
 #define CHOOSE(NAME, VALUE, SLOPE) \
-    if (!std::strcmp(profile.formula, #NAME)) run = &Mixture::evaluate<&Mixture::NAME>;
+    if (!std::strcmp(profile.formula, #NAME)) run = &Mixture::evaluate<&Mixture::NAME, std::string_view(#NAME) == "gaussian">;
         FORMULAS(CHOOSE)
         if (!mix && !std::strcmp(profile.formula, "gaussian")) share_exponentials();
         plain = count == 1 && !mix && !shifted && !profile.squared && !profile.order;
@@ -84,9 +86,8 @@ private:
         }
     }
 
-    template <ValueAndSlope (*FORMULA)(V, T, T)>
+    template <ValueAndSlope (*FORMULA)(V, T, T), bool GAUSSIAN>
     void evaluate(const T* t, Index count, T* values, T* slopes) const {
-        constexpr bool GAUSSIAN = FORMULA == &Mixture::gaussian;
         const T p = profile.exponent, c = profile.offset, shift = shifted;
         if (plain) {
             const T rate = terms[0].rate;
@@ -103,8 +104,11 @@ private:
                 argument[g] = load<T>(t + (at + g * LANES<T> < count ? at + g * LANES<T> : at));
             T nearest = 0;
             if (GAUSSIAN && !shifted && terms.size() > 1) {
+                // Starting from infinity passes over a NaN, which would hide the lanes that it is compared with.
                 auto least = [](auto x, auto y) { return x < y ? x : y; };
-                nearest = fold_lanes<T>(least(least(argument[0], argument[1]), least(argument[2], argument[3])), least);
+                V lanes = broadcast<T>(INFINITY);
+                UNROLL for (Index g = 0; g < GROUP; ++g) lanes = least(argument[g], lanes);
+                nearest = fold_lanes<T>(lanes, least);
             }
             for (const Term& term : terms) {
                 if (GAUSSIAN && nearest > term.invisible) break;

@@ -30,7 +30,7 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
     if (!(dropped <= tolerances.diagonal_mass * kept)) return false;
 
     const float *a = (const float*)sets.set(0, problem), *b = (const float*)sets.set(1, problem);
-    const double* rates = sets.rates + problem * sets.bandwidths;
+    const double* rates = sets.rates.of(problem);
     const Mixture<double> mixture(sets.profile, rates, sets.bandwidths);
     double *t = scratch.zeros<double>(n + 64), *values = scratch.take<double>(n + 64), *factors = scratch.take<double>(n + 64);
     const Index step = ceil_div(8192, features);
@@ -79,7 +79,7 @@ bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0)
         return false;
     const Index features = sets.features;
-    const double rate = sets.rates[problem], left_out = !call.self_pairs;
+    const double rate = *sets.rates.of(problem), left_out = !call.self_pairs;
     Scratch scratch;
     // The weights sum to zero, so the origin does not matter.
     const Moments moments[] = {moments_of(team, scratch, sets, 0, problem), moments_of(team, scratch, sets, 1, problem)};
@@ -139,7 +139,7 @@ bool linear_cmmd(Team& team, const PairSumCall& call, Index problem) {
         });
         multiply<T>(team, weights, {differences + at, features}, n, features, n, {products + at, features});
     }
-    const double scale = sets.rates[problem] / (draws == 1 ? 1 : draws * (draws - 1));
+    const double scale = *sets.rates.of(problem) / (draws == 1 ? 1 : draws * (draws - 1));
     std::vector<double> shares(ceil_div(size, 16384));
     team.for_ranges(size, 16384, [&](Index start, Index stop) {
         Vector<double> total = {};

@@ -34,7 +34,7 @@ public:
     bool on_calling_thread() const { return std::this_thread::get_id() == caller; }
 
     bool should_stop() {
-        if (python_thread && on_calling_thread() && !interrupted && Clock::now() > last_check + INTERVAL) {
+        if (on_calling_thread() && python_thread && !interrupted && Clock::now() > last_check + INTERVAL) {
             host.acquire_gil(python_thread);
             interrupted = host.check_signals() != 0;
             python_thread = host.release_gil();
@@ -46,7 +46,7 @@ public:
 private:
     using Clock = std::chrono::steady_clock;
     static constexpr std::chrono::milliseconds INTERVAL{100};
-    void* python_thread;
+    void* python_thread;  // which the calling thread alone may touch
     const std::thread::id caller = std::this_thread::get_id();
     Clock::time_point last_check = Clock::now();
 };
