@@ -42,7 +42,7 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
         jobs = [loops("small", 10, False)]
         jobs += [timed("ops", case, 0.5, index == 0) for index, case in enumerate(catalogue.quick())]
     else:
-        paper = loops("paper", 3 if cuda else 1, cuda)
+        paper = loops("paper", 3, False)
         jobs = [paper] if cuda else []
         jobs += [timed("drawn", case, 0.5) for case in draw(args.seed, args.problems, device, args.data)]
         jobs += [timed("ops", case, 0.5 if cuda else 1.0) for case in catalogue.full()]

@@ -220,9 +220,8 @@ def trial(seed: int, backend: str, most_rows: int = 400) -> tuple[str, float]:
     a, b = (_stored(rows * scale, dtype, pick) for rows in (a, b))
     width = scale * a.shape[1] ** 0.5 * (50 if regime == "pixels" else 1)
     problem = _problem(name, a.double(), b.double(), width, width, pick)
-    avoided = ["triton-few-rows", "triton-direct", "triton-fused"][
-        : pick.randrange(4)
-    ]  # so that small sets meet every route
+    # so that small sets meet every route
+    avoided = ["triton-few-rows", "triton-direct", "triton-fused"][: pick.randrange(4)]
     # The gradient of a half-precision input is rounded to its type.
     differentiate = problem.gradient and dtype in (torch.float32, torch.float64)
     leaves = [rows.detach().requires_grad_(differentiate) for rows in (b, b.double())]

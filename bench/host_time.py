@@ -1,12 +1,12 @@
 """The host's time for a loss and one gradient on a GPU, measured without one: `python -m bench.host_time`.
 
 - Ours is the call at its real shape under `null_gpu`.
-- The rival is the textbook loss under torch.compile, on CPU tensors of a few numbers: guards, autograd and the
-  wrapper. That flatters it, as one C++ call stands for what would be many launches.
+- The rival is the textbook loss under torch.compile, on CPU tensors of a few numbers: guards, autograd and
+  the wrapper. That flatters it, as one C++ call stands for what would be many launches.
 - The floor is an autograd.Function that does nothing.
 
-Each is the least of many repeats, taken in turns. Left out of all three are the driver's own time for a launch,
-and autograd's handing of a CUDA backward pass to another thread.
+Each is the least of many repeats, taken in turns. Left out of all three are the driver's own time for a
+launch, and autograd's handing of a CUDA backward pass to another thread.
 """
 
 import argparse
@@ -238,8 +238,8 @@ def report(calls: list[tuple[str, int, int]]) -> str:
     return (
         f"{table(header, rows)}\n\n"
         f"The geometric mean is {statistics.geometric_mean(ratios):.2f}, and the worst {max(ratios):.2f}. "
-        f"On the CPU, `mmd2` of 4 × 2 takes {least[tiny]:.0f} µs, which is {least[tiny] / least[floor]:.2f} times an "
-        f"empty `autograd.Function`'s {least[floor]:.0f}."
+        f"On the CPU, `mmd2` of 4 × 2 takes {least[tiny]:.0f} µs, which is "
+        f"{least[tiny] / least[floor]:.2f} times an empty `autograd.Function`'s {least[floor]:.0f}."
     )
 
 

@@ -1,6 +1,5 @@
 """One training iteration: our loop beside a plain one, on the same model and device."""
 
-import gc
 import statistics
 from collections import defaultdict
 from functools import partial
@@ -92,9 +91,10 @@ def _phase_times(loop: Step | PlainStep, step: int, device: torch.device) -> lis
     return torch.tensor([*marks, now(device)], dtype=torch.float64).diff().tolist()
 
 
-def _time_together(
-    variants: dict[str, dict[str, Any]], preset: str, device: torch.device, rounds: int
-) -> list[dict[str, Any]]:
+def compare_loops(preset: str, device: torch.device, rounds: int, switches: bool) -> list[dict[str, Any]]:
+    """All loops are held at once and take turns, so that the machine's drift falls on them alike."""
+    variants: dict[str, dict[str, Any]] = {OURS: {}, PLAIN_WITH_OUR_LOSS: {}, PLAIN: {}}
+    variants |= switches_for(device) if switches else {}
     loops, megabytes = {}, {}
 
     def first_step(name: str) -> None:
@@ -109,9 +109,11 @@ def _time_together(
             phases[name].append(_phase_times(loop, step, device))
             totals[name].append(sum(phases[name][-1]))
     if device.type == "cuda":  # The phases wait for the device; a real step does not, and may be a graph.
-        for name, loop in loops.items():
+        totals.clear()
+        for loop in loops.values():
             seconds(partial(loop, rounds), device, WARM_UP_STEPS + 1)
-            totals[name] = [seconds(partial(loop, rounds), device, 4) for _ in range(5)]
+        for name, loop in [*loops.items()] * 5:
+            totals[name].append(seconds(partial(loop, rounds), device, 4))
     return [
         {
             "preset": preset,
@@ -136,18 +138,6 @@ def switches_for(device: torch.device) -> dict[str, dict[str, Any]]:
             "--no-resident": {"resident": False},
         }
     return off
-
-
-def compare_loops(preset: str, device: torch.device, rounds: int, switches: bool) -> list[dict[str, Any]]:
-    variants: dict[str, dict[str, Any]] = {OURS: {}, PLAIN_WITH_OUR_LOSS: {}, PLAIN: {}}
-    variants |= switches_for(device) if switches else {}
-    # The loops take turns, unless the model is too large to be held several times.
-    groups = [{name: options} for name, options in variants.items()] if preset == "paper" else [variants]
-    records = []
-    for group in groups:
-        records += _time_together(group, preset, device, rounds)
-        gc.collect()
-    return records
 
 
 def loss_curves(preset: str, device: torch.device, steps: int) -> dict[str, float]:

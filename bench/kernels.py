@@ -20,12 +20,8 @@ from .sass import code_of
 
 def sweep(capability: int, features: int) -> dict[str, Any]:
     """Of `mmd2` with one Gaussian and one gradient. Only its kernels over the pairs are compiled."""
-    a, b, compile_launch, compiled = (
-        torch.empty(1024, features),
-        torch.empty(1024, features),
-        program._compiled,
-        {},
-    )
+    a, b = torch.empty(1024, features), torch.empty(1024, features)
+    compile_launch, compiled = program._compiled, {}
 
     def compile_pairs(launch: program.Launch) -> None:
         if launch.name.endswith(("sweep", "products")):
@@ -41,9 +37,7 @@ def sweep(capability: int, features: int) -> dict[str, Any]:
     ((tiles, kernel),) = compiled.values()
     code = code_of(kernel)
     figures = code.per_pair(tiles)
-    if (
-        products
-    ):  # The figure is then for one chunk of the features: its share of the products, and its sweep.
+    if products:  # Then the figure is for one chunk of the features: its products, and its sweep.
         steps = tiles.features / min(products[0].features, tiles.features)
         of_products = code_of(products[1]).per_pair(products[0], "HMMA|HGMMA|FFMA")
         figures = {name: figure + steps * of_products[name] for name, figure in figures.items()}

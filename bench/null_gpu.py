@@ -1,8 +1,8 @@
 """A GPU that does nothing, for measuring and testing the host's side of a call on a machine without one.
 
-Inside `with null_gpu(89):`, CPU tensors say that they are on cuda:0, and Triton compiles for sm_89 and launches
-by its real path, into the driver of null_gpu.c. It patches torch for all threads, and Triton keeps that driver
-afterwards, so it wants a process of its own. It needs Linux and gcc.
+Inside `with null_gpu(89):`, CPU tensors say that they are on cuda:0, and Triton compiles for sm_89 and
+launches by its real path, into the driver of null_gpu.c. It patches torch for all threads, and Triton keeps
+that driver afterwards, so it wants a process of its own. It needs Linux and gcc.
 """
 
 import contextlib
@@ -83,8 +83,8 @@ _capabilities: set[int] = set()
 
 @contextlib.contextmanager
 def null_gpu(capability: int = 89, arithmetic: bool = False) -> Iterator[None]:
-    """Without `arithmetic`, torch's ops return uninitialised results of the right shape, and `item` raises. An op
-    then costs the host a few microseconds, about what launching it would."""
+    """Without `arithmetic`, torch's ops return uninitialised results of the right shape, and `item` raises.
+    An op then costs the host a few microseconds, about what launching it would."""
     if triton.knobs.runtime.interpret:
         raise RuntimeError("null_gpu runs compiled kernels, so TRITON_INTERPRET must be off")
     _capabilities.add(capability)
@@ -107,8 +107,8 @@ def null_gpu(capability: int = 89, arithmetic: bool = False) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recorded(on_parameters: Callable[[Any], None] | None = None) -> Iterator[list[Launch]]:
-    """The launches that reach the driver, however they were made. `on_parameters` is given the addresses of each
-    one's parameters, which last until it returns. Recording takes time, so do not time it."""
+    """The launches that reach the driver, however they were made. `on_parameters` is given the addresses of
+    each one's parameters, which last until it returns. Recording takes time, so do not time it."""
     launches: list[Launch] = []
 
     def note(name: bytes, grid: Any, threads: int, stream: int | None, parameters: Any) -> None:
@@ -127,8 +127,8 @@ def recorded(on_parameters: Callable[[Any], None] | None = None) -> Iterator[lis
 
 
 def _disguise(capability: int) -> list[tuple[object, str, object]]:
-    """All that makes CPU tensors pass for CUDA's. The built-ins return 0 or their argument, at the speed of C."""
-    real_to = Tensor.to
+    """All that makes CPU tensors pass for CUDA's. The built-ins return 0 or their argument, at C's speed."""
+    real_to: Callable[..., Tensor] = Tensor.to
 
     def on_cpu(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return lambda *arguments, device=None, **named: make(*arguments, **named)

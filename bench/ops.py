@@ -55,9 +55,8 @@ def run_case(
             runners[name] = runner = _runner(case, call, inputs)
             first: list[float] = []
             megabytes = peak_megabytes(lambda: first.append(seconds(runner, device)), device)  # noqa: B023
-        except (
-            Exception
-        ) as error:  # One rival's failure, such as running out of memory, must not end the run.
+        # One rival's failure, such as running out of memory, must not end the run.
+        except Exception as error:
             if name not in rivals:
                 raise
             runners.pop(name, None)

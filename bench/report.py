@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastmmd_train._timing import PAPER_DEVICE, PAPER_SECONDS
+
 from .draw import MEAN_TARGET, OPS, TARGET
 from .iteration import OURS, PHASES, PLAIN, PLAIN_WITH_OUR_LOSS
 
-PAPER_MS = 250
 LARGE_FLOPS = 1e9  # From here, a problem's products should set its time.
 METHOD = (
     "Times are medians in ms, with quartiles and the number of samples. Contenders take turns on rotating "
@@ -33,7 +34,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     )
 
 
-def _time(result: dict[str, Any]) -> str:
+def timed(result: dict[str, Any]) -> str:
     middle, low, high = (_cell(result[key]) for key in ("ms", "ms_low", "ms_high"))
     return middle if result["samples"] == 1 else f"{middle} ({low}–{high}, {result['samples']})"
 
@@ -102,7 +103,7 @@ def _every_contender(cases: list[dict[str, Any]]) -> list[str]:
         (
             case["name"] if name == "fastmmd" else "",
             name,
-            _time(r),
+            timed(r),
             r["megabytes"],
             *[*r["errors"], None][:2],
             f"{r['ceiling_share']:.1%}" if case["gradient"] else None,
@@ -125,12 +126,12 @@ def _saving(before: dict[str, Any], after: dict[str, Any]) -> str:
 
 
 def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
-    rows = [(r["preset"], r["loop"], _time(r), *r["phases_ms"], r["megabytes"]) for r in records]
+    rows = [(r["preset"], r["loop"], timed(r), *r["phases_ms"], r["megabytes"]) for r in records]
     parts = [
         "## Training iteration",
-        "64 images of 32×32×3. A flag stands for our loop with that flag. fastmmd forms its gradient "
-        "in the loss phase. On CUDA the phases wait for the device and run without a graph, so they add up "
-        "to more than the whole. Memory covers building the model and its first step.",
+        "64 images of 32×32×3. The loops take turns. A flag stands for our loop with that flag. fastmmd "
+        "forms its gradient in the loss phase. On CUDA the phases wait for the device and run without a "
+        "graph, so they add up to more than the whole. Memory covers building the model and its first step.",
         table(["preset", "loop", "ms", *PHASES, "MB"], rows),
     ]
     for preset in dict.fromkeys(record["preset"] for record in records):
@@ -143,10 +144,8 @@ def _iterations(records: list[dict[str, Any]], device: str) -> list[str]:
         if preset == "paper":
             parts.append(
                 f"The `paper` preset takes **{ours['ms']:,.1f} ms** on {device}; the paper reports "
-                f"**{PAPER_MS} ms** on an RTX 2080 Ti. The hardware differs, and the model is our "
-                "reconstruction of one whose widths were not published. Its loops are too large to take "
-                "turns, so drift in the machine's speed enters their differences: the plain loop's loss "
-                f"phase is only {plain['phases_ms'][PHASES.index('loss')]:,.1f} ms."
+                f"**{1000 * PAPER_SECONDS:.0f} ms** on {PAPER_DEVICE}. The hardware differs, and the model "
+                "is our reconstruction of one whose widths were not published."
             )
     return [*parts, "![Time in each phase](iteration.png)"]
 
@@ -174,7 +173,7 @@ def markdown(results: dict[str, Any]) -> str:
     if results["ops"]:
         parts += ["## Named rows", *_ops(results["ops"])]
     if results["scaling"]:
-        rows = [(record["name"], _time(record), record["megabytes"]) for record in results["scaling"]]
+        rows = [(record["name"], timed(record), record["megabytes"]) for record in results["scaling"]]
         parts += ["## Scaling", table(["case", "ms", "MB"], rows)]
     if results["iterations"]:
         parts += _iterations(results["iterations"], machine["device"])

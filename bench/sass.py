@@ -30,7 +30,8 @@ class Code(NamedTuple):
     def per_pair(self, tiles: Any, mark: str = "MUFU") -> dict[str, float]:
         """The instructions of all threads for one pair of plain data, and those of any tile loop that spill.
 
-        The loops over tiles are the long innermost ones that hold the `mark`. The one for plain data comes first.
+        The loops over tiles are the long innermost ones that hold the `mark`. The one for plain data comes
+        first.
         """
         loops = [loop for loop in self.loops if loop.innermost and loop.count(mark)]
         loops = [
@@ -52,9 +53,8 @@ def code_of(compiled: Any) -> Code:
         text = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     ((registers, stack),) = re.findall(r"REG:(\d+) STACK:(\d+)", text)
     lines = re.findall(r"/\*[0-9a-f]{4,}\*/ +(.*?);", text)
-    end = max(
-        place for place, line in enumerate(lines) if "EXIT" in line
-    )  # Rare paths follow it, and jump back.
+    # Rare paths follow it, and jump back.
+    end = max(place for place, line in enumerate(lines) if "EXIT" in line)
     jumps = ((re.search(r"BRA.* 0x(\w+)", line), place) for place, line in enumerate(lines[:end]))
     spans = [(start, stop) for jump, stop in jumps if jump and (start := int(jump[1], 16) // 16) < stop]
     loops = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .iteration import OURS, PLAIN
-from .report import ceiling_share, fastest_rival, overview, table, verdict
+from .report import ceiling_share, fastest_rival, overview, table, timed, verdict
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,13 +30,14 @@ def _speed_ups(cases: list[dict[str, Any]]) -> str:
 def _iterations(records: list[dict[str, Any]]) -> str:
     rows = []
     for preset in dict.fromkeys(record["preset"] for record in records):
-        times = {record["loop"]: record["ms"] for record in records if record["preset"] == preset}
-        rows.append([preset, times[OURS], times[PLAIN], f"{times[PLAIN] / times[OURS]:.2f}×"])
-    return table(["preset", "ours, ms", "plain loop, ms", "speed-up"], rows)
+        loops = {record["loop"]: record for record in records if record["preset"] == preset}
+        ours, plain = loops[OURS], loops[PLAIN]
+        rows.append([preset, timed(ours), timed(plain), f"{plain['ms'] / ours['ms']:.2f}×"])
+    return table(["preset", "ours, ms (quartiles, turns)", "plain loop, ms", "speed-up"], rows)
 
 
 def sections() -> dict[str, str]:
-    """Each has a table for every device that has results."""
+    """Each has a table for every device that has measured it."""
     parts: dict[str, list[str]] = {
         name: [] for name in ("headline", "reports", "missed", "named", "iterations")
     }
@@ -47,14 +48,17 @@ def sections() -> dict[str, str]:
         missed = sorted(
             (case for case in run["drawn"] if "missed" in verdict(case)), key=lambda case: case["ratio"]
         )
-        parts["headline"] += [overview(run["drawn"]), f"Measured on: {device}."]
-        parts["reports"] += [
-            f"![Speed-up against size]({folder}/drawn.png)",
-            f"[The full report for {device}]({folder}/report.md), drawn with seed {run['seed']}.",
-        ]
-        parts["missed"] += [f"{device}:", _speed_ups(missed)]
-        parts["named"] += [f"{device}:", _speed_ups(run["ops"])]
-        parts["iterations"] += [f"{device}:", _iterations(run["iterations"])]
+        if run["drawn"]:
+            parts["headline"] += [overview(run["drawn"]), f"Measured on: {device}."]
+            parts["reports"] += [
+                f"![Speed-up against size]({folder}/drawn.png)",
+                f"[The full report for {device}]({folder}/report.md), drawn with seed {run['seed']}.",
+            ]
+            parts["missed"] += [f"{device}:", _speed_ups(missed)]
+        if run["ops"]:
+            parts["named"] += [f"{device}:", _speed_ups(run["ops"])]
+        if run["iterations"]:
+            parts["iterations"] += [f"[{device}]({folder}/report.md):", _iterations(run["iterations"])]
     return {name: "\n\n".join(texts) for name, texts in parts.items()}
 
 

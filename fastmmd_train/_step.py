@@ -71,6 +71,7 @@ class Step:
         self.model = DistributedDataParallel(self.generator) if ranks.count > 1 else self.generator
         # What changes between steps is written into tensors, which a graph reads in place.
         self.blend, self.value = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.generated = torch.empty(0)  # the last step's images
         self.draws, self.calls = torch.Generator(device), 0
         self.replay: Callable[[], None] | None = None
 
@@ -123,12 +124,13 @@ class Step:
         # A step's shapes never change, so it pays to let cuDNN try its algorithms.
         before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            loss = self.score(self.generate())
+            loss = self.score(generated := self.generate())
             self.backward(loss)
         finally:
             torch.backends.cudnn.benchmark = before
         self.optimise()
         self.value.copy_(loss.detach())
+        self.generated = generated.detach()
 
     def close(self) -> None:
         """Drop the parallel model. Freed after its process group, it can deadlock with Gloo's threads."""

@@ -1,7 +1,6 @@
 """A run from start to end: its folder, data and partition, and what it leaves behind."""
 
 import dataclasses
-import statistics
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from ._ranks import Ranks, join
 from ._recipes import recipe_for
 from ._sampling import Sampler
 from ._state import Checkpoint, Facts, Partition
-from ._step import build_step
+from ._step import Step, build_step
+from ._timing import timing_lines
 
 PARTITION_SHARE = 0.25  # of a run's minutes, at most
 BYTES_PER_PARAMETER = 16  # its value, its gradient and Adam's two moments
@@ -58,7 +58,7 @@ def train(asked: Config, resume: bool, overwrite: bool, began: float) -> Path:
                 settings, facts, ranks.count, parts, step.learned(), saved.step if saved else 0
             )
             Loop(folder, step, state, clock, replaces).run()
-        ranks.on_first(lambda: _finish(folder, config, dataset, ranks))
+        ranks.on_first(lambda: _finish(folder, dataset, step))
     return folder
 
 
@@ -131,8 +131,8 @@ def _introduce(config: Config, dataset: Dataset, saved: Checkpoint | None, ranks
     )
 
 
-def _finish(folder: Path, config: Config, dataset: Dataset, ranks: Ranks) -> None:
-    records = files.read_metrics(folder)
+def _finish(folder: Path, dataset: Dataset, step: Step) -> None:
+    config, ranks, records = step.config, step.ranks, files.read_metrics(folder)
     samples = Sampler.open(folder, str(ranks.device)).sample(64, config.bandwidth, 0, None)
     real = dataset.images[torch.linspace(0, len(dataset.images) - 1, 64).long()]
     save_side_by_side(folder / "samples.png", {"generated": samples, "real": real})
@@ -142,6 +142,6 @@ def _finish(folder: Path, config: Config, dataset: Dataset, ranks: Ranks) -> Non
             records,
             "energy distance" if config.recipe == "sharp" else f"{config.loss.upper()}²",
         )
-        milliseconds = 1000 * statistics.median(record["seconds_per_step"] for record in records)
-        ranks.say(f"{milliseconds:.1f} ms per iteration (median) on {ranks.device}")
     ranks.say(f"samples: {folder / 'samples.png'}")
+    if step.calls:
+        ranks.say(*timing_lines(step, [record["seconds_per_step"] for record in records[-step.calls :]]))

@@ -40,7 +40,7 @@ def device_routes(device: torch.device) -> list[str]:
         "triton": device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1",
         "torch": True,
     }
-    has_tensor_cores = not 0 < plans.describe(device).capability < 80
+    has_tensor_cores = plans.describe(device).has_tensor_cores
     return [
         route
         for route in plans.ROUTES

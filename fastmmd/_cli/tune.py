@@ -13,7 +13,7 @@ from . import trials
 
 GAIN = 0.93  # of the time, which a shape must reach to win over the noise
 ROWS = 4096
-# For each entry of the tile table, the features of a loss that uses it, and other rows, columns, warps and stages.
+# For each entry of the tile table: the features of a loss that uses it, and the other shapes to try.
 CANDIDATES = {
     "sweep 128": (128, [(128, 16, 8, 2), (128, 32, 8, 1)]),
     "sweep stored": (768, [(128, 16, 8, 1), (128, 16, 8, 3)]),
@@ -49,14 +49,13 @@ def tune(device: torch.device, seconds: float) -> None:
             if time.monotonic() > deadline:
                 break
             table[name] = Tiles(rows, columns, best.features, warps, stages)
+            shape = f"{rows} × {columns}, {warps} warps, {stages} stages"
             try:
                 milliseconds = _time(trial, device)
             except Exception as error:  # such as too little shared memory for this shape
-                notes.append(
-                    f"{rows} × {columns}, {warps} warps, {stages} stages: {str(error).partition(chr(10))[0][:80]}"
-                )
+                notes.append(f"{shape}: {str(error).partition(chr(10))[0][:80]}")
                 continue
-            notes.append(f"{rows} × {columns}, {warps} warps, {stages} stages: {milliseconds:.3g} ms")
+            notes.append(f"{shape}: {milliseconds:.3g} ms")
             if milliseconds < GAIN * least:
                 best, least = table[name], milliseconds
         table[name] = best

@@ -1,4 +1,4 @@
-"""A user's own profile, applied to tiles of the engine's float64 squared distances. Autograd does the rest."""
+"""A user's own profile, on tiles of the engine's float64 squared distances. Autograd does the rest."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
 """HSIC and CKA.
 
-HSIC is the inner product of the two sides' centred gram matrices. In either side it is a pair sum, whose weights
-are the other side's centred gram, so its gradient comes from a route's own sweep, under the one guard. Every
-gram is centred before it is multiplied, as a sum of uncentred products would cancel to nothing.
+HSIC is the inner product of the two sides' centred gram matrices. In either side it is a pair sum, whose
+weights are the other side's centred gram, so its gradient comes from a route's own sweep, under the one
+guard. Every gram is centred before it is multiplied, as a sum of uncentred products would cancel to nothing.
 """
 
 import math
@@ -104,7 +104,8 @@ def _inner_by_covariances(task: Task, kernels: Sequence[BoundKernel], sets: Sequ
 
 
 class _CentredGrams:
-    """Both sides' grams, by float64 tiles. An entry is centred by taking away its row's and its column's effect.
+    """Both sides' grams, by float64 tiles. An entry is centred by taking away its row's and its column's
+    effect.
 
     `inner` holds their inner products. The effects come in two levels, of which the second is what rounding
     left in the sums of the rows.
@@ -165,7 +166,7 @@ def _bound_kernels(task: Task, inputs: Sequence[Tensor]) -> list[BoundKernel]:
 
 
 def _by_tiles(task: Task, given: Tensors) -> Tensors:
-    """The value and its gradients where no route has them whole: the definition, and a pair sum for each tile."""
+    """The value and its gradients where no route has them whole: a pair sum for each tile."""
     flat_task, inputs = flat_inputs(task, given)
     options = Options(task.backend, task.precision)
     for side, each in enumerate(task.sides()):

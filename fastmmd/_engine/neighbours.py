@@ -18,9 +18,8 @@ GATHERED_ELEMENTS = 1 << 17
 def squared_distances(a: Tensor, b: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """Of the listed pairs, in float64."""
     step = math.ceil(GATHERED_ELEMENTS / a.shape[1])
-    squares = a.new_empty(
-        len(rows), dtype=torch.float64
-    )  # Small results between large temporaries would fragment the heap.
+    # Small results between large temporaries would fragment the heap.
+    squares = a.new_empty(len(rows), dtype=torch.float64)
     for i, j, part in zip(rows.split(step), columns.split(step), squares.split(step), strict=True):
         part.copy_(a[i].double().sub_(b[j]).square_().sum(1))
     return squares

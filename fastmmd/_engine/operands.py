@@ -115,7 +115,7 @@ def as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
 def flat_inputs(task: Task, inputs: Sequence[Any], keep_numbers: bool = False) -> tuple[Task, list[Any]]:
     """With one batch axis, one axis of features, and tensors in place of tuples of numbers."""
     first, second, *others = inputs
-    sets = [rows if rows is None else flat(rows, task.batch_dims) for rows in (first, second)]
+    sets: list[Any] = [rows if rows is None else flat(rows, task.batch_dims) for rows in (first, second)]
     if not keep_numbers:
         others = [as_tensor(other, sets[0].shape[0], first.device) for other in others]
     return task._replace(batch_dims=1), sets + others
@@ -136,7 +136,7 @@ def _loss_outputs(task: Task, inputs: Any) -> LossOutputs:
     )
 
 
-def _matrix_outputs(task: Task, inputs: SetInputs) -> MatrixOutputs:
+def _matrix_outputs(task: Task, inputs: Any) -> MatrixOutputs:
     a, axis = inputs.a, task.batch_dims
     values = (*a.shape[: axis + 1], inputs.b.shape[axis]), a.dtype
     return MatrixOutputs(
@@ -144,7 +144,7 @@ def _matrix_outputs(task: Task, inputs: SetInputs) -> MatrixOutputs:
     )
 
 
-def _margins_outputs(task: Task, inputs: SetInputs) -> MarginsOutputs:
+def _margins_outputs(task: Task, inputs: Any) -> MarginsOutputs:
     down, across = ((rows.shape[:2], torch.float64) for rows in inputs[:2])
     return MarginsOutputs(down, None if task.blocks == "own" else across)
 
@@ -160,7 +160,9 @@ OPERATIONS = {
     "dependence": Operation(DependenceInputs, _loss_outputs),
     "matrix": Operation(SetInputs, _matrix_outputs),
     "margins": Operation(SetInputs, _margins_outputs),
-    "rates": Operation(SetInputs, lambda task, inputs: Result(_rates(task, *inputs[::2], task.rule))),
+    "rates": Operation(
+        SetInputs, lambda task, inputs: Result(_rates(task, inputs.a, inputs.rates, task.rule))
+    ),
     "solve": Operation(
         SolveInputs,
         lambda task, inputs: Result(
@@ -195,7 +197,12 @@ class Operand(NamedTuple):
 
 class Device(NamedTuple):
     kind: str  # "cpu", "cuda", ...
-    capability: int = 0  # 86 for sm_86
+    capability: int = 0  # 86 for sm_86, and 0 for Triton's interpreter
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """That Triton uses."""
+        return not 0 < self.capability < 80
 
 
 class Request(NamedTuple):

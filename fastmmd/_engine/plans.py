@@ -188,7 +188,7 @@ def forget() -> None:
 
 @contextlib.contextmanager
 def steered(without: Iterable[str] = (), device: Device | None = None) -> Iterator[None]:
-    """Plan without some routes, or as if for another device. It holds for all threads, so it is for checks."""
+    """Plan without some routes, or as if for another device. For checks: it holds for all threads."""
     earlier_device, earlier_without = _steering[-1]
     _steering.append((device or earlier_device, earlier_without | frozenset(without)))
     forget()

@@ -1,7 +1,7 @@
 """Sums over tiles that keep no tile, however they are differentiated.
 
-The derivative of such a sum is another one, of each tile's own derivative, so every order takes linear memory.
-`torch.utils.checkpoint` does that for the first order alone, and not under `torch.func`.
+The derivative of such a sum is another one, of each tile's own derivative, so every order takes linear
+memory. `torch.utils.checkpoint` does that for the first order alone, and not under `torch.func`.
 """
 
 from collections.abc import Callable, Sequence

@@ -19,8 +19,7 @@ LEAST_SIZE, MOST_SIZE = 1e-20, 1e20
 GRADIENT_BOUND, VALUE_RELATIVE, VALUE_ABSOLUTE = 1e-4, 3e-5, 3e-7
 # A float32 gradient's error over the root sum of squares of its terms.
 TERM_ERROR = 1e-6
-# The relative error of one value of the kernel. It averages out over different pairs, but not over equal
-# ones.
+# The relative error of one value of the kernel. It averages out over different pairs, but not equal ones.
 VALUE_ERROR = 5e-7
 # Rows round alike within this share of the typical squared norm; for a dot product, of their own norms.
 ALIKE, ALIKE_DOT = 1e-10, 2e-6
@@ -32,7 +31,7 @@ DIAGONAL_MASS, DIAGONAL_GRADIENT = 1e-8, 1e-5
 
 # A solve may refine a float32 factor while rows · k(0) / λ, which bounds the condition number, is under this.
 MOST_CONDITION = 2e4
-# K needs no factor if the rest is this share of its diagonal: refining takes the rest in, or float64 loses it.
+# K needs no factor if the rest is this share of its diagonal: refining takes it in, or float64 loses it.
 NEARLY_DIAGONAL, DIAGONAL_FLOAT64 = 1e-4, 1e-17
 # Past this CKA, the two centred grams in the gradient's weights nearly cancel.
 MOST_ALIGNMENT = 0.999

@@ -131,7 +131,8 @@ def cmmd_by(
     options: Options,
 ) -> Tensor:
     (x, x_gen), (y, y_gen) = sets, conditions
-    batch_dims, settings = len(layout.batch_shape), {}
+    batch_dims = len(layout.batch_shape)
+    settings: dict[str, Any] = {}
     n, m = x.shape[batch_dims], x_gen.shape[batch_dims]
     check_count("draws", draws, least=1)
     if y_gen is not None and (cached is not None or draws > 1):

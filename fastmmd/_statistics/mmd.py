@@ -92,7 +92,7 @@ def mmd2_by(
         ]
         bound = bind_to_rows(kernel, sets, kept, options)
     if kernel is PAPER_KERNEL:
-        check_default_scale(*sets, batch_dims)
+        check_default_scale(sets[0], sets[1], batch_dims)
     total = summed(
         bound,
         *sets,

@@ -139,3 +139,11 @@ def test_gpu_check_goes_on_after_a_failure_and_a_hang(monkeypatch, tmp_path):
     ]
     assert (tmp_path / "hangs.log").read_text() == "saved\n"
     assert (tmp_path / "works.log").read_text() == "measured\n"
+
+
+def test_the_loops_of_every_preset_take_turns(monkeypatch):
+    turns = []
+    monkeypatch.setattr(iteration, "build", lambda name, *_: lambda step: name)
+    monkeypatch.setattr(iteration, "_phase_times", lambda loop, *_: turns.append(loop(0)) or [1.0] * 4)
+    records = iteration.compare_loops("paper", torch.device("cpu"), 2, False)
+    assert len(records) == 3 and turns == 2 * [record["loop"] for record in records]

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 from fastmmd import kernels
-from fastmmd._engine import triton as source
+from fastmmd._engine.triton import kernels as source
 
 FEW_ROWS = {"differences", "solve", "few_rows_sweep", "finish", "scale"}
 FUSED = {"anchors", "pack", "product_sweep", "gather", "finish", "scale"}

@@ -1,4 +1,4 @@
-"""`hsic` and `cka` keep the bounds of the other losses, on every route and however they are differentiated."""
+"""`hsic` and `cka` keep the other losses' bounds, on every route and however they are differentiated."""
 
 from functools import partial
 

@@ -14,7 +14,7 @@ from fastmmd.kernels import Energy, Gaussian, Linear, Polynomial
 
 pytest.importorskip("triton")
 
-from fastmmd._engine.triton import problems, program, routes
+from fastmmd._engine.triton import dependence, program, sweeps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ENDING = {"finish", "scale"}
@@ -105,8 +105,8 @@ def test_only_the_problems_that_cancel_are_redone(redone, device):
 @pytest.mark.parametrize("features", [2, 20, 130])
 def test_several_turns_panels_slabs_and_draws(features, learning, monkeypatch, poisoned_memory, device):
     for name in "PANEL_BYTES", "HALVES_BYTES":
-        monkeypatch.setattr(problems, name, 1 << 19)
-    monkeypatch.setattr(problems, "PARTIAL_BYTES", 1 << 17)
+        monkeypatch.setattr(sweeps, name, 1 << 19)
+    monkeypatch.setattr(sweeps, "PARTIAL_BYTES", 1 << 17)
     a, b, _ = regimes.make("clusters", 270, 540, features)
     weights = torch.rand(270, 270) + 9 * torch.eye(270)
 
@@ -195,8 +195,8 @@ def test_a_batch_in_rounds_gives_the_same(shape, monkeypatch, events, steer, dev
 
 @pytest.mark.parametrize("kernel", [Gaussian(5.0), Polynomial(), Linear()], ids=str)
 def test_hsic_a_panel_at_a_time(kernel, monkeypatch, poisoned_memory, events, device):
-    monkeypatch.setattr(routes, "MOST_STORED_ROWS", 0)
-    monkeypatch.setattr(routes, "PANEL_BYTES", 1)
+    monkeypatch.setattr(dependence, "MOST_WHOLE_ROWS", 0)
+    monkeypatch.setattr(dependence, "PANEL_BYTES", 1)
     x = torch.randn(270, 140)
     y, options = x[:, :3] + torch.randn(270, 3), {"kernel": kernel, "y_kernel": kernel, "unbiased": True}
     found = value_and_gradients(

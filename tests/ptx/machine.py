@@ -23,8 +23,8 @@ class Report:
 
 
 def run(compiled, grid, parameters, regions, report, ptx=None):
-    """Launches a compiled kernel on this process's memory. `parameters` are those that the driver was given, and
-    `regions` the (address, bytes) of all that it may touch."""
+    """Launches a compiled kernel on this process's memory. `parameters` are those that the driver was given,
+    and `regions` the (address, bytes) of all that it may touch."""
     with np.errstate(all="ignore"):
         Machine(compiled, grid, parameters, regions, report, ptx or compiled.asm["ptx"]).run()
 

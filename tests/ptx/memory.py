@@ -13,9 +13,8 @@ class Memory:
         self.valid = np.zeros(size, bool)
         self.writer, self.reader = np.full((2, size), -1, np.int64)
         self.arrived = {}  # at each address of an atomic, the blocks so far
-        self.acquired = np.zeros(
-            (blocks + 1, blocks + 1), bool
-        )  # whether one block's atomic came after another's
+        # whether one block's atomic came after another's
+        self.acquired = np.zeros((blocks + 1, blocks + 1), bool)
 
     def read(self, addresses, size, accessors, text):
         cells = self._cells(addresses, size, text)

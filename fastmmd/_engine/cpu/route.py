@@ -16,9 +16,8 @@ from ..task import Profile, Task, no_spread, singular
 from ..weights import BlockWeights, weights_of
 from . import library
 
-Fields = list[
-    Any
-]  # of numbers and bytes, which are packed once, and of operands, which stand for their address
+# of numbers and bytes, which are packed once, and of operands, which stand for their address
+Fields = list[Any]
 
 _RULES = {"": 0, "mean": 1, "median": 2}
 _EVENTS = {1: "cpu:float64", 2: "cpu:anchors", 4: "cpu:shortcut"}
@@ -51,7 +50,7 @@ class _Doubles(array):  # type: ignore[type-arg]
 
 
 def _packed(fields: Fields) -> tuple[list[bytes], str, list[int]]:
-    """The runs of fixed bytes; the format of the whole; and its items' places in those runs and the addresses."""
+    """The runs of fixed bytes, the whole's format, and its items' places among the runs and addresses."""
     runs = [
         (is_operand, list(run)) for is_operand, run in itertools.groupby(fields, lambda x: type(x) is Operand)
     ]

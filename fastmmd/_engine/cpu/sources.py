@@ -1,4 +1,4 @@
-"""Names the C++ sources by their content. setup.py runs this file too, and builds the digest into the loops."""
+"""Names the C++ sources by their content. setup.py runs this too, and builds the digest into the loops."""
 
 import hashlib
 from pathlib import Path

@@ -1,9 +1,9 @@
 """A plan on a GPU: a list of launches over one workspace, compiled once and then replayed.
 
 While a plan is made, kernels are given `Buffer`s in place of pointers. A call works out their addresses, and
-hands them to the compiled kernels' own launchers, which check nothing. That is safe because a kernel is compiled
-for no more than its plan knows: every integer is compiled as a variable, and a pointer as aligned only if its
-`Buffer` says so.
+hands them to the compiled kernels' own launchers, which check nothing. That is safe because a kernel is
+compiled for no more than its plan knows: every integer is compiled as a variable, and a pointer as aligned
+only if its `Buffer` says so.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ import triton
 from .. import recorder
 from ..operands import Operand, Request
 from ..task import BuildError
-from .layout import INTERPRETED, Numbers
+from .kernels.layout import INTERPRETED, Numbers
 from .tile_shapes import Tiles, tile_table
 
 WORKSPACE_BYTES = 256_000_000
@@ -105,10 +105,18 @@ class Builder:
         yield
         self.used_bytes = before
 
-    def launch(self, kernel: Any, tiles: Tiles, each: int, outputs: int = 1, /, **arguments: Any) -> None:
-        """With `each` programs for each problem and output."""
-        in_order = {name: arguments[name] for name in kernel.arg_names}
-        self.launches.append(Launch(kernel, (self.batch * each, outputs), tiles, in_order))
+    def launch(self, kernel: Any, tiles: Tiles, programs: int, outputs: int = 1, /, **arguments: Any) -> None:
+        """With `programs` for each problem and output. The kernel is also given those, and the sizes of its
+        `tiles`, if it names them."""
+        sizes = {
+            "ROWS": tiles.rows,
+            "COLUMNS": tiles.columns,
+            "FEATURES": tiles.features,
+            "STEP": tiles.features,
+        }
+        offered = sizes | {"programs": programs} | arguments
+        in_order = {name: offered[name] for name in kernel.arg_names}
+        self.launches.append(Launch(kernel, (self.batch * programs, outputs), tiles, in_order))
 
 
 def build(request: Request, batch: int, add_launches: Callable[[Builder], None]) -> "Program":
@@ -170,7 +178,7 @@ class Program:
             run(*gather(values))
 
     def _pack(self) -> None:
-        """Gives every argument a slot in `values`. Those that change from call to call are filled in by `replay`."""
+        """Gives every argument a slot in `values`. `replay` fills in those that change with the call."""
         self.values: list[Any] = [None]  # The first is the stream.
         self.numbers: list[Any] = []
         self.tuples: list[Any] = []
@@ -228,8 +236,8 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
-    """An argument of the same type, from which Triton learns nothing: it would compile anew for an integer that is
-    1 or a multiple of 16."""
+    """An argument of the same type, from which Triton learns nothing: it would compile anew for an integer
+    that is 1 or a multiple of 16."""
     if isinstance(value, HostNumbers):
         return (2**40 + 1,) * value.count
     if isinstance(value, int):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ... import _machine
-from .layout import INTERPRETED
+from .kernels.layout import INTERPRETED
 
 
 class Tiles(NamedTuple):

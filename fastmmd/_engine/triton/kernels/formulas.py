@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .layout import Numbers, Sets, constant, number_of, ranks_of, row_pointers, scattered
 
 # The float32 facts of a case, which is one output of one problem. From TERMS on, each bandwidth has its rate
@@ -131,9 +131,8 @@ def mixture(t: tl.tensor, formula: Formula, facts_ptr: tl.tensor) -> tuple:
         terms_ptr = facts_ptr + TERMS + 2 * term
         sums = add_term(sums, t, tl.load(terms_ptr), tl.load(terms_ptr + 1), shift, formula, term)
     values, slopes = sums
-    if (
-        formula.bounded and not formula.squared
-    ):  # So near 0, the trapezoid rule keeps more digits than k − k(0).
+    # So near 0, the trapezoid rule keeps more digits than k − k(0).
+    if formula.bounded and not formula.squared:
         trapezoid = t * (0.5 * slopes + tl.load(facts_ptr + SLOPE_AT_ZERO) * 0.5)
         values = tl.where(t < tl.load(facts_ptr + FLAT_BELOW), trapezoid, values)
     return values, slopes

@@ -1,4 +1,4 @@
-"""Finish: the total in a fixed order, and the float64 sweep, for float64 input and where the guard asks for it."""
+"""The total in a fixed order, and the float64 sweep, for float64 input and where the guard asks for it."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from .centring import CRITERIA, GATE, Centring, centred_weights
 from .differences import add_differences, features_of, float64_arguments
 from .formulas import ARRIVED, SHIFT, Formula, facts_of, float64_mixture
 from .guard import sum_of_slots, value_cancels, verdict_on
-from .layout import Batch, decoded, is_last_to_arrive, part_pointers, sets_at, sets_of
+from .layout import Batch, decoded, is_given, is_last_to_arrive, part_pointers, sets_at, sets_of
 from .pairs import (
     Grid,
     Pairs,
@@ -51,28 +51,29 @@ def write_total(total: Total, case: tl.tensor, value: tl.tensor) -> None:
 
 @triton.jit
 def finish_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid, sums: Sums,
-    total: Total, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, GATED: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
+    sums: Sums, total: Total, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After a float32 sweep, every program reads its `sums` and comes to the same verdict, and most often has no
-    more to do. For a SIDE of HSIC, the weights and, if it is GATED, the verdict come from the `centring`."""
+    """After a float32 sweep, every program reads its `sums` and comes to the same verdict, and most often has
+    no more to do. For a SIDE of HSIC, the weights and, if it is GATED, the verdict come from the
+    `centring`."""
     place = place_of(grid, formula)
     facts_ptr, needed = facts_of(facts_ptr, formula, place.case), place.program >= 0
     if GATED:
         needed = tl.load(centring.criteria + place.problem * CRITERIA + GATE) != 0
-    if sums is not None:
+    if is_given(sums):
         verdict = verdict_on(sums, formula, facts_ptr, place.problem)
         needed = verdict.doubtful
         if total.pointer is not None:
             value = tl.sum(sum_of_slots(sums.totals + place.case * sums.slots, sums.slots, 1, False), 0)
             value += tl.load(facts_ptr + SHIFT) * formula.bandwidths * decoded(total.weight_sum)
             needed |= value_cancels(verdict.checks, value, total.whole != 0, formula, facts_ptr)
-        needed &= ~verdict.has_nan & (redo is not None)
+        needed &= ~verdict.has_nan & (is_given(redo))
         if total.pointer is not None:  # noqa: SIM102  The first test is made when compiling, and the second when running.
             if (place.program == 0) & ~needed:
                 write_total(total, place.case, tl.where(verdict.has_nan, float("nan"), value))
-    if redo is not None:  # noqa: SIM102
+    if is_given(redo):  # noqa: SIM102
         if needed:
             share = tl.zeros((), tl.float64)
             for block in range(
@@ -108,7 +109,7 @@ def sweep_in_float64(
     redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     STEP: tl.constexpr, FEATURES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One block of rows, by direct differences. It writes their gradient, and returns their share of the total."""
+    """One block of rows, by direct differences. Writes their gradient and returns their share of the sum."""
     sets, offsets = sets_of(batch, place.problem), tl.arange(0, ROWS)[:, None]
     rows = rows_of(sets, pairs, block, offsets)
     i = rows.first + tl.sum(rows.local, 1)
@@ -128,7 +129,7 @@ def sweep_in_float64(
             j = tl.minimum(wanted, turn.count - 1)
             t = float64_arguments(sets, formula, i, turn.first + j, redo.tiles, STEP)
             values, slopes = float64_mixture(t, formula, redo.rates, redo.mix_ptr, place.case)
-            if centring is None:
+            if not is_given(centring):
                 w = pair_weights(weights, sets, place.problem, rows, turn, j[None, :], tl.float64)[0]
             else:
                 w = centred_weights(centring, place.problem, i, j, redo.tiles, SIDE, STEP)

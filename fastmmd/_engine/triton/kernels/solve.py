@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .layout import Numbers, constant, decoded, number_of, problem_and_program
 
 NEARLY_DIAGONAL, DIAGONAL_FLOAT64 = (
@@ -75,11 +75,12 @@ def solved(
 
 @triton.jit
 def solve_kernel(
-    gram_ptr: tl.tensor, rhs_ptr: tl.tensor, result_ptr: tl.tensor, ridges: Numbers, n: tl.tensor, width: tl.tensor,
-    programs: tl.tensor, N: tl.constexpr, FACTOR: tl.constexpr,
+    gram_ptr: tl.tensor, rhs_ptr: tl.tensor, result_ptr: tl.tensor, ridges: Numbers, n: tl.tensor,
+    width: tl.tensor, programs: tl.tensor, N: tl.constexpr, FACTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A rhs for A = (K + ridge·I)⁻¹, or W = A K A without `rhs_ptr`. Each program factors its problem, and solves
-    for some columns. Repeating the factor costs no time while multiprocessors are idle, and spares a launch."""
+    """A rhs for A = (K + ridge·I)⁻¹, or W = A K A without `rhs_ptr`. Each program factors its problem, and
+    solves for some columns. Repeating the factor costs no time while multiprocessors are idle, and spares a
+    launch."""
     problem, program = problem_and_program(programs)
     gram_ptr, result_ptr = gram_ptr + problem * n * n, result_ptr + problem * n * width
     ridge, index = number_of(ridges, problem, 1, 0), tl.arange(0, N)

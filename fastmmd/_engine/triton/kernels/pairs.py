@@ -1,9 +1,9 @@
 """What every sweep shares: which pairs a program meets, how they are weighted, and the sums that it keeps.
 
 A program takes a block of rows past the columns, for the value and for those rows' gradient. With C = w · k′,
-row i's gradient is 2 Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The parts take turns
-by a few columns, so that their sums cancel before float32 has rounded them much. No program adds to another's
-memory, so the same input gives the same bits.
+row i's gradient is 2 Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The parts take
+turns by a few columns, so that their sums cancel before float32 has rounded them much. No program adds to
+another's memory, so the same input gives the same bits.
 
 Rows and columns are index tensors that broadcast against each other, so a tile may lie either way; AXIS is
 that of its columns.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .formulas import ALIKE_BELOW, LEAST_SIZE, MOST_SIZE, Formula, mixture
 from .layout import Sets, constant, decoded, part_bounds, problem_and_program
 
@@ -160,7 +160,7 @@ def turn_of(
     part: tl.tensor,
     index: tl.tensor,
 ) -> Turn:
-    """A pair adds to the value from the side that is swept for a gradient anyway, or from the earlier side."""
+    """A pair adds to the value from the side that is swept for a gradient anyway, or the earlier side."""
     first, count = part_bounds(sets, part)
     between, same = (rows.part == 0) != (part == 0), rows.part == part
     scale = tl.where(between, pairs.scales[2], tl.where(part == 0, pairs.scales[0], pairs.scales[1]))
@@ -202,7 +202,7 @@ def pair_weights(
         if weights.symmetric:
             matrix = weights.dense[0] + problem * weights.rows * turn.count
             w = tl.load(matrix + ((rows.local - weights.first_row) * turn.count + j)).to(dtype)
-        else:  # Within a set only the symmetric part counts, and `b` sees the matrix between the sets transposed.
+        else:  # Within a set only the symmetric part counts. `b` sees the cross matrix transposed.
             between, count = (rows.part == 0) != (turn.part == 0), part_bounds(sets, rows.part)[1]
             matrix = tl.where(
                 between, weights.dense[2], tl.where(rows.part == 0, weights.dense[0], weights.dense[1])
@@ -238,8 +238,8 @@ def weigh(
     tally: Tally, formula: Formula, facts_ptr: tl.tensor, weights: Weights, turn: Turn, t: tl.tensor,
     norms: tl.tensor, tile_weights: tl.tuple, counted: tl.tensor, AXIS: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The tally with the `counted` pairs of a tile, and their coefficients. `norms` are the sums of the squared
-    lengths of the vectors that a pair multiplies, to which its rounding is proportional."""
+    """The tally with the `counted` pairs of a tile, and their coefficients. `norms` are the sums of the
+    squared lengths of the vectors that a pair multiplies, to which its rounding is proportional."""
     values, slopes = mixture(t, formula, facts_ptr)
     w = tl.where(counted, tile_weights[0], 0.0)
     terms = values * w

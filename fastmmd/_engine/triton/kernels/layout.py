@@ -1,8 +1,8 @@
 """What the kernels share: how rows are numbered, and the structs that most of them take.
 
-The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never crosses
-from one part into the next, so that its scale and its weights have one source. An index past the end of a
-part is clamped to its last row, and given no weight.
+The rows of a problem are numbered through its parts: `a`, then each draw of `b`. A block of rows never
+crosses from one part into the next, so that its scale and its weights have one source. An index past the end
+of a part is clamped to its last row, and given no weight.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,14 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 def constant(value: Any) -> Any:
     """A constant of the compiled code. The interpreter cannot put a `constexpr` to the left of a tensor."""
     return value if INTERPRETED else tl.constexpr(value)
+
+
+def _is_given(struct: Any, _semantic: Any = None) -> Any:
+    """`struct is not None`, which Triton 3.6 cannot say of a struct that itself holds a None or a name."""
+    return constant((struct.value if isinstance(struct, tl.constexpr) else struct) is not None)
+
+
+is_given = _is_given if INTERPRETED else tl.core.builtin(_is_given)
 
 
 class Batch(NamedTuple):
@@ -144,9 +152,8 @@ def window_pointers(
 @triton.jit
 def read_window(window: Window, problem: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     total = tl.load(window_pointers(window, problem, 0, i, j))
-    for split in tl.static_range(
-        1, window.most_splits
-    ):  # Unrolled, so that the loads are in flight together.
+    # Unrolled, so that the loads are in flight together.
+    for split in tl.static_range(1, window.most_splits):
         total += tl.load(window_pointers(window, problem, split, i, j), split < window.splits, 0.0)
     return total
 

@@ -29,8 +29,8 @@ def direct_arguments(
     sets: Sets, formula: Formula, i: tl.tensor, j: tl.tensor, start: tl.tensor, stop: tl.tensor,
     dtype: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """(rows, columns): t of the rows `i` and `j`, over the features from `start`, a multiple of STEP, to `stop`.
-    It is NaN for a row that is not finite."""
+    """(rows, columns): t of the rows `i` and `j`, over the features from `start`, a multiple of STEP, to
+    `stop`. It is NaN for a row that is not finite."""
     own_ptr, other_ptr = row_pointers(sets, i[:, None, None]), row_pointers(sets, j[None, :, None])
     t = tl.zeros((i.shape[0], j.shape[0]), dtype)
     for first in range(start, stop, RUN * STEP):
@@ -51,8 +51,9 @@ def direct_arguments(
 def float64_arguments(
     sets: Sets, formula: Formula, i: tl.tensor, j: tl.tensor, tiles_ptr: tl.tensor, STEP: tl.constexpr
 ) -> tl.tensor:
-    """`direct_arguments` over all features. That leaves each t in all STEP threads that summed it, and each of
-    them would evaluate the kernel. A trip through the program's own tile of memory deals them out again."""
+    """`direct_arguments` over all features. That leaves each t in all STEP threads that summed it, and each
+    of them would evaluate the kernel. A trip through the program's own tile of memory deals them out
+    again."""
     t = direct_arguments(sets, formula, i, j, 0, sets.features, tl.float64, STEP)
     if STEP > 1:
         program = tl.program_id(0).to(tl.int64) * formula.outputs + tl.program_id(1)
@@ -70,7 +71,8 @@ def add_differences(
     sums: tl.tuple, sets: Sets, formula: Formula, own: tl.tensor, k: tl.tensor, coefficients_ptr: tl.tensor,
     first: tl.tensor, count: tl.tensor,
 ) -> tuple:  # fmt: skip
-    """Adds Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product, over `count` rows of one part.
+    """Adds Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product, over `count` rows of one
+    part.
 
     `own` is (rows, features). C lies in memory as (columns, rows), with zeros up to a whole GROUP. `sums` has
     the total and what rounding has added to it, so that any number of terms stay accurate.

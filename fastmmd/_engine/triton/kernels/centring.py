@@ -1,7 +1,8 @@
 """The centred gram matrices of HSIC: their inner products, and the pair weights that they give each other.
 
 An entry is centred by taking away the effects of its row and its column. A first pass finds the effects. A
-second multiplies the centred entries, and finds what rounding left in their sums, as a second level of effects.
+second multiplies the centred entries, and finds what rounding left in their sums, as a second level of
+effects.
 """
 
 from typing import Any, NamedTuple
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .differences import float64_arguments
 from .formulas import ARRIVED, OUT_OF_RANGE, facts_of, float64_mixture, mixture
 from .guard import entry_of, is_finite, sum_of_slots, verdict_on
 from .layout import (
     Window,
     constant,
+    is_given,
     is_last_to_arrive,
     problem_and_program,
     read_window,
@@ -24,8 +26,8 @@ from .layout import (
 )
 
 CENTRED_SHARE, MOST_ALIGNMENT = constant(tolerances.CENTRED_SHARE), constant(tolerances.MOST_ALIGNMENT)
-# The float64 criteria of a problem. A side's weights are the other's centred gram times OTHER, and its own times
-# OWN. OWN and UNCENTRED have an entry for each side. GATE is 1 where float64 is needed.
+# The float64 criteria of a problem. A side's weights are the other's centred gram times OTHER, and its own
+# times OWN. OWN and UNCENTRED have an entry for each side. GATE is 1 where float64 is needed.
 OTHER, OWN, UNCENTRED, GATE, CRITERIA = (constant(entry) for entry in (0, 1, 3, 5, 6))
 COLUMNS_AT_ONCE = constant(512)
 
@@ -117,9 +119,9 @@ def write_weights(
 
 @triton.jit
 def centre_kernel(
-    centring: Centring, guarded_sums: tl.tuple, shares_ptr: tl.tensor, tiles_ptr: tl.tensor, total_ptr: tl.tensor, first_block: tl.tensor,
-    programs: tl.tensor, learns: tl.tensor, LEVEL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
+    centring: Centring, guarded_sums: tl.tuple, shares_ptr: tl.tensor, tiles_ptr: tl.tensor,
+    total_ptr: tl.tensor, first_block: tl.tensor, programs: tl.tensor, learns: tl.tensor, LEVEL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass over some blocks of rows. The last program of all passes' launches finishes the level.
 
@@ -130,10 +132,10 @@ def centre_kernel(
     block += first_block
     n, criteria_ptr = centring.sides[0].batch.n, centring.criteria + problem * CRITERIA
     needed = block >= 0
-    if guarded_sums is not None:
+    if is_given(guarded_sums):
         needed = tl.load(criteria_ptr + GATE) != 0
         for side in tl.static_range(2 if LEVEL == 0 else 0):
-            if guarded_sums[side] is not None:
+            if is_given(guarded_sums[side]):
                 facts_ptr = facts_of(centring.sides[side].facts_ptr, centring.sides[side].formula, problem)
                 verdict = verdict_on(guarded_sums[side], centring.sides[side].formula, facts_ptr, problem)
                 needed |= verdict.doubtful & ~verdict.has_nan

@@ -87,12 +87,12 @@ class Pulls(NamedTuple):
 
 @triton.jit
 def product_sweep_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid, sums: Sums,
-    anchored: Anchored, stored: Window, partials: Partials, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    FEATURES: tl.constexpr, PRODUCTS: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
+    sums: Sums, anchored: Anchored, stored: Window, partials: Partials, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, FEATURES: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Tiles are (ROWS, COLUMNS). Rows of up to FEATURES form their own t. For longer ones it is `stored`, and a
-    program has the gradient of one chunk of FEATURES."""
+    """Tiles are (ROWS, COLUMNS). Rows of up to FEATURES form their own t. For longer ones it is `stored`, and
+    a program has the gradient of one chunk of FEATURES."""
     place = place_of(grid, formula)
     sets, facts_ptr = sets_of(batch, place.problem), facts_of(facts_ptr, formula, place.case)
     anchored, rows = (
@@ -139,8 +139,8 @@ def product_sweep_kernel(
                 turn.start, tl.where((anchored.count > 1) == (clustered == 1), turn.stop, turn.start), COLUMNS
             ):
                 state = add_tile(
-                    state, sets, formula, facts_ptr, pairs, weights, anchored, stored, place, rows, block, turn, left,
-                    clustered, partials is not None, PRODUCTS,
+                    state, sets, formula, facts_ptr, pairs, weights, anchored, stored, place, rows, block,
+                    turn, left, clustered, partials is not None, PRODUCTS,
                 )  # fmt: skip
         tally, pulls, marks = state
         if formula.radial and partials is not None:
@@ -260,10 +260,11 @@ def add_to_partials(
 @triton.jit
 def take_near_pairs(
     tally: Tally, marks: tl.tensor, sets: Sets, formula: Formula, facts_ptr: tl.tensor, weights: Weights,
-    place: Place, rows: Rows, turn: Turn, stored: Window, partials: Partials, start: tl.tensor, FEATURES: tl.constexpr,
+    place: Place, rows: Rows, turn: Turn, stored: Window, partials: Partials, start: tl.tensor,
+    FEATURES: tl.constexpr,
 ) -> Tally:  # fmt: skip
-    """Bit b of a mark stands for that place in tile b of the turn. All rows take one pair at a time, so a turn
-    costs as much as its most crowded row."""
+    """Bit b of a mark stands for that place in tile b of the turn. All rows take one pair at a time, so a
+    turn costs as much as its most crowded row."""
     COLUMNS: tl.constexpr = marks.shape[1]
     i, own_ptr = rows.first + rows.local, part_pointers(sets, rows.first, rows.local)
     while tl.max(tl.max(marks, 1), 0) != 0:

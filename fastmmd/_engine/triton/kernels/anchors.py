@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .formulas import MOST_SIZE, Formula, Rates, write_facts
 from .layout import (
     Batch,
     Sets,
     constant,
+    is_given,
     median_of_three,
     problem_and_program,
     ranks_of,
@@ -38,7 +39,7 @@ class Anchored(NamedTuple):
     count: Any  # of the anchors in use; in a program, the number itself
     points: Any  # (ANCHORS, features)
     lines: Any  # (LINES, rows)
-    # (rows, 2, chunks × CHUNK): the residuals over their scales, as high and low parts, in one slab of features
+    # (rows, 2, chunks × CHUNK): one slab of the residuals over their scales, as high and low parts
     halves: Any
     first_chunk: Any
     chunks: Any
@@ -93,8 +94,8 @@ def sample_and_centre(sets: Sets, sample: tl.tensor, k: tl.tensor) -> tuple:
 
 @triton.jit
 def leaders_of(sets: Sets, sample: tl.tensor, FEATURES: tl.constexpr) -> tl.tensor:
-    """For each anchor, the row that leads one of the sample's largest clusters; −1 where there is none. It looks
-    at no more than FEATURES evenly spread features."""
+    """For each anchor, the row that leads one of the sample's largest clusters; −1 where there is none. It
+    looks at no more than FEATURES evenly spread features."""
     order = tl.arange(0, SAMPLE)
     rows, centre = sample_and_centre(
         sets, sample, tl.arange(0, FEATURES) * tl.maximum(sets.features, FEATURES) // FEATURES
@@ -117,8 +118,8 @@ def anchors_kernel(
     batch: Batch, formula: Formula, rates: Rates, anchored: Anchored, gaps_ptr: tl.tensor, chunks: tl.tensor,
     FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """All programs choose the same anchors. Each writes one chunk of their features, and that chunk's share of
-    their squared gaps. The first also writes the facts, if `rates` are given."""
+    """All programs choose the same anchors. Each writes one chunk of their features, and that chunk's share
+    of their squared gaps. The first also writes the facts, if `rates` are given."""
     problem, chunk = problem_and_program(chunks)
     sets = sets_of(batch, problem)
     sample, slots = scattered(sets, tl.arange(0, SAMPLE)), tl.arange(0, ANCHORS)
@@ -126,7 +127,7 @@ def anchors_kernel(
     anchors = 1 + tl.sum((leaders >= 0).to(tl.int32), 0)
     if chunk == 0:
         tl.store(anchored.count + problem, anchors)
-        if rates is not None:
+        if is_given(rates):
             write_facts(rates, formula, sets, problem, None)
 
     k = chunk * FEATURES + tl.arange(0, FEATURES)

@@ -28,8 +28,9 @@ from .products import Partials, partial_pointers
 
 @triton.jit
 def short_rows_sweep_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid, sums: Sums,
-    gradients: tl.tuple, partials: Partials, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
+    sums: Sums, gradients: tl.tuple, partials: Partials, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles are (COLUMNS, ROWS), so that a thread keeps its rows' FEATURES and sums to itself. It writes the
     `gradients`, or with several splits their `partials`, or neither."""
@@ -92,9 +93,9 @@ def short_rows_sweep_kernel(
 
 @triton.jit
 def few_rows_sweep_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid, sums: Sums,
-    gradients: tl.tuple, stored: Window, coefficients_ptr: tl.tensor, part_room: tl.tensor, span: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
+    sums: Sums, gradients: tl.tuple, stored: Window, coefficients_ptr: tl.tensor, part_room: tl.tensor,
+    span: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each part is one turn, and t is `stored`. A program forms its rows' coefficients, in (parts, part_room,
     ROWS) numbers of its own, and then their gradient over a `span` of the features."""

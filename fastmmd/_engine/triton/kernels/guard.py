@@ -1,12 +1,12 @@
-"""Whether float32 could not hold a problem, or its rounding could pass a bound. It is decided on the device, so
-the host never waits."""
+"""Whether float32 could not hold a problem, or its rounding could pass a bound. It is decided on the device,
+so the host never waits."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .formulas import FLAT, OUT_OF_RANGE, SHIFT, Formula
 from .layout import constant
 from .pairs import ALIKE, CHECKS, LARGE_ENOUGH, NOT_FINITE, SELF, SIZE, TERM_SQUARES, WEIGHT, Sums

@@ -94,8 +94,8 @@ def count_kernel(
     stored: Window, records_ptr: tl.tensor, beyond_ptr: tl.tensor, programs: tl.tensor, passes: tl.tensor,
     PASSES: tl.constexpr, LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found. It
-    also keeps the least t beyond those bytes. LARGEST has the bits of infinity."""
+    """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found.
+    It also keeps the least t beyond those bytes. LARGEST has the bits of infinity."""
     KEY: tl.constexpr = beyond_ptr.dtype.element_ty
     problem, program = problem_and_program(programs)
     records_ptr += problem * PASSES * programs * RECORD
@@ -123,8 +123,8 @@ def count_kernel(
 
 @triton.jit
 def median_kernel(
-    batch: Batch, formula: Formula, rates: Rates, records_ptr: tl.tensor, beyond_ptr: tl.tensor, programs: tl.tensor,
-    PASSES: tl.constexpr, LARGEST: tl.constexpr,
+    batch: Batch, formula: Formula, rates: Rates, records_ptr: tl.tensor, beyond_ptr: tl.tensor,
+    programs: tl.tensor, PASSES: tl.constexpr, LARGEST: tl.constexpr,
 ) -> None:  # fmt: skip
     problem, slots, bins = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_PROGRAMS), tl.arange(0, BINS)
     sets = sets_of(batch, problem)

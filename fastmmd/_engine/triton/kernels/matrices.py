@@ -1,4 +1,4 @@
-"""Kernels that write whole matrices: a gram matrix or its t, by differences or by products, and a plain product."""
+"""Kernels that write whole matrices: a gram or its t, by differences or products, and a plain product."""
 
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from .layout import (
     Batch,
     Sets,
     Window,
+    is_given,
     problem_and_program,
     read_window,
     row_pointers,
@@ -32,8 +33,8 @@ from .products import distances_of, near_share, offsets_of, paired_distances, pr
 
 
 class DirectMatrix(NamedTuple):
-    """A window to fill by direct differences: with the kernel from its float32 facts or its float64 `rates`, or
-    with t itself if it has neither."""
+    """A window to fill by direct differences: with the kernel from its float32 facts or its float64 `rates`,
+    or with t itself if it has neither."""
 
     batch: Any
     formula: Any
@@ -46,12 +47,12 @@ class DirectMatrix(NamedTuple):
 
 
 @triton.jit
-def tile_of(window: Window, tile: tl.tensor, SIDE: tl.constexpr) -> tuple:
-    """The first row and column of a tile. A mirrored window goes by its wrapped diagonals, of which half suffice."""
-    across = tl.cdiv(window.columns, SIDE)
+def tile_of(window: Window, tile: tl.tensor, ROWS: tl.constexpr) -> tuple:
+    """The first row and column of a tile. A mirrored window goes by half of its wrapped diagonals."""
+    across = tl.cdiv(window.columns, ROWS)
     column = tile % across
     row = (tile // across + column) % across if window.mirrored else tile // across
-    return window.first_row + row * SIDE, window.first_column + column * SIDE
+    return window.first_row + row * ROWS, window.first_column + column * ROWS
 
 
 @triton.jit
@@ -68,20 +69,20 @@ def write_tile(
 
 @triton.jit
 def write_direct_tile(
-    matrix: DirectMatrix, problem: tl.tensor, program: tl.tensor, SIDE: tl.constexpr, STEP: tl.constexpr
+    matrix: DirectMatrix, problem: tl.tensor, program: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
 ) -> None:
     sets, split = sets_of(matrix.batch, problem), program % matrix.window.splits
-    top, left = tile_of(matrix.window, program // matrix.window.splits, SIDE)
-    i = tl.minimum(top + tl.arange(0, SIDE), matrix.window.first_row + matrix.window.rows - 1)
-    j = tl.minimum(left + tl.arange(0, SIDE), matrix.window.first_column + matrix.window.columns - 1)
+    top, left = tile_of(matrix.window, program // matrix.window.splits, ROWS)
+    i = tl.minimum(top + tl.arange(0, ROWS), matrix.window.first_row + matrix.window.rows - 1)
+    j = tl.minimum(left + tl.arange(0, ROWS), matrix.window.first_column + matrix.window.columns - 1)
     if matrix.known is None:
         start = split * matrix.steps * STEP
         stop = tl.minimum(start + matrix.steps * STEP, sets.features)
-        if matrix.rates is None:
+        if not is_given(matrix.rates):
             values = direct_arguments(sets, matrix.formula, i, j, start, stop, sets.a.dtype.element_ty, STEP)
         else:
             values = direct_arguments(sets, matrix.formula, i, j, start, stop, tl.float64, STEP)
-        applies_kernel: tl.constexpr = matrix.rates is not None or matrix.facts_ptr is not None
+        applies_kernel: tl.constexpr = is_given(matrix.rates) or matrix.facts_ptr is not None
         if STEP > 1 and applies_kernel and values.dtype == matrix.window.pointer.dtype.element_ty:
             write_tile(matrix.window, problem, 0, top, left, values)  # See `float64_arguments`.
             tl.debug_barrier()
@@ -89,7 +90,7 @@ def write_direct_tile(
             tl.debug_barrier()
     else:
         values = read_window(matrix.known, problem, i[:, None], j[None, :])
-    if matrix.rates is not None:
+    if is_given(matrix.rates):
         values = float64_mixture(values.to(tl.float64), matrix.formula, matrix.rates, None, problem)[
             matrix.formula.order
         ]
@@ -102,40 +103,41 @@ def write_direct_tile(
 
 @triton.jit
 def differences_kernel(
-    batch: Batch, formula: Formula, rates: Rates, matrix: DirectMatrix, conditions: DirectMatrix, programs: tl.tensor,
-    SIDE: tl.constexpr, STEP: tl.constexpr, CONDITION_SIDE: tl.constexpr, CONDITION_STEP: tl.constexpr,
+    batch: Batch, formula: Formula, rates: Rates, matrix: DirectMatrix, conditions: DirectMatrix,
+    programs: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr, CONDITION_ROWS: tl.constexpr,
+    CONDITION_STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whichever are given of a matrix, the gram matrix of cmmd's conditions, and the facts. None needs another,
-    so they share a launch."""
+    """Whichever are given of a matrix, the gram matrix of cmmd's conditions, and the facts. None needs
+    another, so they share a launch."""
     problem, program = problem_and_program(programs)
-    if conditions is not None:  # These take longest, so they start first.
+    if is_given(conditions):  # These take longest, so they start first.
         if program < conditions.programs:
-            write_direct_tile(conditions, problem, program, CONDITION_SIDE, CONDITION_STEP)
+            write_direct_tile(conditions, problem, program, CONDITION_ROWS, CONDITION_STEP)
         program -= conditions.programs
-    if matrix is not None:
+    if is_given(matrix):
         if (program >= 0) & (program < matrix.programs):
-            write_direct_tile(matrix, problem, program, SIDE, STEP)
+            write_direct_tile(matrix, problem, program, ROWS, STEP)
         program -= matrix.programs
-    if rates is not None:  # noqa: SIM102  The first test is made when compiling, and the second when running.
+    if is_given(rates):  # noqa: SIM102  The first test is made when compiling, and the second when running.
         if program == 0:
             write_facts(rates, formula, sets_of(batch, problem), problem, None)
 
 
 @triton.jit
 def products_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, anchored: Anchored, window: Window, programs: tl.tensor,
-    SIDE: tl.constexpr, STEP: tl.constexpr, PRODUCTS: tl.constexpr,
+    batch: Batch, formula: Formula, facts_ptr: tl.tensor, anchored: Anchored, window: Window,
+    programs: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills a window with the kernel, or without `facts_ptr` with t, which is accurate relative to itself. Until
-    the last slab of features, the window holds the products so far."""
+    """Fills a window with the kernel, or without `facts_ptr` with t, which is accurate relative to itself.
+    Until the last slab of features, the window holds the products so far."""
     problem, tile = problem_and_program(programs)
     sets = sets_of(batch, problem)
-    anchored, order = anchored_of(anchored, sets, problem), tl.arange(0, SIDE)
-    top, left = tile_of(window, tile, SIDE)
+    anchored, order = anchored_of(anchored, sets, problem), tl.arange(0, ROWS)
+    top, left = tile_of(window, tile, ROWS)
     last_column = window.first_column + window.columns - 1
     i = tl.minimum(top + order[:, None], window.first_row + window.rows - 1)
     j, down = tl.minimum(left + order[None, :], last_column), tl.minimum(left + order[:, None], last_column)
-    t, own_scales = tl.zeros((SIDE, SIDE), tl.float32), line_of(anchored, sets, SCALE, i)
+    t, own_scales = tl.zeros((ROWS, ROWS), tl.float32), line_of(anchored, sets, SCALE, i)
     for start in range(0, anchored.chunks * CHUNK, STEP):
         k = start + tl.arange(0, STEP)[None, :]
         others = halves_of(anchored, down, k)
@@ -165,32 +167,33 @@ def products_kernel(
 @triton.jit
 def repaired(sets: Sets, i: tl.tensor, left: tl.tensor, t: tl.tensor, near: tl.tensor) -> tl.tensor:
     """All rows take one near pair at a time, so a tile costs as much as its most crowded row."""
-    SIDE: tl.constexpr = t.shape[1]
-    order = tl.arange(0, SIDE)[None, :]
-    column = tl.min(tl.where(near, order, SIDE), 1, keep_dims=True)
-    while tl.min(tl.min(column, 1), 0) < SIDE:
+    ROWS: tl.constexpr = t.shape[1]
+    order = tl.arange(0, ROWS)[None, :]
+    column = tl.min(tl.where(near, order, ROWS), 1, keep_dims=True)
+    while tl.min(tl.min(column, 1), 0) < ROWS:
         exact = paired_distances(
-            sets, row_pointers(sets, i), row_pointers(sets, left + column), column < SIDE
+            sets, row_pointers(sets, i), row_pointers(sets, left + column), column < ROWS
         )
         t = tl.where(order == column, exact, t)
-        column = tl.min(tl.where(near & (order > column), order, SIDE), 1, keep_dims=True)
+        column = tl.min(tl.where(near & (order > column), order, ROWS), 1, keep_dims=True)
     return t
 
 
 @triton.jit
 def multiply_kernel(
-    left_ptr: tl.tensor, right_ptr: tl.tensor, result_ptr: tl.tensor, left_strides: tl.tuple, right_strides: tl.tuple,
-    rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, SIDE: tl.constexpr, STEP: tl.constexpr, PRODUCTS: tl.constexpr,
+    left_ptr: tl.tensor, right_ptr: tl.tensor, result_ptr: tl.tensor, left_strides: tl.tuple,
+    right_strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr,
+    STEP: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A batched product that obeys no global setting."""
     HALF: tl.constexpr = tl.float32 if PRODUCTS == "float32" else tl.float16
-    across = tl.cdiv(columns, SIDE)
-    problem, tile = problem_and_program(tl.cdiv(rows, SIDE) * across)
-    i = (tile // across * SIDE + tl.arange(0, SIDE)).to(tl.int64)[:, None]
-    j = (tile % across * SIDE + tl.arange(0, SIDE)).to(tl.int64)[None, :]
+    across = tl.cdiv(columns, ROWS)
+    problem, tile = problem_and_program(tl.cdiv(rows, ROWS) * across)
+    i = (tile // across * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    j = (tile % across * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     left_ptr += problem * left_strides[0] + i * left_strides[1]
     right_ptr += problem * right_strides[0] + j * right_strides[2]
-    sums = tl.zeros((SIDE, SIDE), tl.float32)
+    sums = tl.zeros((ROWS, ROWS), tl.float32)
     for start in range(0, depth, STEP):
         k = (start + tl.arange(0, STEP)).to(tl.int64)
         left = tl.load(left_ptr + k[None, :] * left_strides[2], (i < rows) & (k < depth)[None, :], 0.0)
@@ -205,10 +208,10 @@ def multiply_kernel(
 @triton.jit
 def scale_kernel(
     gradient_ptr: tl.tensor, factors_ptr: tl.tensor, result_ptr: tl.tensor, factor_stride: tl.tensor,
-    problem_size: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr,
+    problem_size: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The backward pass: each problem's gradient, which the forward pass formed, times its upstream gradient."""
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    """The backward pass: each problem's gradient from the forward pass, times its upstream gradient."""
+    places = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     gradient = tl.load(gradient_ptr + places, places < size, 0.0)
     factors = tl.load(factors_ptr + places // problem_size * factor_stride, places < size, 0.0)
     tl.store(result_ptr + places, gradient * factors.to(gradient.dtype), places < size)

@@ -1,9 +1,10 @@
 """Distances from products of residuals on tensor cores, and the direct differences that near pairs take.
 
-PRODUCTS says how two float32 tiles are multiplied: as "halves", the high and low float16 parts of each number,
-which keep 22 bits in three products; as "high" parts alone, which is tf32's precision; or in plain "float32",
-where Triton has no tensor cores. Tensor cores round their sums toward zero, so each product is a short one that
-starts from zero, and ordinary additions gather them. No bound then rests on the order of a long sum.
+PRODUCTS says how two float32 tiles are multiplied: as "halves", the high and low float16 parts of each
+number, which keep 22 bits in three products; as "high" parts alone, which is tf32's precision; or in plain
+"float32", where Triton has no tensor cores. Tensor cores round their sums toward zero, so each product is a
+short one that starts from zero, and ordinary additions gather them. No bound then rests on the order of a
+long sum.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import tolerances
+from ... import tolerances
 from .anchors import ANCHOR, COLUMN_OFFSETS, ROW_OFFSETS, Anchored, line_of
 from .layout import Sets, constant
 
@@ -61,8 +62,8 @@ def distances_of(offsets: tl.tensor, products: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def near_share(norms: tl.tensor, harmless_norms: tl.tensor) -> tl.tensor:
-    """A pair is near if its t is under the sum of its rows' shares. A smooth kernel that is far wider than the
-    rows' norms does not notice the pair's rounding."""
+    """A pair is near if its t is under the sum of its rows' shares. A smooth kernel that is far wider than
+    the rows' norms does not notice the pair's rounding."""
     return norms * tl.where(2 * norms > harmless_norms, NEAR, NEAR_FLOAT64)
 
 
