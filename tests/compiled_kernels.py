@@ -165,6 +165,12 @@ def short_rows():
     results["no barriers"] = mmd2(*regimes.make("close", 140, 131, 3)[:2], (1.0,), barriers=False)
     x, labels = torch.randn(20, 1), torch.arange(20) % 3
     results["labels, two draws"] = cmmd(x, labels, torch.randn(40, 1), draws=2, kernel=Energy(), ridge=1)
+    padded, weights = torch.cat([x, x[:1] / 0]), torch.cat([torch.rand(20), torch.zeros(1)])
+    results["weights"] = measure(
+        partial(fastmmd.mmd2, padded, a_weights=weights, sigmas=1.0, unbiased=True),
+        partial(reference.mmd2, x, a_weights=weights[:20], sigmas=1.0, unbiased=True),
+        x + 1,
+    )
     ladder = fastmmd.sigma_ladder(x, x + 1).tolist()
     results["ladder"] = measure(
         lambda z: fastmmd.mmd2(x, z, sigmas="ladder", precision="tf32"),

@@ -17,7 +17,17 @@ from .fallback import robust_centre
 from .operands import OPERATIONS, Factors, PairSumInputs, SetInputs, SolveInputs
 from .primitive import Primitive, Tensors, is_last_derivative, scaled
 from .task import AB, Block, Task
-from .weights import AnyWeights, BlockWeights, Conditions, Groups, Labels, PairWeights, Shared, weights_of
+from .weights import (
+    AnyWeights,
+    BlockWeights,
+    Conditions,
+    Groups,
+    Labels,
+    PairWeights,
+    Shared,
+    Shares,
+    weights_of,
+)
 
 LowRank = tuple[Tensor, Tensor] | None  # (batch, n, rank) and (batch, m, rank): the weights left_i · right_j
 
@@ -225,6 +235,7 @@ def explicit_weights(task: Task, weights: AnyWeights) -> PairWeights:
         ridge = weights.ridge[0] if type(weights.ridge) is tuple else weights.ridge
         a_weights, b_weights = (1 / (_class_sizes(labels) + ridge) for labels in weights[:2])
         return Groups(a_weights, b_weights, weights.a, weights.b)
+    assert not isinstance(weights, Shares), "they change the sets too"
     return weights
 
 
@@ -235,10 +246,12 @@ def _class_sizes(labels: Tensor) -> Tensor:
 
 
 def _with_explicit_weights(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
-    weights = explicit_weights(task, weights_of(task, inputs.weight_fields))
-    return task._replace(weights=type(weights).__name__), PairSumInputs(*inputs[:3], *weights)._replace(
-        mix=inputs.mix, distances=inputs.distances
-    )
+    (a, b, rates), weights = inputs[:3], weights_of(task, inputs.weight_fields)
+    if isinstance(weights, Shares):
+        (a, b), weights = weights.explicit((a, b), task.batch_dims, task.self_pairs)
+    weights = explicit_weights(task, weights)
+    explicit = PairSumInputs(a, b, rates, *weights)._replace(mix=inputs.mix, distances=inputs.distances)
+    return task._replace(weights=type(weights).__name__), explicit
 
 
 def _pair_sum(task: Task, inputs: Tensors) -> Tensors:

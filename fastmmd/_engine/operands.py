@@ -219,7 +219,7 @@ class Request(NamedTuple):
     @property
     def has_implicit_weights(self) -> bool:
         """Which a route may decline, as the caller can work them out."""
-        return self.operation == "pair_sum" and self.task.weights in ("Conditions", "Labels")
+        return self.operation == "pair_sum" and self.task.weights in ("Conditions", "Labels", "Shares")
 
 
 Run = Callable[[list[Any]], None]

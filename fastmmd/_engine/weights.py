@@ -1,11 +1,13 @@
 """The weights of the pairs in a pair sum. Each kind gives the `BlockWeights` of the blocks AA, BB and AB."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._inputs import checked
 from .task import AB, Task
 
 _BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
@@ -119,10 +121,53 @@ class Labels(NamedTuple):
     ridge: Any
 
 
+class Shares(NamedTuple):
+    """Stands for the `RankOne` of these unchecked (batch, rows) weights, or None for equal ones, over sets
+    whose rows of weight zero may hold anything. It has no derivatives."""
+
+    a: Tensor | None
+    b: Tensor | None
+
+    def explicit(
+        self, sets: Sequence[Tensor], batch_dims: int, self_pairs: bool
+    ) -> tuple[list[Tensor], RankOne]:
+        """The sets with finite padding, and the weights, which have derivatives."""
+        shares, own, cleaned = [], [], []
+        for name, given, rows in zip(("a_weights", "b_weights"), self, sets, strict=True):
+            count = rows.shape[batch_dims]
+            if given is None:
+                side = rows.new_full(
+                    (math.prod(rows.shape[:batch_dims]), count), 1 / count, dtype=torch.float64
+                )
+            else:
+                side = _normalised(name, given.double())
+                kept = (side > 0).reshape(*rows.shape[: batch_dims + 1], *[1] * (rows.ndim - batch_dims - 1))
+                # Finite rows stay, as the gradient in their weights needs them.
+                rows = rows.where(kept | rows.isfinite(), 0)
+            shares.append(side)
+            own.append(side if self_pairs else _without_self_pairs(name, side))
+            cleaned.append(rows)
+        return cleaned, RankOne(*shares, *own)
+
+
+def _normalised(name: str, weights: Tensor) -> Tensor:
+    valid = (weights >= 0) & (weights < math.inf)
+    weights = checked(weights, valid, f"{name} must be non-negative and finite")
+    largest = weights.detach().amax(1, keepdim=True)
+    weights = weights / checked(largest, largest > 0, f"{name} must have a positive sum")
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _without_self_pairs(name: str, shares: Tensor) -> Tensor:
+    pairs = (shares * (shares.sum(1, keepdim=True) - shares)).sum(1, keepdim=True)
+    message = f"unbiased=True needs two positive {name} to give a pair weight"
+    return shares / checked(pairs, pairs > 0, message).sqrt()
+
+
 PairWeights = Uniform | RankOne | Groups | Shared | Dense
-AnyWeights = PairWeights | Conditions | Labels
+AnyWeights = PairWeights | Conditions | Labels | Shares
 _KINDS: dict[str, Any] = {
-    kind.__name__: kind for kind in (Uniform, RankOne, Groups, Shared, Dense, Conditions, Labels)
+    kind.__name__: kind for kind in (Uniform, RankOne, Groups, Shared, Dense, Conditions, Labels, Shares)
 }
 _ONES = BlockWeights()
 UNIFORM = Uniform()

@@ -162,6 +162,13 @@ def bind_lazily(
     return _bind_tensors(kernel, [flat(rows, batch_dims) for rows in sets], options, name)
 
 
+def has_fixed_bandwidths(kernel: Kernel) -> bool:
+    """Whether it is a built-in kernel that takes nothing from the data or from a tensor."""
+    return (
+        kernel._fixed is not None if isinstance(kernel, _WithBandwidths) else not isinstance(kernel, Radial)
+    )
+
+
 def bind_to_rows(kernel: Kernel, sets: list[Tensor], kept: list[Tensor], options: Options) -> AnyKernel:
     """As `bind_lazily`, but bandwidths from the data come from the rows that the (batch, rows) masks keep."""
     sigmas = getattr(kernel, "sigmas", None)

@@ -1,17 +1,17 @@
 """The maximum mean discrepancy."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._engine.ops import pair_sum
-from .._engine.weights import UNIFORM, PairWeights, RankOne
-from .._inputs import Array, Layout, Options, check_options, checked, flat, unflattened_sets, weights_for
+from .._engine.primitive import is_eager
+from .._engine.weights import UNIFORM, AnyWeights, Shares
+from .._inputs import Array, Layout, Options, check_options, flat, unflattened_sets, weights_for
 from ..kernels import Kernel, Radial, Sigmas
 from .advice import check_default_scale
-from .bandwidths import PAPER_KERNEL, bind_lazily, bind_to_rows, chosen_kernel
+from .bandwidths import PAPER_KERNEL, bind_lazily, bind_to_rows, chosen_kernel, has_fixed_bandwidths
 
 PairSum = Callable[..., Tensor]  # `pair_sum`, or the form of it that several ranks share
 
@@ -79,18 +79,21 @@ def mmd2_by(
     if unbiased:
         check_two_rows("unbiased=True", batch_dims, a=sets[0], b=sets[1])
     uniform = given[0] is None and given[1] is None
-    weights: PairWeights = UNIFORM
-    if uniform:
+    weights: AnyWeights = UNIFORM
+    if not uniform:
+        weights = shares = Shares(
+            *(
+                side
+                if side is None
+                else weights_for(f"{name}_weights", side, name, layout, rows.shape[batch_dims])
+                for name, side, rows in zip("ab", given, sets, strict=True)
+            )
+        )
+    if uniform or (summed is pair_sum and _left_to_triton(shares, sets, kernel, options)):
         bound = bind_lazily(kernel, sets, options, "sigmas", batch_dims)
     else:
-        sets, batch_dims = [flat(rows, batch_dims) for rows in sets], 1
-        weights = shares = _sample_weights(sets, layout, unbiased, given)
-        kept = [shares.a > 0, shares.b > 0]
-        # Padding may hold anything. Finite rows stay, as the gradient in their weights needs them.
-        sets = [
-            rows.where(mask[:, :, None] | rows.isfinite(), 0) for rows, mask in zip(sets, kept, strict=True)
-        ]
-        bound = bind_to_rows(kernel, sets, kept, options)
+        sets, weights = shares.explicit([flat(rows, batch_dims) for rows in sets], 1, not unbiased)
+        bound, batch_dims = bind_to_rows(kernel, sets, [weights.a > 0, weights.b > 0], options), 1
     if kernel is PAPER_KERNEL:
         check_default_scale(sets[0], sets[1], batch_dims)
     total = summed(
@@ -121,28 +124,11 @@ def check_two_rows(what: str, batch_dims: int = 1, /, **named: Tensor) -> None:
             raise ValueError(f"{what} needs at least two rows in {name}, got {rows.shape[batch_dims]}")
 
 
-def _sample_weights(
-    sets: list[Tensor], layout: Layout, unbiased: bool, given: tuple[Array | None, Array | None]
-) -> RankOne:
-    shares = [_shares(*side, layout) for side in zip("ab", given, sets, strict=True)]
-    own = shares
-    if unbiased:
-        own = []
-        for name, side in zip("ab", shares, strict=True):
-            pairs = (side * (side.sum(1, keepdim=True) - side)).sum(1, keepdim=True)
-            message = f"unbiased=True needs two positive {name}_weights to give a pair weight"
-            own.append(side / checked(pairs, pairs > 0, message).sqrt())
-    return RankOne(*shares, *own)
-
-
-def _shares(owner: str, given: Array | None, rows: Tensor, layout: Layout) -> Tensor:
-    if given is None:
-        return rows.new_full(rows.shape[:2], 1 / rows.shape[1], dtype=torch.float64)
-    name = f"{owner}_weights"
-    weights = weights_for(name, given, owner, layout, rows.shape[1]).double()
-    weights = checked(
-        weights, (weights >= 0) & (weights < math.inf), f"{name} must be non-negative and finite"
+def _left_to_triton(shares: Shares, sets: list[Tensor], kernel: Kernel, options: Options) -> bool:
+    """Whether a route may normalise the weights, in one launch in place of some twenty of torch's."""
+    return (
+        (sets[0].is_cuda or options.backend == "triton")
+        and has_fixed_bandwidths(kernel)
+        and not any(side is not None and side.requires_grad for side in shares)
+        and is_eager((*sets, *shares))
     )
-    largest = weights.detach().amax(1, keepdim=True)
-    weights = weights / checked(largest, largest > 0, f"{name} must have a positive sum")
-    return weights / weights.sum(1, keepdim=True)

@@ -21,6 +21,10 @@ ENDING = {"finish", "scale"}
 SWEEP = {"anchors", "pack", "product_sweep", "gather"} | ENDING
 
 
+def weighted_mmd2(a, b, **how):
+    return fastmmd.mmd2(a, b, a_weights=a.detach()[:, 0].abs(), **how)
+
+
 @pytest.mark.parametrize(
     ("call", "shape", "expected"),
     [
@@ -31,6 +35,7 @@ SWEEP = {"anchors", "pack", "product_sweep", "gather"} | ENDING
         (fastmmd.mmd2, (130, 200), SWEEP | {"products"}),
         (partial(fastmmd.mmd2, sigmas="ladder"), (130, 21), SWEEP | {"moments", "variance"}),
         (partial(fastmmd.mmd2, sigmas="median"), (130, 21), SWEEP | {"products", "count", "median"}),
+        (weighted_mmd2, (130, 21), SWEEP | {"shares"}),
         (fastmmd.rbf_gram, (130, 21), SWEEP - {"scale"} | {"products"}),
         (fastmmd.hsic, (130, 21), SWEEP | {"products", "count", "median", "centre", "centred_weights"}),
         (lambda a, b, **how: fastmmd.cmmd_weights(a, **how), (40, 2), {"differences", "solve", "finish"}),
@@ -253,3 +258,38 @@ def test_a_failed_solve_gives_nan_in_its_own_problem(device):
     y = torch.stack([torch.zeros(6), torch.arange(6.0), torch.full((6,), torch.nan)]).to(device)
     found = fastmmd.cmmd_weights(y, ridge=1e-300, batch_dims=1, backend="triton")
     assert found.isnan().flatten(1).all(1).tolist() == [True, False, True] and found[1].isfinite().all()
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("shape", [(9, 2), (40, 3, 7), (140, 21), (140, 200)], ids=str)
+def test_shares_of_padded_rows_are_torchs(shape, unbiased, device):
+    a, b = torch.randn(2, 2, *shape, device=device)
+    b, weights = b[:, 2:], 1e30 * torch.rand(2, shape[0], device=device)
+    a[0, 3], a[1, -1], weights[0, 3], weights[1, -1] = torch.nan, torch.inf, 0, 0
+
+    def results(backend, **given):
+        x, z = a.clone().requires_grad_(), b.clone().requires_grad_()
+        how = {
+            "kernel": Gaussian(shape[-1] ** 0.5),
+            "unbiased": unbiased,
+            "batch_dims": 1,
+            "backend": backend,
+        }
+        value = fastmmd.mmd2(x, z, a_weights=weights, **given, **how)
+        first = torch.autograd.grad(value.sum(), [x, z], retain_graph=True)
+        (again,) = torch.autograd.grad(value.sum(), z, create_graph=True)
+        return value, *first, *torch.autograd.grad(again.square().sum(), [x, z])
+
+    for given in ({}, {"b_weights": torch.rand(shape[0] - 2, device=device, dtype=torch.float64)}):
+        for ours, expected in zip(results("triton", **given), results("torch", **given), strict=True):
+            assert relative_error(ours, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "bad", [[1, -1, 1], [1, torch.nan, 1], [1, torch.inf, 1], [0, 0, 0], [0, 1, 0]], ids=str
+)
+def test_bad_weights_spoil_their_own_problem_alone(bad, device):
+    a, b = torch.randn(2, 2, 3, 2, device=device)
+    weights = torch.tensor([bad, [1.0, 2, 3]], device=device)
+    values = fastmmd.mmd2(a, b, a_weights=weights, unbiased=bad == [0, 1, 0], batch_dims=1, backend="triton")
+    assert values.isnan().tolist() == [True, False]

@@ -37,7 +37,7 @@ def test_steps_through_the_triton_kernels_match_the_cpus(device):
     pytest.importorskip("triton")
     with recording() as events:
         losses = curve(device, 3, backend="triton", amp="off")
-    assert {event for event in events if ":" not in event} == {"triton-few-rows"}
+    assert "triton-few-rows" in events and not {"cpu", "torch"} & set(events)
     assert losses == pytest.approx(curve(device, 3, backend="torch", amp="off"), rel=1e-4)
 
 

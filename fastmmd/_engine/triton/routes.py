@@ -8,13 +8,14 @@ import triton.language as tl
 
 from ..operands import Operand, Request, Run, sizes_of
 from ..task import Task
-from ..weights import Conditions, Dense, Groups, Labels, RankOne, Shared, weights_of
+from ..weights import Conditions, Dense, Groups, Labels, RankOne, Shared, Shares, weights_of
 from . import dependence
 from .kernels.finish import Total
 from .kernels.layout import INTERPRETED, constant
 from .kernels.matrices import DirectMatrix, multiply_kernel, scale_kernel
 from .kernels.pairs import Weights
-from .kernels.solve import labels_kernel, solve_kernel
+from .kernels.row_weights import labels_kernel, shares_kernel
+from .kernels.solve import solve_kernel
 from .problem import (
     MOST_SHORT_FEATURES,
     MOST_TINY_ROWS,
@@ -90,13 +91,15 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
     problem, given = kind(builder, task, operands), weights_of(task, inputs.weight_fields)
     weight_sum, n = task.weight_sum(problem.n, problem.m), problem.n
     gram = _conditions_gram(builder, given) if isinstance(given, Conditions) else None
+    # First, as all that follows reads the cleaned rows.
+    shares = _shares(builder, given, problem) if isinstance(given, Shares) else None
     problem.prepare(weight_sum is not None and not task.gradient_only, gram, whole=kind is FewRows)
     if gram:
         solved = builder.allocate(n, n, dtype=torch.float64)
         _launch_solve(builder, gram.window.pointer, None, solved, given.ridge, (n, n))
         weights = symmetric_weights(solved, range(n))
     else:
-        weights = _weights(builder, given, problem)
+        weights = shares or _weights(builder, given, problem)
     sums = None
     if isinstance(problem, Float32Problem):
         sums = problem.begin_sweep(panels := problem.panels())
@@ -115,6 +118,34 @@ def _conditions_gram(builder: Builder, conditions: Any) -> DirectMatrix:
     window = window_of(builder.allocate(len(rows), len(rows), dtype=torch.float64), rows, rows)
     matrix = problem.direct_matrix(window, builder.tiles["conditions"])
     return matrix._replace(rates=builder.numbers(conditions.rates))
+
+
+def _shares(builder: Builder, given: Any, problem: Problem) -> Weights:
+    counts, sets, tiles = (problem.n, problem.m), problem.batch[:2], builder.tiles["shares"]
+    features = problem.features
+
+    def for_each_row() -> tuple[Buffer, ...]:
+        return tuple(builder.allocate(count, dtype=torch.float64) for count in counts)
+
+    shares, own_shares = for_each_row(), None if problem.task.self_pairs else for_each_row()
+    cleaned = tuple(
+        builder.allocate(count, features, dtype=rows.dtype) if weights else rows
+        for count, rows, weights in zip(counts, sets, given, strict=True)
+    )
+    builder.launch(
+        shares_kernel,
+        tiles,
+        min(ceil_div(max(counts) * features, tiles.columns), ceil_div(4 * MULTIPROCESSORS, builder.batch)),
+        given=tuple(map(builder.buffer, given)),
+        sets=sets,
+        cleaned=cleaned,
+        shares=shares,
+        own_shares=own_shares,
+        counts=counts,
+        features=features,
+    )
+    problem.batch = problem.batch._replace(a=cleaned[0], b=cleaned[1])
+    return NO_WEIGHTS._replace(across=shares, within=own_shares or shares)
 
 
 def _weights(builder: Builder, given: Any, problem: Problem) -> Weights:

@@ -50,6 +50,7 @@ TILES = {
     "variance": Tiles(0, 0, 512),
     "median": Tiles(4, 512, 0),
     "labels": Tiles(32, 0, 0),
+    "shares": Tiles(0, 512, 0),
     "scale": Tiles(0, 1024, 0),
 }
 # The interpreter pays for each step, and little for its size.

@@ -1,4 +1,4 @@
-"""cmmd's weights: a batched Cholesky solve of up to 128 rows, and the closed form for class labels."""
+"""cmmd's weights, by a batched Cholesky solve of up to 128 rows."""
 
 import triton
 import triton.language as tl
@@ -96,26 +96,3 @@ def solve_kernel(
             rhs = tl.load(rhs_ptr + (problem * n + index) * width + column, index < n, 0.0)
             targets = result_ptr + index * width + column
         tl.store(targets, solved(inverse, gram_ptr, n, ridge, rhs), index < n)
-
-
-@triton.jit
-def labels_kernel(
-    labels: tl.tuple,
-    weights: tl.tuple,
-    counts: tl.tuple,
-    ridges: Numbers,
-    programs: tl.tensor,
-    ROWS: tl.constexpr,
-) -> None:
-    """Each row's weight, 1 / (the size of its class + ridge). The first three are pairs, for the two sets."""
-    problem, block = problem_and_program(programs)
-    for side in tl.static_range(2):
-        labels_ptr, i = labels[side] + problem * counts[side], block * ROWS + tl.arange(0, ROWS)
-        own, sizes = tl.load(labels_ptr + i, i < counts[side], 0), tl.zeros((ROWS, ROWS), tl.int32)
-        for left in range(0, counts[side], ROWS):
-            j = left + tl.arange(0, ROWS)[None, :]
-            sizes += ((own[:, None] == tl.load(labels_ptr + j, j < counts[side], 0)) & (j < counts[side])).to(
-                tl.int32
-            )
-        weight = 1 / (tl.sum(sizes, 1).to(tl.float64) + number_of(ridges, problem, 1, 0))
-        tl.store(weights[side] + problem * counts[side] + i, weight, i < counts[side])
