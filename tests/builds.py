@@ -1,8 +1,12 @@
-"""The C++ loops as other compilers and processors build them: by clang, and for ARM under `qemu-aarch64`."""
+"""The C++ loops as other compilers and processors build them: by clang, and for ARM under `qemu-aarch64`.
+
+`SANITIZE=thread,undefined` adds a build by g++ with those sanitizers, which not every kernel can run.
+"""
 
 import ctypes
 import functools
 import hashlib
+import os
 import platform
 import shutil
 import struct
@@ -17,7 +21,8 @@ import torch
 from fastmmd._engine.cpu import library, route, sources
 
 NATIVE = sources.FOLDER
-NAMES = ["installed", "avx2", "clang", "arm"]
+SANITIZE = os.environ.get("SANITIZE")
+NAMES = ["installed", "avx2", "clang", "arm", *(["sanitized"] if SANITIZE else [])]
 FLAGS = ["-std=gnu++17", "-O1", "-pthread", "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi"]
 FLAGS += [f"-DSOURCE_DIGEST={sources.digest()}"]
 
@@ -40,9 +45,9 @@ def load(name, monkeypatch):
         return library.load_file(
             _compiled("clang++", "-mavx2", "-mfma", "-shared", "-fPIC", NATIVE / "exports.cpp"), False
         )
-    if not shutil.which("qemu-aarch64"):
+    if name == "arm" and not shutil.which("qemu-aarch64"):
         pytest.skip("qemu-aarch64 is not installed")
-    return _Emulated(monkeypatch).functions
+    return _Served(_server(name), monkeypatch).functions
 
 
 def _compiled(compiler, *arguments):
@@ -50,7 +55,7 @@ def _compiled(compiler, *arguments):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     paths = [*sorted(NATIVE.iterdir()), Path(__file__), Path(__file__).with_name("serve_calls.cpp")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+    digest = hashlib.sha256(repr(arguments).encode() + b"".join(map(Path.read_bytes, paths))).hexdigest()[:16]
     target = Path(tempfile.gettempdir()) / f"fastmmd-{compiler}-{digest}"
     with filelock.FileLock(f"{target}.lock"):
         if not target.exists():
@@ -60,17 +65,21 @@ def _compiled(compiler, *arguments):
 
 
 @functools.cache
-def _server():
-    program = _compiled(
-        "aarch64-linux-gnu-g++", "-static", f"-I{NATIVE}", Path(__file__).with_name("serve_calls.cpp")
-    )
-    return subprocess.Popen(["qemu-aarch64", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def _server(name):
+    source = f"-I{NATIVE}", Path(__file__).with_name("serve_calls.cpp")
+    if name == "arm":
+        command = ["qemu-aarch64", _compiled("aarch64-linux-gnu-g++", "-static", *source)]
+    else:
+        flags = "-mavx2", "-mfma", "-g1", f"-fsanitize={SANITIZE}", "-fno-sanitize-recover=all"
+        command = [_compiled("g++", *flags, *source)]
+    environment = os.environ | {"TSAN_OPTIONS": "halt_on_error=1"}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
 
-class _Emulated:
+class _Served:
     """Sends each call, with the memory of the tensors whose addresses it holds, to serve_calls.cpp."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, server, monkeypatch):
         plan = route.plan
 
         def noting(request):
@@ -82,7 +91,7 @@ class _Emulated:
 
             return run and noted
 
-        self.operands = []
+        self.server, self.operands = server, []
         monkeypatch.setattr(route, "plan", noting)
         self.functions = {
             name: functools.partial(self.call, index) for index, name in enumerate(library.FUNCTIONS)
@@ -90,7 +99,7 @@ class _Emulated:
         self.functions["configure"](bytes(32) + library.TOLERANCES, 0)
 
     def call(self, function, arguments, threads):
-        server, memory = _server(), dict(_memory_of(each) for each in self.operands if each is not None)
+        server, memory = self.server, dict(_memory_of(each) for each in self.operands if each is not None)
         server.stdin.write(struct.pack("4q", function, threads, len(arguments), len(memory)) + arguments)
         for start, size in memory.items():
             server.stdin.write(struct.pack("2q", start, size) + ctypes.string_at(start, size))
