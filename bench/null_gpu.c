@@ -43,3 +43,8 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     *context = (CUcontext)1;
     return CUDA_SUCCESS;
 }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}

@@ -26,35 +26,14 @@ from triton.backends.nvidia import driver as nvidia
 SHARED_MEMORY = {75: 65_536, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
 # Functions of the driver that only have to succeed.
 IDLE_FUNCTIONS = (
-    *(
-        "cuCtxGetDevice",
-        "cuCtxGetLimit",
-        "cuCtxSetCurrent",
-        "cuCtxSetLimit",
-        "cuDeviceGet",
-        "cuDriverGetVersion",
-    ),
-    *(
-        "cuDevicePrimaryCtxRetain",
-        "cuFuncSetAttribute",
-        "cuFuncSetCacheConfig",
-        "cuGetErrorString",
-        "cuModuleUnload",
-    ),
-)
+    "cuCtxGetDevice", "cuCtxGetLimit", "cuCtxSetCurrent", "cuCtxSetLimit", "cuDeviceGet",
+    "cuDevicePrimaryCtxRetain", "cuDriverGetVersion", "cuFuncSetAttribute", "cuFuncSetCacheConfig",
+    "cuGetErrorString", "cuModuleUnload",
+)  # fmt: skip
 FACTORIES = (
-    "arange",
-    "as_tensor",
-    "empty",
-    "empty_strided",
-    "eye",
-    "full",
-    "ones",
-    "rand",
-    "randint",
-    "randn",
-)
-FACTORIES += ("tensor", "triu_indices", "zeros")  # type: ignore[assignment]
+    "arange", "as_tensor", "empty", "empty_strided", "eye", "full", "ones", "rand", "randint", "randn",
+    "tensor", "triu_indices", "zeros",
+)  # fmt: skip
 # Ops with a CPU kernel that only allocate or change metadata.
 NO_LAUNCH = ("empty", "resize", "set_", "is_", "as_strided", "record_stream", "_reshape_alias", "_has_same")
 POINTERS = ctypes.POINTER(ctypes.c_void_p)

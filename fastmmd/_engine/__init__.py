@@ -1,1 +1,1 @@
-"""Private. The statistics call `ops`, which reaches a device through `dispatch.run` alone."""
+"""Private. The statistics call `ops`, which reaches a device through `plans.run` alone."""

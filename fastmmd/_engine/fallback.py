@@ -194,8 +194,7 @@ def _repair_near_pairs(t: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> None:
             problem, i, j = chunk.unbind(1)
             t[problem, i, j] = (a[problem, i].double() - b[problem, j]).square().sum(1)
         return
-    # Listing them would synchronise. So each row's nearest is repaired, and what is left of equal rows is
-    # zeroed.
+    # Listing them would synchronise. So each row's nearest is repaired, and the other equal rows are zeroed.
     nearest = t.argmin(2, keepdim=True)
     t.masked_fill_(t < 1e-14 * norms, 0)
     steps = a.double() - b.gather(1, nearest.expand(-1, -1, b.shape[2]))

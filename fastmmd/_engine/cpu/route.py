@@ -63,13 +63,9 @@ def _packed(fields: Fields) -> tuple[list[bytes], str, list[int]]:
 
 
 def _as_bytes(field: Any) -> bytes:
-    return (
-        field
-        if type(field) is bytes
-        else struct.pack("d", field)
-        if type(field) is float
-        else struct.pack("q", field or 0)
-    )
+    if type(field) is bytes:
+        return field
+    return struct.pack("d", field) if type(field) is float else struct.pack("q", field or 0)
 
 
 def _report(status: int, request: Request, operands: Sequence[Any]) -> None:

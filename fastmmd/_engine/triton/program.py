@@ -186,13 +186,7 @@ class Program:
         changing: dict[Any, int] = {}
 
         def slot_of(value: Any) -> int:
-            key = (
-                id(value)
-                if isinstance(value, tuple)
-                else value
-                if isinstance(value, Buffer | HostNumbers)
-                else None
-            )
+            key = value if isinstance(value, Buffer | HostNumbers) else id(value)
             if key in changing:
                 return changing[key]
             items = [slot_of(item) for item in value] if isinstance(value, tuple) and _changes(value) else []
