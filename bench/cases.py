@@ -220,6 +220,8 @@ class Catalogue:
 
     def gpu_targets(self) -> list[Case]:
         return [
+            self.cmmd("dense", False, target=10, versus="eager"),
+            self.cmmd("dense", False, graphed=True, target=2, versus="torch.compile"),
             self.cmmd("dense", True, target=10, versus="eager"),
             self.cmmd("dense", True, graphed=True, target=2, versus="torch.compile", most_ms=0.025),
             self.weights(781, target=2),
