@@ -83,9 +83,8 @@ def main(argv: list[str] | None = None) -> None:
     start = time.monotonic()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     results: dict[str, Any] = {"environment": environment(device), "ceilings": ceilings(device)}
-    results["command"] = (
-        "python -m bench" + (" --quick" if args.quick else "") + (" --data IMAGES" if args.data else "")
-    )
+    flags = {"--quick": args.quick, "--data IMAGES": args.data, f"--only {args.only}": args.only}
+    results["command"] = " ".join(["python -m bench", *(flag for flag, given in flags.items() if given)])
     results["images"] = (
         "/".join(args.data.parts[-2:]) if args.data else "crops of scikit-learn's two sample photographs"
     )
