@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastmmd import PAPER_SIGMAS, kernels
+from fastmmd import PAPER_SIGMAS
 
 REGIMES = ("plain", "offset", "pixels", "clusters", "duplicates", "outlier", "one-feature", "close")
 
@@ -84,12 +84,3 @@ def everyday_sets(rows: int, features: int, seed: int = 0) -> dict[str, tuple[Te
         "a NaN": with_nan,
     }
     return {name: (both[0], both[1]) for name, both in sets.items()}
-
-
-def kernels_for(sigma: float) -> list[kernels.Kernel]:
-    """One of each compiled formula but the Gaussian."""
-    return [
-        *(kernels.Laplace(sigma), kernels.Matern(sigma), kernels.Matern(sigma, 2.5)),
-        *(kernels.RationalQuadratic(sigma, 0.7), kernels.Energy(), kernels.Energy(1.5)),
-        *(kernels.Polynomial(), kernels.Linear()),
-    ]

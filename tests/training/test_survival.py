@@ -202,7 +202,7 @@ def test_two_processes_share_the_sharp_recipe_and_its_clock(archive, tiny_resnet
 
 def test_two_processes_train_and_resume(quick, archive, tmp_path):
     said = processes.on_ranks(2, *flags(archive, tmp_path / "whole"), "--steps", 8)
-    assert said.count("2 processes") == 1
+    assert said.count("device cpu × 2 processes") == 1
     processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 3)
     processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 8, "--resume")
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
