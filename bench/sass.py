@@ -30,8 +30,7 @@ class Code(NamedTuple):
     def per_pair(self, tiles: Any, mark: str = "MUFU") -> dict[str, float]:
         """The instructions of all threads for one pair of plain data, and those of any tile loop that spill.
 
-        The loops over tiles are the long innermost ones that hold the `mark`. The one for plain data comes
-        first.
+        The loops over tiles are the long innermost ones that hold the `mark`. That for plain data is first.
         """
         loops = [loop for loop in self.loops if loop.innermost and loop.count(mark)]
         loops = [

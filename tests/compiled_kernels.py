@@ -1,8 +1,8 @@
 """Runs the kernels as PTX for sm_89, and prints errors, faults and instruction counts as JSON.
 
 Each call takes its real path to the driver of bench/null_gpu.py, and the PTX is run on the parameters that
-arrive there. Compiling cannot share a process with the interpreter: `TRITON_INTERPRET=0 python
-tests/compiled_kernels.py GROUP`.
+arrive there. Compiling cannot share a process with the interpreter:
+`TRITON_INTERPRET=0 python tests/compiled_kernels.py GROUP`.
 """
 
 import contextlib

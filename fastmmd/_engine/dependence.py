@@ -104,8 +104,7 @@ def _inner_by_covariances(task: Task, kernels: Sequence[BoundKernel], sets: Sequ
 
 
 class _CentredGrams:
-    """Both sides' grams, by float64 tiles. An entry is centred by taking away its row's and its column's
-    effect.
+    """Both sides' grams, by float64 tiles. Centring takes away an entry's row and column effects.
 
     `inner` holds their inner products. The effects come in two levels, of which the second is what rounding
     left in the sums of the rows.

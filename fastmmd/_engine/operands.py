@@ -104,7 +104,7 @@ def sizes_of(task: Task, a: Any, b: Any) -> Sizes:
     return Sizes(math.prod(a.shape[:axis]), a.shape[axis], b.shape[axis], math.prod(a.shape[axis + 1 :]))
 
 
-def as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
+def numbers_as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
     """`Numbers` as a tensor, made with no synchronising copy from the host. Other operands pass through."""
     if type(numbers) is not tuple:
         return numbers
@@ -117,7 +117,7 @@ def flat_inputs(task: Task, inputs: Sequence[Any], keep_numbers: bool = False) -
     first, second, *others = inputs
     sets: list[Any] = [rows if rows is None else flat(rows, task.batch_dims) for rows in (first, second)]
     if not keep_numbers:
-        others = [as_tensor(other, sets[0].shape[0], first.device) for other in others]
+        others = [numbers_as_tensor(other, sets[0].shape[0], first.device) for other in others]
     return task._replace(batch_dims=1), sets + others
 
 

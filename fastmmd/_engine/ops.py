@@ -10,7 +10,7 @@ from torch import Tensor
 from .._inputs import Options, checked, flat
 from . import custom, tiles
 from .derivatives import MATRIX, MULTIPLY, PAIR_SUM, PRODUCT, RATES, SOLVE, explicit_weights, total_of
-from .operands import Numbers, as_tensor
+from .operands import Numbers, numbers_as_tensor
 from .primitive import is_eager
 from .task import DISTANCE, Profile, Task, is_custom, no_spread
 from .torch_compat import is_differentiated
@@ -57,7 +57,7 @@ class LazyKernel(NamedTuple):
     def resolve(self, sets: list[Tensor], options: Options) -> BoundKernel:
         a, b = sets[0].detach(), sets[-1].detach()
         if not self.rule:
-            return BoundKernel(self.profile, as_tensor(self.rates, a.shape[0], a.device))
+            return BoundKernel(self.profile, numbers_as_tensor(self.rates, a.shape[0], a.device))
         task = Task(self.profile, *options, "own" if len(sets) == 1 else "all", self.rule)
         return BoundKernel(self.profile, RATES(task, (a, b, self.rates)))
 

@@ -30,9 +30,8 @@ def check_default_scale(a: Tensor, b: Tensor, batch_dims: int) -> None:
         return
     # One pair at a useful distance settles it, at almost no cost.
     problem = (0,) * batch_dims
-    step = a.numpy(force=True)[(*problem, 0)] - b.numpy(force=True)[(*problem, -1)].reshape(
-        a.shape[batch_dims + 1 :]
-    )
+    first, last = a.numpy(force=True)[(*problem, 0)], b.numpy(force=True)[(*problem, -1)]
+    step = first - last.reshape(first.shape)
     if SHORTEST**2 < np.vdot(step, step) < LONGEST**2:
         return
     sets = [flat(rows.detach(), batch_dims)[0] for rows in (a, b)]

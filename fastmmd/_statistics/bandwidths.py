@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._engine.fallback import median_root
-from .._engine.operands import as_tensor as numbers_as_tensor
+from .._engine.operands import numbers_as_tensor
 from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, resolved
 from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS, no_spread
 from .._engine.torch_compat import is_differentiated

@@ -98,10 +98,8 @@ def cka(
 
 
 def paired_sets(batch_dims: int, x: Array, y: Array) -> tuple[list[Tensor], Layout]:
-    ((first,), layout), ((second,), other) = (
-        unflattened_sets(batch_dims, x=x),
-        unflattened_sets(batch_dims, y=y),
-    )
+    (first,), layout = unflattened_sets(batch_dims, x=x)
+    (second,), other = unflattened_sets(batch_dims, y=y)
     if other.device != layout.device or other.batch_shape != layout.batch_shape:
         check_beside("y", torch.as_tensor(y), "x", layout.device, layout.batch_shape)
     if (n := first.shape[batch_dims]) != (m := second.shape[batch_dims]):

@@ -79,17 +79,9 @@ def mmd2_by(
     if unbiased:
         check_two_rows("unbiased=True", batch_dims, a=sets[0], b=sets[1])
     uniform = given[0] is None and given[1] is None
-    weights: AnyWeights = UNIFORM
-    if not uniform:
-        weights = shares = Shares(
-            *(
-                side
-                if side is None
-                else weights_for(f"{name}_weights", side, name, layout, rows.shape[batch_dims])
-                for name, side, rows in zip("ab", given, sets, strict=True)
-            )
-        )
-    if uniform or (summed is pair_sum and _left_to_triton(shares, sets, kernel, options)):
+    shares = None if uniform else _given_shares(given, sets, layout)
+    weights: AnyWeights = UNIFORM if shares is None else shares
+    if shares is None or (summed is pair_sum and _left_to_triton(shares, sets, kernel, options)):
         bound = bind_lazily(kernel, sets, options, "sigmas", batch_dims)
     else:
         sets, weights = shares.explicit([flat(rows, batch_dims) for rows in sets], 1, not unbiased)
@@ -122,6 +114,14 @@ def check_two_rows(what: str, batch_dims: int = 1, /, **named: Tensor) -> None:
     for name, rows in named.items():
         if rows.shape[batch_dims] < 2:
             raise ValueError(f"{what} needs at least two rows in {name}, got {rows.shape[batch_dims]}")
+
+
+def _given_shares(given: tuple[Array | None, Array | None], sets: list[Tensor], layout: Layout) -> Shares:
+    def of_side(name: str, weights: Array | None, rows: Tensor) -> Tensor | None:
+        count = rows.shape[len(layout.batch_shape)]
+        return None if weights is None else weights_for(f"{name}_weights", weights, name, layout, count)
+
+    return Shares(of_side("a", given[0], sets[0]), of_side("b", given[1], sets[1]))
 
 
 def _left_to_triton(shares: Shares, sets: list[Tensor], kernel: Kernel, options: Options) -> bool:

@@ -252,10 +252,8 @@ class Problem:
     ) -> None:
         """The total from the float32 `sums`, and the float64 sweep wherever it may be needed."""
         builder, tiles = self.builder, self.float64_tiles()
-        blocks, sweeps = (
-            self.blocks_of(self.swept, tiles.rows),
-            sums is None or self.task.precision == "float32",
-        )
+        blocks = self.blocks_of(self.swept, tiles.rows)
+        sweeps = sums is None or self.task.precision == "float32"
         if not (sweeps or total.pointer):
             return
         programs = min(len(blocks), ceil_div(2 * MULTIPROCESSORS, builder.batch)) if sweeps else 1
@@ -263,8 +261,7 @@ class Problem:
             programs = min(
                 programs, max(1, FLOAT64_BYTES // (builder.batch * tiles.rows * self.features * 8))
             )
-        # of a gradient's tile
-        width = 4 if self.features <= MOST_SHORT_FEATURES else min(128, 512 // tiles.rows)
+        gradient_width = 4 if self.features <= MOST_SHORT_FEATURES else min(128, 512 // tiles.rows)
         with builder.temporary():
             self.launch(
                 finish_kernel,
@@ -280,7 +277,7 @@ class Problem:
                 centring=centring,
                 SIDE=side,
                 GATED=centring is not None and self.in_float32,
-                FEATURES=power_of_two(self.features) if INTERPRETED else width,
+                FEATURES=power_of_two(self.features) if INTERPRETED else gradient_width,
             )
 
     def _float64_sweep(self, programs: int, tiles: Tiles) -> Float64Sweep:

@@ -273,7 +273,7 @@ class Fused(Float32Problem):
             )
 
     def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
-        # The last is still packed.
+        # Backwards, as the last slab is still packed.
         for slab in reversed(self.slabs if shared["partials"] else self.slabs[:1]):
             self._pack(slab)
             programs = grid.splits * (grid.blocks + grid.learning_blocks * (slab.stop - slab.start - 1))

@@ -71,8 +71,7 @@ def add_differences(
     sums: tl.tuple, sets: Sets, formula: Formula, own: tl.tensor, k: tl.tensor, coefficients_ptr: tl.tensor,
     first: tl.tensor, count: tl.tensor,
 ) -> tuple:  # fmt: skip
-    """Adds Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product, over `count` rows of one
-    part.
+    """Adds Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a dot product's kernel, over `count` rows of one part.
 
     `own` is (rows, features). C lies in memory as (columns, rows), with zeros up to a whole GROUP. `sums` has
     the total and what rounding has added to it, so that any number of terms stay accurate.
