@@ -146,6 +146,7 @@ LOSSES = {
 NAMED = [
     *(("cmmd", 64, 3072), ("cached cmmd", 64, 3072), ("cmmd, two draws", 128, 4), ("mmd2", 256, 64)),
     *(("mmd2", 1024, 128), ("mmd2", 4096, 768), ("hsic", 512, 64), ("mmd2, batch of fours", 4096, 3072)),
+    ("cmmd", 300, 500),  # Its solve is torch's.
 ]
 
 
