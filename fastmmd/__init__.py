@@ -10,6 +10,7 @@ from ._statistics.estimates import Estimate, kid, mmd_estimate, witness
 from ._statistics.fidelity import frechet_distance, nearest, precision_recall
 from ._statistics.gram import gram, kernel_matmul, rbf_gram
 from ._statistics.independence_test import hsic_test
+from ._statistics.kernel_score import kernel_score
 from ._statistics.mmd import mmd2
 from ._statistics.modules import CMMDLoss, MMDLoss
 from ._statistics.results import MMDTestResult
@@ -33,6 +34,7 @@ __all__ = [
     "hsic",
     "hsic_test",
     "kernel_matmul",
+    "kernel_score",
     "kernels",
     "kid",
     "median_sigma",

@@ -123,12 +123,22 @@ def unflattened_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Lay
                 f"{name} has {features} features (shape {shape}) but {first_name} has {expected} "
                 f"(shape {tuple(first.shape)}); they must match"
             )
+    return working_sets(batch_dims, list(named.values()), list(tensors.values()))
+
+
+def working_sets(
+    batch_dims: int, given: Sequence[Array], tensors: Sequence[Tensor]
+) -> tuple[list[Tensor], Layout]:
+    """The checked `tensors` of what was `given`, in the one floating type that they are worked in."""
+    first = tensors[0]
+    if first.dtype is tensors[-1].dtype is torch.float32 and len(tensors) < 3 and not first.is_mps:
+        return list(tensors), Layout(first.shape[:batch_dims], torch.float32, first.device)
     # Python floats keep their digits, but do not ask for a float64 result.
-    typed = [tensor.dtype for name, tensor in tensors.items() if not isinstance(named[name], list | tuple)]
+    typed = [z.dtype for value, z in zip(given, tensors, strict=True) if not isinstance(value, list | tuple)]
     dtype = torch.float64 if torch.float64 in typed else torch.float32
-    working = torch.float64 if any(tensor.dtype in _WIDE for tensor in tensors.values()) else torch.float32
+    working = torch.float64 if any(tensor.dtype in _WIDE for tensor in tensors) else torch.float32
     layout = Layout(first.shape[:batch_dims], dtype, first.device)
-    return [for_backend(tensor).to(working) for tensor in tensors.values()], layout
+    return [for_backend(tensor).to(working) for tensor in tensors], layout
 
 
 def flat(rows: Tensor, batch_dims: int) -> Tensor:
@@ -207,7 +217,7 @@ def check_positive(name: str, value: Any) -> float:
 
 
 def check_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")

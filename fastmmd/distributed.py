@@ -15,21 +15,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._engine.ops import AnyKernel, explicit, pair_sum, resolved
+from ._engine.derivatives import explicit_weights
+from ._engine.ops import AnyKernel, pair_sum, resolved
 from ._engine.task import AB, Block, Task
-from ._engine.weights import UNIFORM, AnyWeights
+from ._engine.weights import UNIFORM, AnyWeights, counted_rows
 from ._inputs import (
     Array,
     Options,
     as_tensor,
-    check_count,
     check_options,
     flat,
     sample_sets,
     unflattened_sets,
 )
-from ._statistics.bandwidths import PAPER_KERNEL, chosen_kernel
-from ._statistics.cmmd import PAPER_RIDGE, Conditioning, cmmd_by
+from ._statistics.bandwidths import LOSS_KERNEL, chosen_kernel
+from ._statistics.cmmd import Conditioning, cmmd_by, default_kernel, default_ridge, stacked_draws
 from ._statistics.diversity import mean_square_by
 from ._statistics.mmd import mmd2_by, without_negative_rounding
 from .kernels import Kernel, Sigmas
@@ -74,7 +74,7 @@ def mmd2(
         tensor(0.9943)
     """
     options = check_options(backend, precision)
-    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, LOSS_KERNEL)
     whole, _ = _gather(
         group, batch_dims, a_shard=a_shard, b_shard=b_shard, a_weights=a_weights, b_weights=b_weights
     )
@@ -95,9 +95,9 @@ def cmmd(
     kernel: Kernel | None = None,
     y_sigmas: Sigmas | None = None,
     y_kernel: Kernel | None = None,
-    ridge: float = PAPER_RIDGE,
+    ridge: float | None = None,
     weights: Array | None = None,
-    draws: int = 1,
+    draws: int | None = None,
     batch_dims: int = 0,
     backend: str = "auto",
     precision: str = "float32",
@@ -107,7 +107,7 @@ def cmmd(
     Args:
         x_shard, y_shard, x_gen_shard, y_gen_shard: This rank's rows of what `fastmmd.cmmd` takes.
         weights: Those of the whole set, the same on every rank. Without them, every rank solves for W.
-        draws: Each rank stacks the draws for its own conditions.
+        draws: For a flat `x_gen_shard`, which stacks the draws for this rank's own conditions.
         sigmas, kernel, y_sigmas, y_kernel, ridge, batch_dims, backend, precision: See `fastmmd.cmmd`.
         group: The process group; by default, all ranks.
 
@@ -124,8 +124,8 @@ def cmmd(
         tensor(1.5429)
     """
     options = check_options(backend, precision)
-    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-    check_count("draws", draws, least=1)
+    x_gen_shard, draws = _agreed_draws(group, x_shard, x_gen_shard, y_gen_shard, draws, batch_dims)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, default_kernel(draws))
     whole, counts = _gather(group, batch_dims, x=x_shard, y=y_shard, x_gen=x_gen_shard, y_gen=y_gen_shard)
     (x, x_gen), layout = unflattened_sets(batch_dims, x=whole["x"], x_gen=whole["x_gen"])
     if draws > 1:
@@ -139,7 +139,7 @@ def cmmd(
         x_gen = torch.cat(by_draw, batch_dims + 1).flatten(batch_dims, batch_dims + 1)
     summed = functools.partial(_shared_pair_sum, group)
     conditions = (whole.get("y"), whole.get("y_gen"))
-    conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
+    conditioning = Conditioning.of(y_sigmas, y_kernel, default_ridge(draws) if ridge is None else ridge)
     return cmmd_by(summed, [x, x_gen], layout, conditions, kernel, conditioning, weights, draws, options)
 
 
@@ -245,23 +245,43 @@ class _Join(torch.autograd.Function):
         return None, None, None, *gradients
 
 
+def _from_every_rank(group: Group, own: Any) -> list[Any]:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError(
+            "fastmmd.distributed needs torch.distributed.init_process_group to have been called"
+        )
+    reports: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(reports, own, group=group)
+    return reports
+
+
+def _agreed_draws(
+    group: Group, x: Array, x_gen: Array, y_gen: Array | None, draws: int | None, batch_dims: int
+) -> tuple[Array, int]:
+    """`stacked_draws` of this rank's shard. Its own shapes decide, so the ranks compare what they found."""
+    found: int | str
+    try:
+        x_gen, found = stacked_draws(x, x_gen, y_gen, draws, batch_dims)
+    except ValueError as error:
+        found = str(error)
+    reports = _from_every_rank(group, found)
+    if isinstance(found, str) or len(set(reports)) > 1:
+        mistakes = [report for report in reports if isinstance(report, str)]
+        raise ValueError(mistakes[0] if mistakes else f"the shards of x_gen hold {reports} draws; they must match")
+    return x_gen, found
+
+
 def _gather(group: Group, axis: int, **named: Array | None) -> tuple[dict[str, Tensor], dict[str, list[int]]]:
     """The joined shards, and their rows on each rank.
 
     All ranks see all shapes first, so a mismatch raises everywhere and hangs nowhere.
     """
-    if not (dist.is_available() and dist.is_initialized()):
-        raise RuntimeError(
-            "fastmmd.distributed needs torch.distributed.init_process_group to have been called"
-        )
     shards = {name: as_tensor(name, value) for name, value in named.items() if value is not None}
     facts = {
         name: (tuple(s.shape), str(s.dtype), s.requires_grad and torch.is_grad_enabled())
         for name, s in shards.items()
     }
-    reports: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(reports, facts, group=group)
-    counts = []
+    reports, counts = _from_every_rank(group, facts), []
     for name in named:
         seen = [report.get(name) for report in reports]
         if not any(seen):
@@ -312,8 +332,8 @@ def _shared_pair_sum(
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""
     task = Task(kernel.profile, *options, blocks, **settings)
-    a, b, weights = flat(a, batch_dims), flat(b, batch_dims), explicit(given, options, **settings)
-    kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options)
+    a, b, weights = explicit_weights(task, flat(a, batch_dims), flat(b, batch_dims), given)
+    kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options, counted_rows(weights))
     parts = task.parts(a, b)
     # An empty sum ties every input into the graph, so a rank without tiles still joins the backward pass.
     share = kernel.rates.new_zeros(kernel.rates.shape if task.per_bandwidth else len(a))

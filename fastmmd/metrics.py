@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ._engine.ops import BoundKernel, pair_sum
 from ._inputs import Array, as_tensor, check_options, sample_sets
-from ._statistics.bandwidths import PAPER_KERNEL, bind, chosen_kernel
+from ._statistics.bandwidths import LOSS_KERNEL, bind, chosen_kernel
 from ._statistics.diversity import mode_count
 from ._statistics.estimates import Estimate, kid
 from ._statistics.mmd import check_two_rows, mmd2, without_negative_rounding
@@ -178,9 +178,8 @@ class MMD(_RowMetric):
         **metric_options: Any,
     ) -> None:
         super().__init__("a b" if reference is None else "a", reference, backend, precision, **metric_options)
-        chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-        self.sigmas = PAPER_KERNEL.sigmas if sigmas is None and kernel is None else sigmas
-        self.kernel, self.unbiased = kernel, unbiased
+        chosen_kernel("sigmas", sigmas, kernel, LOSS_KERNEL)
+        self.sigmas, self.kernel, self.unbiased = sigmas, kernel, unbiased
         self._reference_term: tuple[BoundKernel, Tensor] | None = None
 
     def update(self, a: Array | None = None, b: Array | None = None) -> None:
@@ -192,7 +191,7 @@ class MMD(_RowMetric):
         a = self._rows("a")
         options = self._options
         unbiased = self.unbiased
-        kernel = chosen_kernel("sigmas", self.sigmas, self.kernel, None)
+        kernel = chosen_kernel("sigmas", self.sigmas, self.kernel, LOSS_KERNEL)
         if self.reference is None:
             return mmd2(a, self._rows("b"), kernel=kernel, unbiased=unbiased, **options._asdict())
         (a, reference), layout = sample_sets(0, a=a, reference=self.reference.to(a.device))
@@ -203,10 +202,12 @@ class MMD(_RowMetric):
             blocks = "own" if left is right else "cross"
             return pair_sum(bound, left, right, options, blocks, average=True, self_pairs=not unbiased)
 
-        if self._reference_term is None:
-            bound = bind(kernel, [reference], options)
-            self._reference_term = bound, mean(bound, reference, reference)
-        bound, fixed = self._reference_term
+        known = self._reference_term
+        if known is None or kernel is LOSS_KERNEL:  # The default looks at both sets, as it does in `mmd2`.
+            bound = bind(kernel, [a, reference] if kernel is LOSS_KERNEL else [reference], options)
+            if known is None or not torch.equal(bound.rates.cpu(), known[0].rates.cpu()):
+                self._reference_term = known = bound, mean(bound, reference, reference)
+        bound, fixed = known
         bound = bound._replace(rates=bound.rates.to(a.device))
         total = mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference)
         return layout.restore(total if unbiased else without_negative_rounding(total))

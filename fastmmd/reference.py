@@ -17,7 +17,7 @@ from .kernels import Kernel
 
 Bandwidths = float | Sequence[float] | Tensor
 
-__all__ = ["cmmd", "cmmd_weights", "gram", "hsic", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
+__all__ = ["cmmd", "cmmd_weights", "gram", "hsic", "kernel_score", "mmd2", "rbf_gram", "rke", "rrke", "vendi"]
 
 
 def gram(a: Tensor, b: Tensor | None = None, *, kernel: Kernel) -> Tensor:
@@ -109,18 +109,25 @@ def cmmd(
     x_gen: Tensor,
     y_gen: Tensor | None = None,
     *,
-    sigmas: Bandwidths = PAPER_SIGMAS,
+    sigmas: Bandwidths | None = None,
     kernel: Kernel | None = None,
     y_sigmas: Bandwidths = 1.0,
     y_kernel: Kernel | None = None,
-    ridge: float = 0.01,
+    ridge: float | None = None,
     draws: int = 1,
 ) -> Tensor:
     """`fastmmd.cmmd` of one problem, by its dense float64 formula."""
+    if x_gen.shape[1:] == x.shape and y_gen is None:
+        x_gen, draws = x_gen.flatten(0, 1), len(x_gen)
+    if kernel is None:
+        given = PAPER_SIGMAS if sigmas is None else sigmas
+        kernel = kernels.Energy() if sigmas is None and draws > 1 else kernels.Gaussian(given)
+    if ridge is None:
+        ridge = 1.0 if draws > 1 else 0.01
 
     def term(left: tuple[Tensor, Tensor], right: tuple[Tensor, Tensor]) -> Tensor:
         weights = _sandwich(left[1], right[1], y_kernel or kernels.Gaussian(y_sigmas), ridge)
-        return (weights * gram(left[0], right[0], kernel=kernel or kernels.Gaussian(sigmas))).sum()
+        return (weights * gram(left[0], right[0], kernel=kernel)).sum()
 
     y = y.double() if y.is_floating_point() else y
     y_gen = y if y_gen is None else y_gen.to(y.dtype)
@@ -129,6 +136,14 @@ def cmmd(
     pairs = list(itertools.permutations(drawn, 2)) or [(drawn[0], drawn[0])]
     within = sum(term(*pair) for pair in pairs) / len(pairs)
     return term(real, real) + within - 2 * sum(term(real, one) for one in drawn) / draws
+
+
+def kernel_score(x: Tensor, x_gen: Tensor, *, fair: bool = True, kernel: Kernel | None = None) -> Tensor:
+    """`fastmmd.kernel_score` of one observation and its (draws, *x.shape), by its dense float64 formula."""
+    values = gram(torch.cat([x[None].double(), x_gen.double()]), kernel=kernel or kernels.Energy())
+    draws, between = len(x_gen), values[1:, 1:]
+    within = between.triu(1).sum() * 2 / (draws * (draws - 1)) if fair else between.mean()
+    return values[0, 0] / 2 - values[0, 1:].mean() + within / 2
 
 
 def hsic(x: Tensor, y: Tensor, *, kernel: Kernel, y_kernel: Kernel, unbiased: bool = False) -> Tensor:

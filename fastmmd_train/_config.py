@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmmd import PAPER_SIGMAS
 from fastmmd._kernel_names import KERNEL_HELP, named_kernel
 from fastmmd._readers.pixels import RANGES
 
@@ -113,7 +112,9 @@ class Config:
     vae_widths: tuple[int, ...] = _setting("the hidden layers of the VAE or DAE")
     learning_rate: float = _setting("of Adam", 1e-3)
     betas: tuple[float, ...] = _setting("of Adam", (0.9, 0.999), least=0, below=1)
-    sigmas: tuple[float, ...] = _setting("bandwidths for images in [-1, 1]", PAPER_SIGMAS)
+    sigmas: tuple[float, ...] = _setting(
+        "bandwidths for images in [-1, 1] (default: the paper's, which a gaussian kernel scales to large images)"
+    )
     y_sigmas: tuple[float, ...] = _setting("bandwidths for codes", (1.0,))
     ridge: float = _setting("λ", 0.01)
     bandwidth: float = _setting(

@@ -29,7 +29,7 @@ def pair_sum(task: Task, a: Tensor, b: Tensor, rates: Tensor, weights: PairWeigh
         diagonal = own and rows == columns
         tile_task = task._replace(profile=profiles[0], blocks="own" if diagonal else "cross")
         values = matrix(tile_task, parts[block.left][:, rows], parts[block.right][:, columns], rates)
-        if diagonal and not task.self_pairs:
+        if diagonal and not task.has_self_pairs(block.kind):
             values = values.triu(1) + values.tril(-1)
         dense = kind(*fields).block(block.kind).tile(rows, columns, symmetric=block.kind != AB).dense()
         total = (values if dense is None else values * dense).sum((1, 2))

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from . import plans, tiles
 from .fallback import robust_centre
-from .operands import OPERATIONS, Factors, PairSumInputs, SetInputs, SolveInputs
+from .operands import OPERATIONS, Factors, Numbers, PairSumInputs, SetInputs, SolveInputs
 from .primitive import Primitive, Tensors, is_last_derivative, scaled
 from .task import AB, Block, Task
 from .weights import (
     AnyWeights,
     BlockWeights,
     Conditions,
-    Groups,
     Labels,
     PairWeights,
     Shared,
     Shares,
+    counted_rows,
     weights_of,
 )
 
@@ -223,35 +223,36 @@ def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
 # PAIR_SUM
 
 
-def explicit_weights(task: Task, weights: AnyWeights) -> PairWeights:
-    """What `Conditions` and `Labels` stand for, by way of other primitives."""
+def explicit_weights(task: Task, a: Tensor, b: Tensor, weights: AnyWeights) -> tuple[Any, Any, PairWeights]:
+    """The sets and the weights that `Conditions`, `Labels` and `Shares` stand for, with derivatives."""
     if isinstance(weights, Conditions):
         y, own = weights.y.double(), Task(task.y_profile, task.backend, task.precision, "own")
-        gram = MATRIX(own, (y, y, weights.rates))
-        return Shared(
-            SOLVE(own._replace(well_conditioned=task.well_conditioned), (gram, None, weights.ridge))
-        )
-    if isinstance(weights, Labels):
-        ridge = weights.ridge[0] if type(weights.ridge) is tuple else weights.ridge
-        a_weights, b_weights = (1 / (_class_sizes(labels) + ridge) for labels in weights[:2])
-        return Groups(a_weights, b_weights, weights.a, weights.b)
-    assert not isinstance(weights, Shares), "they change the sets too"
-    return weights
-
-
-def _class_sizes(labels: Tensor) -> Tensor:
-    """For each row, the size of its class. Unlike `unique`, sorting does not synchronise."""
-    ordered = labels.sort(1).values
-    return (torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)).double()
+        gram, solve = MATRIX(own, (y, y, weights.rates)), own._replace(well_conditioned=task.well_conditioned)
+        return a, b, Shared(SOLVE(solve, (gram, None, weights.ridge)))
+    if isinstance(weights, Shares):
+        return weights.explicit((a, b), task.batch_dims, task.self_pairs)
+    return a, b, weights.explicit() if isinstance(weights, Labels) else weights
 
 
 def _with_explicit_weights(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
-    (a, b, rates), weights = inputs[:3], weights_of(task, inputs.weight_fields)
-    if isinstance(weights, Shares):
-        (a, b), weights = weights.explicit((a, b), task.batch_dims, task.self_pairs)
-    weights = explicit_weights(task, weights)
-    explicit = PairSumInputs(a, b, rates, *weights)._replace(mix=inputs.mix, distances=inputs.distances)
-    return task._replace(weights=type(weights).__name__), explicit
+    a, b, weights = explicit_weights(task, inputs.a, inputs.b, weights_of(task, inputs.weight_fields))
+    fields = PairSumInputs(a, b, inputs.rates, *weights)
+    return task._replace(weights=type(weights).__name__), PairSumInputs(*fields[:7], *inputs[7:])
+
+
+def _with_scale_applied(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
+    task, inputs = _with_explicit_weights(task, inputs)
+    counted = counted_rows(weights_of(task, inputs.weight_fields))
+    rates = rates_by_rule(task, inputs.a, inputs.b, inputs.rates, counted)
+    return task._replace(rule=""), inputs._replace(rates=rates)
+
+
+def rates_by_rule(task: Task, a: Tensor, b: Tensor, rates: Numbers, row_weights: Sequence[Any]) -> Tensor:
+    """Without derivatives."""
+    blocks = "own" if task.blocks == "own" else "all"
+    counted = [weights if weights is None else weights.detach() for weights in row_weights]
+    plain = Task(task.profile, task.backend, task.precision, blocks, task.rule)
+    return RATES(plain, (a.detach(), b.detach(), rates, *counted))
 
 
 def _pair_sum(task: Task, inputs: Tensors) -> Tensors:
@@ -262,7 +263,7 @@ def _pair_sum(task: Task, inputs: Tensors) -> Tensors:
 
 def _block_task(task: Task, block: Block) -> Task:
     blocks = "own" if block.left == block.right else "cross"
-    return Task(task.profile, task.backend, task.precision, blocks, self_pairs=task.self_pairs)
+    return Task(task.profile, task.backend, task.precision, blocks, self_pairs=task.has_self_pairs(block.kind))
 
 
 def _each_end(task: Task, inputs: PairSumInputs) -> Iterator[tuple[Block, Task, BlockWeights]]:
@@ -334,7 +335,10 @@ def _pair_sum_vjp(
 ) -> Tensors:
     grad_a, grad_b, resolved, _ = extras
     last, weights_learn = is_last_derivative(), True in needs.weight_fields
-    task, inputs = _with_resolved_rates(task, inputs, resolved)
+    if task.rule != "scale":
+        task, inputs = _with_resolved_rates(task, inputs, resolved)
+    elif weights_learn or not last:  # A fused pass finds the scale for itself.
+        task, inputs = _with_scale_applied(task, inputs)
     if task.per_bandwidth:
         whole = task._replace(per_bandwidth=False)
         # One pass serves all bandwidths, each weighted by its upstream gradient.
@@ -443,4 +447,4 @@ PAIR_SUM = planned("pair_sum", 5, _pair_sum_vjp, _pair_sum_jvp, _pair_sum)
 SOLVE = planned("solve", 1, _solve_vjp, _solve_jvp)
 MULTIPLY = planned("multiply", 1, _multiply_vjp, _multiply_jvp)
 # Its inputs are always detached.
-RATES = planned("rates", 1, lambda *_: (None,) * 4, lambda task, inputs, _: torch.zeros_like(inputs.rates))
+RATES = planned("rates", 1, lambda *_: (None,) * 5, lambda task, inputs, _: torch.zeros_like(inputs.rates))

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tolerances
-from .operands import Factors, PairSumInputs, Request, Run, SetInputs, SolveInputs, flat_inputs
-from .task import AB, Profile, Task, no_spread, singular, spans, tile_pairs
-from .weights import weights_of
+from . import spreads, tolerances
+from .operands import Factors, PairSumInputs, RatesInputs, Request, Run, SetInputs, SolveInputs, flat_inputs
+from .task import AB, DISTANCE, Profile, Task, singular, spans, tile_pairs
+from .weights import counted_rows, weights_of
 
 CPU_TILE_SIDE, GPU_TILE_SIDE = 512, 2048
 GATHERED_ELEMENTS = 1 << 20
@@ -29,6 +29,8 @@ def plan(request: Request) -> Run | None:
         if function is not scale:
             task, inputs = flat_inputs(task, inputs)
         results = function(task, type(request.inputs)(*inputs))
+        if function is pair_sum and request.task.draws_first and results[2] is not None:
+            results = (*results[:2], results[2].transpose(0, 1), *results[3:])
         for output, result in zip(operands[:count], results, strict=False):
             if output is not None and result is not None:
                 output.view(result.shape).copy_(result)
@@ -44,7 +46,8 @@ def robust_centre(samples: Tensor) -> Tensor:
 
 def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
     a, b, mix, weights = inputs.a, inputs.b, inputs.mix, weights_of(task, inputs.weight_fields)
-    resolved, parts, profile = _checked_rates(task, inputs), task.parts(a, b), task.profile
+    (resolved,) = rates(task, RatesInputs(a, b, inputs.rates, *counted_rows(weights)))
+    parts, profile = task.parts(a, b), task.profile
     outputs = resolved.split(1, 1) if task.per_bandwidth else [resolved]
     total = resolved.new_zeros(len(outputs), len(a))
     gradients = [
@@ -60,7 +63,7 @@ def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
             scale = block.scale * (2 if own and rows != columns else 1)
             tile_weights = weights.block(block.kind).tile(rows, columns, symmetric=block.kind != AB).dense()
             tile_weights = t.new_ones(()) if tile_weights is None else tile_weights.double()
-            if own and rows == columns and not task.self_pairs:
+            if own and rows == columns and not task.has_self_pairs(block.kind):
                 tile_weights = tile_weights * (1 - torch.eye(t.shape[1], dtype=t.dtype, device=t.device))
             for output, each_rates in zip(total, outputs, strict=True):
                 output.add_(profile.evaluate(t, each_rates).mul_(tile_weights).sum((1, 2)), alpha=scale)
@@ -86,7 +89,7 @@ def _add_gradient(
 
 
 def matrix(task: Task, inputs: SetInputs) -> tuple[Any, ...]:
-    (a, b), resolved, own = inputs[:2], _checked_rates(task, inputs), task.blocks == "own"
+    (a, b), (resolved,), own = inputs[:2], rates(task, RatesInputs(*inputs[:3])), task.blocks == "own"
     values = a.new_empty(*a.shape[:2], b.shape[1])
     for rows, columns, _, _, t in _tiles(task.profile, a, b, _centre(task.profile, a), own):
         if own and rows == columns:
@@ -97,41 +100,29 @@ def matrix(task: Task, inputs: SetInputs) -> tuple[Any, ...]:
     return values, None, resolved  # It keeps no distances, as `pair_sum` here would not read them.
 
 
-def rates(task: Task, inputs: Any) -> tuple[Tensor]:
-    pooled = torch.cat(task.parts(inputs.a, inputs.b), 1).double()
-    if task.rule == "mean":
-        return (inputs.rates / pooled.var(1).sum(1, keepdim=True),)
-    count, ones = pooled.shape[1], torch.ones_like(inputs.rates[:1, :1])
-    distances = Task(task.profile.identity(), task.backend, task.precision, "own")
-    first, second = torch.triu_indices(count, count, 1, device=pooled.device)
-    squares = [
-        matrix(distances, SetInputs(rows, rows, ones))[0][:, first, second] for rows in pooled.split(1)
-    ]
-    return (inputs.rates / median_root(torch.cat(squares)).square(),)
-
-
-def median_root(squares: Tensor, counted: Tensor | None = None) -> Tensor:
-    """The median root of each row's `counted` entries; that of the positive ones where the plain median is
-    zero."""
-    count: Any = squares.shape[1]
-    if counted is not None:
-        squares, count = squares.where(counted, torch.finfo(squares.dtype).max), counted.sum(1, keepdim=True)
-    ordered = squares.sort(1).values
-    zeros = (squares == 0).sum(1, keepdim=True)
-    skipped = torch.where(zeros > count // 2, zeros, 0)
-    middle = (
-        torch.cat([(skipped + count - 1) // 2, (skipped + count) // 2], 1).clamp(max=count - 1).clamp(min=0)
-    )
-    return ordered.gather(1, middle).sqrt().mean(1, keepdim=True) + 0 * ordered[:, -1:]  # which keeps a NaN
-
-
-def _checked_rates(task: Task, inputs: Any) -> Tensor:
+def rates(task: Task, inputs: RatesInputs) -> tuple[Tensor]:
     if not task.rule:
-        return inputs.rates
-    (resolved,) = rates(task, inputs)
-    if resolved.is_cpu and resolved.isinf().any():
-        raise ValueError(no_spread(task.rule))
-    return resolved
+        return (inputs.rates,)
+    sets = inputs[: 1 if task.blocks == "own" else 2]
+    counted = [
+        torch.ones_like(rows[:, :, 0], dtype=torch.bool) if weights is None else weights != 0
+        for rows, weights in zip(sets, inputs[3:], strict=False)
+    ]
+    if task.rule == "scale":
+        return (inputs.rates / spreads.squared_scale(sets, counted),)
+    pooled, kept = torch.cat(sets, 1).double(), torch.cat(counted, 1)
+    first = pooled.take_along_dim(kept.byte().argmax(1)[:, None, None], 1)
+    pooled = pooled.where(kept[:, :, None], first)
+    if task.rule == "mean":
+        square = spreads.summed_variance(pooled - first, kept)
+    else:
+        distances, ones = Task(DISTANCE, task.backend, task.precision, "own"), pooled.new_ones(1, 1)
+        each = [
+            spreads.median_square(matrix(distances, SetInputs(rows, rows, ones))[0], mask)
+            for rows, mask in zip(pooled.split(1), kept.split(1), strict=True)
+        ]
+        square = torch.cat(each)
+    return (inputs.rates / square.where((square != 0) & (kept.sum(1, keepdim=True) > 1), 1),)
 
 
 def multiply(task: Task, inputs: Factors) -> tuple[Tensor]:
@@ -140,7 +131,8 @@ def multiply(task: Task, inputs: Factors) -> tuple[Tensor]:
 
 def scale(task: Task, inputs: Factors) -> tuple[Tensor]:
     gradient, factors = inputs
-    return (gradient.view(factors.numel(), -1) * factors.to(gradient.dtype).reshape(-1, 1),)
+    by_problem = gradient.view(len(gradient) if task.draws_first else 1, factors.numel(), -1)
+    return (by_problem * factors.to(gradient.dtype).reshape(-1, 1),)
 
 
 def solve(task: Task, inputs: SolveInputs) -> tuple[Tensor]:

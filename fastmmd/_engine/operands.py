@@ -54,12 +54,22 @@ class LossOutputs(NamedTuple):
 
 
 class SetInputs(NamedTuple):
-    """Of `matrix`, of its `margins`, and of the `rates` that a rule gives."""
+    """Of `matrix`, and of its `margins`."""
 
     a: Any
     b: Any
     rates: Any
     distances: Any = None  # t, if it is known already
+
+
+class RatesInputs(NamedTuple):
+    """The `rates` that the task's rule gives."""
+
+    a: Any
+    b: Any
+    rates: Any
+    a_weights: Any = None  # float64 (batch, rows), for both sets or neither
+    b_weights: Any = None
 
 
 class MatrixOutputs(NamedTuple):
@@ -101,7 +111,8 @@ class Sizes(NamedTuple):
 
 def sizes_of(task: Task, a: Any, b: Any) -> Sizes:
     axis = task.batch_dims
-    return Sizes(math.prod(a.shape[:axis]), a.shape[axis], b.shape[axis], math.prod(a.shape[axis + 1 :]))
+    m = b.shape[0 if task.draws_first else axis]
+    return Sizes(math.prod(a.shape[:axis]), a.shape[axis], m, math.prod(a.shape[axis + 1 :]))
 
 
 def numbers_as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
@@ -115,10 +126,12 @@ def numbers_as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
 def flat_inputs(task: Task, inputs: Sequence[Any], keep_numbers: bool = False) -> tuple[Task, list[Any]]:
     """With one batch axis, one axis of features, and tensors in place of tuples of numbers."""
     first, second, *others = inputs
+    if task.draws_first:
+        second = second.movedim(0, task.batch_dims)
     sets: list[Any] = [rows if rows is None else flat(rows, task.batch_dims) for rows in (first, second)]
     if not keep_numbers:
         others = [numbers_as_tensor(other, sets[0].shape[0], first.device) for other in others]
-    return task._replace(batch_dims=1), sets + others
+    return task._replace(batch_dims=1, draws_first=False), sets + others
 
 
 def _rates(task: Task, a: Any, given: Any, rule: str) -> Like:
@@ -131,7 +144,8 @@ def _loss_outputs(task: Task, inputs: Any) -> LossOutputs:
         ((*a.shape[: task.batch_dims], *bandwidths), torch.float32 if task.float32_total else torch.float64),
         (a.shape, a.dtype) if task.grad_a else None,
         (b.shape, b.dtype) if task.grad_b else None,
-        _rates(task, a, inputs.rates, task.rule),
+        # The scale is seldom needed again, and costs less to find again than its output costs every call.
+        None if task.rule == "scale" else _rates(task, a, inputs.rates, task.rule),
         _rates(task, a, inputs.y_rates, task.y_rule) if task.y_rule else None,
     )
 
@@ -161,7 +175,7 @@ OPERATIONS = {
     "matrix": Operation(SetInputs, _matrix_outputs),
     "margins": Operation(SetInputs, _margins_outputs),
     "rates": Operation(
-        SetInputs, lambda task, inputs: Result(_rates(task, inputs.a, inputs.rates, task.rule))
+        RatesInputs, lambda task, inputs: Result(_rates(task, inputs.a, inputs.rates, task.rule))
     ),
     "solve": Operation(
         SolveInputs,

@@ -1,20 +1,20 @@
 """What the statistics are written in: pair sums, gram matrices, their products with vectors, and solves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._inputs import Options, checked, flat
+from .._inputs import Options, flat
 from . import custom, tiles
-from .derivatives import MATRIX, MULTIPLY, PAIR_SUM, PRODUCT, RATES, SOLVE, explicit_weights, total_of
-from .operands import Numbers, numbers_as_tensor
+from .derivatives import MATRIX, MULTIPLY, PAIR_SUM, PRODUCT, SOLVE, explicit_weights, rates_by_rule, total_of
+from .operands import Numbers, flat_inputs, numbers_as_tensor
 from .primitive import is_eager
-from .task import DISTANCE, Profile, Task, is_custom, no_spread
+from .task import DISTANCE, Profile, Task, is_custom
 from .torch_compat import is_differentiated
-from .weights import UNIFORM, AnyWeights, Conditions, PairWeights
+from .weights import UNIFORM, AnyWeights, Conditions, Shares, counted_rows
 
 LEAST_KEPT_FEATURES = 96  # Shorter rows' distances are formed again in the backward pass faster than read.
 
@@ -54,24 +54,21 @@ class LazyKernel(NamedTuple):
     def bandwidths(self) -> int:
         return len(self.rates)
 
-    def resolve(self, sets: list[Tensor], options: Options) -> BoundKernel:
-        a, b = sets[0].detach(), sets[-1].detach()
-        if not self.rule:
-            return BoundKernel(self.profile, numbers_as_tensor(self.rates, a.shape[0], a.device))
-        task = Task(self.profile, *options, "own" if len(sets) == 1 else "all", self.rule)
-        return BoundKernel(self.profile, RATES(task, (a, b, self.rates)))
-
 
 AnyKernel = BoundKernel | LazyKernel
 
 
-def resolved(kernel: AnyKernel, sets: list[Tensor], options: Options) -> BoundKernel:
+def resolved(
+    kernel: AnyKernel, sets: list[Tensor], options: Options, row_weights: Sequence[Any] = (None, None)
+) -> BoundKernel:
+    """With its rule applied to the rows of one or two sets, but for those whose `row_weights` are zero."""
     if isinstance(kernel, BoundKernel):
         return kernel
-    bound = kernel.resolve(sets, options)
+    a, b = sets[0], sets[-1]
     if not kernel.rule:
-        return bound
-    return bound._replace(rates=checked(bound.rates, bound.rates != math.inf, no_spread(kernel.rule)))
+        return BoundKernel(kernel.profile, numbers_as_tensor(kernel.rates, a.shape[0], a.device))
+    task = Task(kernel.profile, *options, "own" if len(sets) == 1 else "all", kernel.rule)
+    return BoundKernel(kernel.profile, rates_by_rule(task, a, b, kernel.rates, row_weights))
 
 
 def is_plain(kernel: AnyKernel) -> bool:
@@ -108,22 +105,30 @@ def pair_sum(
         grad_b=early and b.requires_grad and blocks != "own",
         **settings,
     )
-    learned_conditions = type(weights) is Conditions and weights.y.requires_grad
-    if is_eager(inputs) and is_plain(kernel) and not learned_conditions:
+    if is_eager(inputs) and is_plain(kernel) and not _hide_derivatives(weights):
         return PAIR_SUM.eagerly(task, inputs)
-    total = _watched_pair_sum(
-        task._replace(rule="", batch_dims=1), kernel, flat(a, batch_dims), flat(b, batch_dims), weights
-    )
+    task, sets = flat_inputs(task, (a, b))
+    total = _watched_pair_sum(task, kernel, sets[0], sets[1], weights)
     return total.reshape((*a.shape[:batch_dims], *total.shape[1:]))
 
 
+def _hide_derivatives(weights: AnyWeights) -> bool:
+    """Whether they stand for other weights, and are to be learned."""
+    if type(weights) is Shares:
+        return any(side is not None and side.requires_grad for side in weights)
+    return type(weights) is Conditions and weights.y.requires_grad
+
+
 def _watched_pair_sum(task: Task, kernel: AnyKernel, a: Tensor, b: Tensor, weights: AnyWeights) -> Tensor:
-    """Under a compiler or a transform, or with derivatives in the kernel or the conditions."""
-    bound = resolved(kernel, [a] if task.blocks == "own" else [a, b], Options(task.backend, task.precision))
+    """Under a compiler or a transform, or with derivatives in the kernel or in what the weights come from."""
     transformed = is_differentiated()
-    if transformed or not is_plain(bound) or (type(weights) is Conditions and weights.y.requires_grad):
-        weights = explicit_weights(task, weights)
+    if transformed or not is_plain(kernel) or _hide_derivatives(weights) or type(weights) is Shares:
+        a, b, weights = explicit_weights(task, a, b, weights)
         task = task._replace(weights=type(weights).__name__)
+    if is_plain(kernel) and not transformed:
+        return PAIR_SUM(task, (a, b, kernel.rates, *weights))
+    sets, task = [a] if task.blocks == "own" else [a, b], task._replace(rule="")
+    bound = resolved(kernel, sets, Options(task.backend, task.precision), counted_rows(weights))
     if is_custom(bound.profile):
         return custom.pair_sum(task, a, b, bound.rates, weights)  # type: ignore[arg-type]
     if bound.profile.squared and bound.learned and not task.per_bandwidth and bound.bandwidths > 1:
@@ -141,11 +146,6 @@ def _watched_pair_sum(task: Task, kernel: AnyKernel, a: Tensor, b: Tensor, weigh
     singles = bound.as_scaled_sets(a, b) if bound.learned else [(one, a, b) for one in bound.each_bandwidth()]
     each = torch.stack([single(task._replace(per_bandwidth=False), *one) for one in singles], 1)
     return each if task.per_bandwidth else each.sum(1)
-
-
-def explicit(weights: AnyWeights, options: Options, **settings: Any) -> PairWeights:
-    """What `Conditions` or `Labels` stand for, under a pair sum's `settings`."""
-    return explicit_weights(Task(DISTANCE, *options, **settings), weights)
 
 
 def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, batch_dims: int = 1) -> Tensor:

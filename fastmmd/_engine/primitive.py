@@ -58,11 +58,18 @@ def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
     return None if gradient is None else gradient * upstream.to(gradient.dtype).reshape(-1, 1, 1)
 
 
-def _scaled_by_route(task: Task, gradient: Tensor, upstream: Tensor) -> Tensor:
-    if upstream.is_cpu and upstream.numel() == 1 and task.backend != "triton":
-        factor = upstream.item()  # A factor of 1 then spares a pass over the gradient.
-        return gradient if factor == 1 and not torch_compat.keeps_graph() else gradient * factor
-    return plans.run("scale", task, (gradient, upstream if upstream.ndim < 2 else upstream.reshape(-1)))[0]
+def _scaled_by_route(task: Task, gradient: Tensor, upstream: Tensor, draws_first: bool = False) -> Tensor:
+    """The gradient that the forward pass formed, times each problem's upstream gradient."""
+    if not upstream.is_cpu or task.backend == "triton":
+        factors = upstream if upstream.ndim < 2 else upstream.reshape(-1)
+        task = task if task.draws_first == draws_first else task._replace(draws_first=False)
+        return plans.run("scale", task, (gradient, factors))[0]
+    if upstream.ndim:
+        factor: Any = upstream.view(*upstream.shape, *[1] * (gradient.ndim - upstream.ndim - draws_first))
+    elif (factor := upstream.item()) == 1 and not torch_compat.keeps_graph():
+        return gradient
+    # In place, as fresh pages cost more than the product.
+    return gradient * factor if torch_compat.keeps_graph() else gradient.mul_(factor)
 
 
 class Primitive:
@@ -190,7 +197,7 @@ class Primitive:
                 formed = (task.grad_a or task.grad_b) and True not in needs[3:]
                 if formed and not torch.is_grad_enabled() and is_eager((upstream,)):
                     grad_a = _scaled_by_route(task, saved[0], upstream) if task.grad_a else None
-                    grad_b = _scaled_by_route(task, saved[1], upstream) if task.grad_b else None
+                    grad_b = _scaled_by_route(task, saved[1], upstream, task.draws_first) if task.grad_b else None
                     return (None, grad_a, grad_b) + (None,) * (len(needs) - 3)
                 extras, given = saved[: self.outputs - 1], saved[self.outputs - 1 :]
                 inputs = [constants or tensor for constants, tensor in zip(numbers, given, strict=True)]
@@ -201,13 +208,21 @@ class Primitive:
     def _gradients_in_given_shapes(
         self, task: Task, given: Tensors, extras: Tensors, upstream: Tensor, needs: Sequence[bool]
     ) -> Tensors:
+        if task.draws_first:
+            axis, b, formed_b = task.batch_dims, given[1], extras[1]
+            given = [given[0], b.movedim(0, axis), *given[2:]]
+            extras = [extras[0], formed_b if formed_b is None else formed_b.movedim(0, axis), *extras[2:]]
+            grad_a, grad_b, *others = self._gradients_in_given_shapes(
+                task._replace(draws_first=False), given, extras, upstream, needs
+            )
+            return [grad_a, grad_b if grad_b is None else grad_b.movedim(axis, 0), *others]
         # A fused pass takes numbers as they are. The rules that are written in torch ops need tensors.
         fused = True not in needs[2:] and is_last_derivative() and is_eager((upstream,))
         flat_task, inputs = flat_inputs(task, given, keep_numbers=fused)
         upstream = upstream.reshape((len(inputs[0]), *upstream.shape[task.batch_dims :]))
         if task.grad_a or task.grad_b:
             formed = [
-                g if g is None else g.view(rows.shape) for g, rows in zip(extras, inputs[:2], strict=False)
+                g if g is None else g.reshape(rows.shape) for g, rows in zip(extras, inputs[:2], strict=False)
             ]
             extras = (*formed, *extras[2:])
         gradients = self.vjp(flat_task, self.inputs(*inputs), extras, upstream, self.inputs(*needs))

@@ -15,6 +15,10 @@ from ..kernels import _Profile as Profile
 
 AA, BB, AB = range(3)
 EXACT_MEDIAN_ROWS = 4096  # A route takes a median over all pairs, so it is given no more rows than this.
+# The "scale" rule looks at this many rows of each set. Bandwidths are blind to distances beyond these two, and
+# are then moved by the power of two that brings a typical distance nearest to the third.
+SCALE_ROWS = 16
+BLIND_BELOW, BLIND_ABOVE, TYPICAL_DISTANCE = 0.05, 192.0, 32.0
 DISTANCE = Profile("squared_distance")
 LINEAR = Profile("polynomial", 1.0)
 
@@ -39,8 +43,12 @@ class Task(NamedTuple):
     profile: Profile
     backend: str
     precision: str
-    blocks: str = "cross"  # "cross" is ab, "own" is aa with b the same set, and "all" is aa + bb − 2 ab
-    rule: str = ""  # "mean" or "median": the rates are to be divided by that squared spread of the rows
+    # "cross" is ab, "own" is aa with b the same set, and "all" is aa + bb − 2 ab. "score" is half of "all",
+    # for an `a` of one row, which always meets itself.
+    blocks: str = "cross"
+    # "mean", "median" or "scale": the rates are to be divided by the square of that spread of the rows. Rows
+    # whose `RankOne` weight is zero do not count, and a spread of zero counts as 1.
+    rule: str = ""
     batch_dims: int = 1  # The sets are (*batch, rows, *features), and the result starts with `batch` too.
 
     # How the pairs count.
@@ -48,6 +56,7 @@ class Task(NamedTuple):
     average: bool = False  # divide each block by its number of pairs
     self_pairs: bool = True
     draws: int = 1  # b stacks this many sets; from two on, bb has the pairs between different draws only
+    draws_first: bool = False  # of a "score": b and its gradient are (rows, *batch, *features)
     balanced: bool = False  # the weights of all pairs sum to zero
     symmetric_weights: bool = False
 
@@ -73,8 +82,11 @@ class Task(NamedTuple):
         aa, bb, ab = _SCALES[self.blocks]
         if not self.average:
             return aa, bb, ab
-        left_out = not self.self_pairs
-        return aa and aa / (n * (n - left_out)), bb and bb / (m * (m - left_out)), ab / (n * m)
+        within_a, within_b = n - (not self.has_self_pairs(AA)), m - (not self.self_pairs)
+        return aa and aa / (n * within_a), bb and bb / (m * within_b), ab / (n * m)
+
+    def has_self_pairs(self, kind: int) -> bool:
+        return self.self_pairs or (kind == AA and self.blocks == "score")
 
     def each_block(self, n: int, m: int) -> list[Block]:
         aa, bb, ab = self.scales(n, m)
@@ -106,11 +118,12 @@ class Task(NamedTuple):
         )
 
 
-_SCALES = {"all": (1.0, 1.0, -2.0), "own": (1.0, 0.0, 0.0), "cross": (0.0, 0.0, 1.0)}
-
-
-def no_spread(rule: str) -> str:
-    return f"all rows are equal: give a bandwidth, or data whose {rule} distance is not zero"
+_SCALES = {
+    "all": (1.0, 1.0, -2.0),
+    "score": (0.5, 0.5, -1.0),
+    "own": (1.0, 0.0, 0.0),
+    "cross": (0.0, 0.0, 1.0),
+}
 
 
 def singular(ridge: float) -> str:

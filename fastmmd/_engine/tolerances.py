@@ -23,6 +23,8 @@ TERM_ERROR = 1e-6
 VALUE_ERROR = 5e-7
 # Rows round alike within this share of the typical squared norm; for a dot product, of their own norms.
 ALIKE, ALIKE_DOT = 1e-10, 2e-6
+# A kernel whose mean value is over this share of k(0) is so flat that its values round alike.
+FLAT_SHARE = 0.999
 # Where centring leaves less than this share of a gram matrix's square, HSIC is mostly rounding.
 CENTRED_SHARE = 1e-5
 

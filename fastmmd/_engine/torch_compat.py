@@ -70,6 +70,14 @@ def is_differentiated() -> bool:
     return (forward_ad._current_level >= 0 if _KNOWS_DUAL_LEVEL else _in_dual_level()) or is_transformed()
 
 
+def requires_gradient(tensor: Tensor) -> bool:
+    """Also inside `vmap`, which hides it."""
+    if tensor.requires_grad or torch.compiler.is_compiling() or not is_transformed():
+        return tensor.requires_grad
+    inner = torch.func.debug_unwrap(tensor, recurse=False)
+    return inner is not tensor and requires_gradient(inner)
+
+
 def forward_mode_on() -> Any:
     """Torch turns it off inside a `jvp` rule, where an outer forward derivative would silently be zero."""
     if _set_forward_mode is None:  # Leaving inference mode turns every kind of derivative on.

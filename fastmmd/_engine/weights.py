@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._inputs import checked
 from .task import AB, Task
+from .torch_compat import requires_gradient
 
 _BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
 
@@ -120,48 +121,66 @@ class Labels(NamedTuple):
     b: Tensor
     ridge: Any
 
+    def explicit(self) -> Groups:
+        ridge = self.ridge[0] if type(self.ridge) is tuple else self.ridge
+        return Groups(1 / (_class_sizes(self.a) + ridge), 1 / (_class_sizes(self.b) + ridge), self.a, self.b)
+
+
+def _class_sizes(labels: Tensor) -> Tensor:
+    """For each row, the size of its class. Unlike `unique`, sorting does not synchronise."""
+    ordered = labels.sort(1).values
+    return (torch.searchsorted(ordered, labels, right=True) - torch.searchsorted(ordered, labels)).double()
+
 
 class Shares(NamedTuple):
     """Stands for the `RankOne` of these unchecked (batch, rows) weights, or None for equal ones, over sets
-    whose rows of weight zero may hold anything. It has no derivatives."""
+    whose rows of weight zero may hold anything. If they leave a set no pair, every row weighs zero. It has no
+    derivatives."""
 
     a: Tensor | None
     b: Tensor | None
 
-    def explicit(
-        self, sets: Sequence[Tensor], batch_dims: int, self_pairs: bool
-    ) -> tuple[list[Tensor], RankOne]:
+    def explicit(self, sets: Sequence[Tensor], batch_dims: int, self_pairs: bool) -> tuple[Any, Any, RankOne]:
         """The sets with finite padding, and the weights, which have derivatives."""
-        shares, own, cleaned = [], [], []
+        shares, own, cleaned, has_pairs = [], [], [], None
         for name, given, rows in zip(("a_weights", "b_weights"), self, sets, strict=True):
             count = rows.shape[batch_dims]
             if given is None:
-                side = rows.new_full(
-                    (math.prod(rows.shape[:batch_dims]), count), 1 / count, dtype=torch.float64
-                )
+                shape = math.prod(rows.shape[:batch_dims]), count
+                side = rows.new_full(shape, 1 / count, dtype=torch.float64)
+                within = side if self_pairs else side * math.sqrt(count / (count - 1))
             else:
-                side = _normalised(name, given.double())
+                side, within, enough = _normalised(name, given, self_pairs)
+                has_pairs = enough if has_pairs is None else has_pairs & enough
                 kept = (side > 0).reshape(*rows.shape[: batch_dims + 1], *[1] * (rows.ndim - batch_dims - 1))
                 # Finite rows stay, as the gradient in their weights needs them.
                 rows = rows.where(kept | rows.isfinite(), 0)
             shares.append(side)
-            own.append(side if self_pairs else _without_self_pairs(name, side))
+            own.append(within)
             cleaned.append(rows)
-        return cleaned, RankOne(*shares, *own)
+        shares = [side * has_pairs for side in shares]
+        own = shares if self_pairs else [side * has_pairs for side in own]
+        return cleaned[0], cleaned[1], RankOne(*shares, *own)
 
 
-def _normalised(name: str, weights: Tensor) -> Tensor:
+def _normalised(name: str, given: Tensor, self_pairs: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' weights between the sets and within their own, and whether they give any pair a weight."""
+
+    def divisor(size: Tensor, message: str) -> Tensor:
+        # Weights that learn would find their way to a loss of 0, so they are given none.
+        return checked(size, size > 0, message) if requires_gradient(given) else size.where(size != 0, 1)
+
+    weights = given.double()
     valid = (weights >= 0) & (weights < math.inf)
     weights = checked(weights, valid, f"{name} must be non-negative and finite")
     largest = weights.detach().amax(1, keepdim=True)
-    weights = weights / checked(largest, largest > 0, f"{name} must have a positive sum")
-    return weights / weights.sum(1, keepdim=True)
-
-
-def _without_self_pairs(name: str, shares: Tensor) -> Tensor:
+    weights = weights / divisor(largest, f"{name} require a gradient, so they must have a positive sum")
+    shares = weights / weights.sum(1, keepdim=True).where(largest != 0, 1)
+    if self_pairs:
+        return shares, shares, largest > 0
     pairs = (shares * (shares.sum(1, keepdim=True) - shares)).sum(1, keepdim=True)
-    message = f"unbiased=True needs two positive {name} to give a pair weight"
-    return shares / checked(pairs, pairs > 0, message).sqrt()
+    message = f"{name} require a gradient, so unbiased=True needs two positive {name} to give a pair weight"
+    return shares, shares / divisor(pairs, message).sqrt(), pairs > 0
 
 
 PairWeights = Uniform | RankOne | Groups | Shared | Dense
@@ -171,6 +190,11 @@ _KINDS: dict[str, Any] = {
 }
 _ONES = BlockWeights()
 UNIFORM = Uniform()
+
+
+def counted_rows(weights: AnyWeights) -> tuple[Any, Any]:
+    """The weights whose zeros mark the rows that a bandwidth from the data passes over, if there are any."""
+    return (weights.a, weights.b) if isinstance(weights, RankOne) else (None, None)
 
 
 def weights_of(task: Task, fields: Sequence[Any]) -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._engine.fallback import median_root
 from .._engine.operands import numbers_as_tensor
-from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, resolved
-from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS, no_spread
+from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, resolved
+from .._engine.spreads import median_sample
+from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS
 from .._engine.torch_compat import is_differentiated
 from .._inputs import (
     Array,
@@ -31,9 +31,11 @@ from ..kernels import Gaussian, Kernel, Radial, Sigmas, _checked_bandwidths, _Wi
 
 PAPER_SIGMAS = (1, 4, 8, 16, 24, 32, 64)
 PAPER_KERNEL, MEDIAN_KERNEL = Gaussian(PAPER_SIGMAS), Gaussian("median")
+# The default of the losses: the paper's kernel, moved by a power of two for data that it cannot see.
+LOSS_KERNEL = Gaussian(PAPER_SIGMAS)
+_LAZY_LOSS_KERNEL = LazyKernel(*LOSS_KERNEL._fixed, "scale")  # type: ignore[misc]
 # For "median" and "ladder": the engine's rule, and each bandwidth's square over that rule's squared spread.
 RULES = {"median": ("median", (1.0,)), "ladder": ("mean", (0.25, 0.5, 1.0, 2.0, 4.0))}
-_GOLDEN_RATIO = 0.6180339887498949
 
 
 def median_sigma(
@@ -47,17 +49,18 @@ def median_sigma(
     """The median distance between distinct rows of `a` and `b`, pooled. `sigmas="median"` uses it.
 
     It is exact up to 4,096 rows, and beyond that is the median of a fixed, evenly spread 4,096. If most rows
-    are equal, it is the median of the distances that are not zero.
+    are equal, it is the median of the distances that are not zero, and if all are, it is 1.
 
     Args:
         a, b: Samples of shapes (n, ...) and (m, ...).
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
-        A tensor of the batch's shape, with no gradient.
+        A number, or with `batch_dims` a (*batch, 1) tensor, which as `sigmas` gives each problem its own
+        bandwidth. It has no gradient.
 
     Raises:
-        ValueError: If all rows are equal, or hold NaN or infinity.
+        ValueError: For a single row, NaN or infinity.
 
     Example:
         >>> fastmmd.median_sigma(torch.tensor([0.0, 1.0, 3.0]))
@@ -66,7 +69,7 @@ def median_sigma(
     sets, layout = one_or_two_sets(batch_dims, a, b)
     check_finite(**dict(zip("ab", sets, strict=False)))
     median = _spread([rows.double() for rows in sets], "median", check_options(backend, precision))
-    return layout.restore(_nonzero(median.cpu(), "median"))
+    return layout.restore(median, 1) if batch_dims else layout.restore(median)
 
 
 def sigma_ladder(
@@ -87,14 +90,14 @@ def sigma_ladder(
         count: How many bandwidths.
         ratio: Of each one's square to the last one's.
         around: With "mean", the middle one has 2σ² equal to the mean squared distance, as in the usual
-            domain-adaptation loss. With "median", it is `median_sigma`.
+            domain-adaptation loss. With "median", it is `median_sigma`. If all rows are equal, it is 1.
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
         A (*batch, count) tensor, with no gradient.
 
     Raises:
-        ValueError: If all rows are equal.
+        ValueError: For a single row, or a bad option.
 
     Example:
         >>> fastmmd.sigma_ladder(torch.tensor([0.0, 2.0]), count=3, ratio=4, around="median")
@@ -116,7 +119,7 @@ def constant_rates(values: tuple[float, ...], like: Tensor) -> Tensor:
 
 def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, around: str) -> Tensor:
     steps = tuple(ratio ** ((index - count // 2) / 2) for index in range(count))
-    return _nonzero(_spread(sets, around, options), around) * constant_rates(steps, sets[0])
+    return _spread(sets, around, options) * constant_rates(steps, sets[0])
 
 
 def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, default: Kernel | None) -> Kernel:
@@ -142,9 +145,17 @@ def bind(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigm
 
 
 def bind_lazily(
-    kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas", batch_dims: int = 1
+    kernel: Kernel,
+    sets: list[Tensor],
+    options: Options,
+    name: str = "sigmas",
+    batch_dims: int = 1,
+    row_weights: Sequence[Tensor | None] = (None, None),
 ) -> AnyKernel:
-    """For a kernel that is used once, on just these sets, so that the same call can find its bandwidths."""
+    """For a kernel that is used once, on just these sets, so that the same call can find its bandwidths. They
+    take nothing from rows whose (batch, rows) `row_weights` are zero."""
+    if kernel is LOSS_KERNEL:
+        return _LAZY_LOSS_KERNEL
     if not isinstance(kernel, _WithBandwidths):
         if isinstance(kernel, Radial):
             return BoundKernel(
@@ -154,75 +165,24 @@ def bind_lazily(
     if kernel._fixed is not None:
         return LazyKernel(*kernel._fixed)
     sigmas, rate = kernel.sigmas, kernel._rate(1)
-    if isinstance(sigmas, str) and (
-        _pooled_rows(sets, batch_dims) <= EXACT_MEDIAN_ROWS or sigmas == "ladder"
-    ):
-        rule, squares = RULES[sigmas]
-        return LazyKernel(kernel._profile(), tuple([rate / square for square in squares]), rule)
-    return _bind_tensors(kernel, [flat(rows, batch_dims) for rows in sets], options, name)
-
-
-def has_fixed_bandwidths(kernel: Kernel) -> bool:
-    """Whether it is a built-in kernel that takes nothing from the data or from a tensor."""
-    return (
-        kernel._fixed is not None if isinstance(kernel, _WithBandwidths) else not isinstance(kernel, Radial)
-    )
-
-
-def bind_to_rows(kernel: Kernel, sets: list[Tensor], kept: list[Tensor], options: Options) -> AnyKernel:
-    """As `bind_lazily`, but bandwidths from the data come from the rows that the (batch, rows) masks keep."""
-    sigmas = getattr(kernel, "sigmas", None)
-    if not isinstance(sigmas, str) or (can_sync(kept[0]) and all(mask.all() for mask in kept)):
-        return bind_lazily(kernel, sets, options)
-    if can_sync(kept[0]):
-        each = [
-            bind(
-                kernel,
-                [rows[index, mask[index]][None] for rows, mask in zip(sets, kept, strict=True)],
-                options,
-            ).rates
-            for index in range(len(sets[0]))
-        ]
-        return BoundKernel(kernel._profile(), torch.cat(each))
+    if not isinstance(sigmas, str):
+        return _bind_tensors(kernel, flat(sets[0], batch_dims), name)
     rule, squares = RULES[sigmas]
-    spread = _nonzero(_masked_spread(torch.cat(sets, 1).detach(), torch.cat(kept, 1), rule, options), rule)
-    rates = constant_rates(tuple(kernel._rate(1) / square for square in squares), spread)
-    return BoundKernel(kernel._profile(), rates / spread.square())
+    if _pooled_rows(sets, batch_dims) <= EXACT_MEDIAN_ROWS or rule == "mean":
+        return LazyKernel(kernel._profile(), tuple([rate / square for square in squares]), rule)
+    median = _sampled_median([flat(rows.detach(), batch_dims) for rows in sets], row_weights, options)
+    return BoundKernel(kernel._profile(), rate / median.square())
 
 
-def _masked_spread(rows: Tensor, kept: Tensor, rule: str, options: Options) -> Tensor:
-    """`_spread` of the kept rows, in shapes that do not depend on how many they are."""
-    count = kept.sum(1, keepdim=True)
-    if rule == "mean":
-        mean = rows.double().where(kept[:, :, None], 0).sum(1, keepdim=True) / count[:, :, None]
-        return ((rows - mean).square().sum(2).where(kept, 0).sum(1, keepdim=True) / (count - 1)).sqrt()
-    taken = min(rows.shape[1], EXACT_MEDIAN_ROWS)
-    positions = torch.arange(taken, device=rows.device) * count.clamp(min=taken) // taken
-    chosen = (~kept).byte().argsort(dim=1, stable=True).gather(1, positions)
-    rows = rows.take_along_dim(chosen[:, :, None], 1)
-    kept = kept.gather(1, chosen)
-    squares = matrix(
-        LazyKernel(DISTANCE, (1.0,)),
-        rows.where(kept[:, :, None], rows[:, :1]),
-        None,
-        options,
-    )
-    return median_root(squares.flatten(1), (kept[:, :, None] & kept[:, None]).triu(1).flatten(1)).double()
-
-
-def _bind_tensors(kernel: Any, sets: list[Tensor], options: Options, name: str) -> BoundKernel:
+def _bind_tensors(kernel: Any, like: Tensor, name: str) -> BoundKernel:
     given = kernel.sigmas if isinstance(kernel.sigmas, tuple) else (kernel.sigmas,)
-    sigmas = torch.cat([_as_tensor(name, sigma, sets, options) for sigma in given], 1)
-    rates = kernel._rate(sets[0].shape[2]) / sigmas.square()
-    hidden = not torch.compiler.is_compiling() and is_differentiated() and not isinstance(kernel.sigmas, str)
+    sigmas = torch.cat([_as_tensor(name, sigma, like) for sigma in given], 1)
+    rates = kernel._rate(like.shape[2]) / sigmas.square()
+    hidden = not torch.compiler.is_compiling() and is_differentiated()
     return BoundKernel(kernel._profile(), rates, rates.requires_grad or hidden)
 
 
-def _as_tensor(name: str, sigmas: Sigmas, sets: list[Tensor], options: Options) -> Tensor:
-    like = sets[0]
-    if isinstance(sigmas, str):
-        rule, squares = RULES[sigmas]
-        return ladder(sets, options, len(squares), 2.0, rule)
+def _as_tensor(name: str, sigmas: Sigmas, like: Tensor) -> Tensor:
     if isinstance(sigmas, float):
         return constant_rates((sigmas,), like)
     bandwidths = for_backend(as_tensor(name, sigmas)).double()  # type: ignore[arg-type]
@@ -263,29 +223,25 @@ def _pooled_rows(sets: list[Tensor], batch_dims: int = 1) -> int:
     return total
 
 
-def _evenly_spaced_rows(rows: Tensor, count: int) -> Tensor:
-    """One row from each of `count` equal stretches, at offsets that no period in the data can match."""
-    stretch = torch.arange(count + 1, device=rows.device)
-    edges = stretch * rows.shape[1] // count
-    offsets = (stretch[:-1].double() * _GOLDEN_RATIO).frac() * edges.diff()
-    return rows[:, edges[:-1] + offsets.long()]
-
-
 def _spread(sets: list[Tensor], rule: str, options: Options) -> Tensor:
     """(batch, 1): the median distance between rows, or the root of half their mean squared distance."""
-    total, sample = _pooled_rows(sets), sets
-    if rule == "median" and total > EXACT_MEDIAN_ROWS:
-        sample = [
-            _evenly_spaced_rows(rows.detach(), max(1, rows.shape[1] * EXACT_MEDIAN_ROWS // total))
-            for rows in sets
-        ]
-    spread = LazyKernel(DISTANCE, (1.0,), rule).resolve(sample, options).rates.rsqrt()
-    if sample is sets or (can_sync(spread) and spread.all()):
-        return spread
+    if _pooled_rows(sets) > EXACT_MEDIAN_ROWS and rule == "median":
+        return _sampled_median([rows.detach() for rows in sets], (None, None), options)
+    return resolved(LazyKernel(DISTANCE, (1.0,), rule), sets, options).rates.rsqrt()
+
+
+def _sampled_median(sets: list[Tensor], row_weights: Sequence[Tensor | None], options: Options) -> Tensor:
+    counted = [
+        torch.ones_like(rows[:, :, 0], dtype=torch.bool) if weights is None else weights != 0
+        for rows, weights in zip(sets, row_weights, strict=False)
+    ]
+    sample, kept = median_sample(sets, counted)
+    weights = kept.double()
+    median = resolved(LazyKernel(DISTANCE, (1.0,), "median"), [sample], options, (weights, weights))
+    varied = ((sample != sample[:, :1]).any(2) & kept).any(1, keepdim=True)
+    if can_sync(varied) and varied.all():
+        return median.rates.rsqrt()
     # The few rows that differ may all have been passed over.
-    every = torch.cat(sets, 1).detach()
-    return torch.where(spread == 0, (every - every[:, :1]).double().norm(dim=2).amax(1, keepdim=True), spread)
-
-
-def _nonzero(spread: Tensor, rule: str) -> Tensor:
-    return checked(spread, spread != 0, no_spread(rule))
+    distances = (torch.cat(sets, 1) - sample[:, :1]).double().norm(dim=2)
+    farthest = distances.where(torch.cat(counted, 1), 0).amax(1, keepdim=True)
+    return median.rates.rsqrt().where(varied | (farthest == 0), farthest)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._engine import tolerances
-from .._engine.ops import AnyKernel, LazyKernel, explicit, matrix, pair_sum, resolved, solve
+from .._engine.ops import AnyKernel, LazyKernel, matrix, pair_sum, resolved, solve
 from .._engine.torch_compat import is_transformed, run_while_tracing
 from .._engine.weights import AnyWeights, Conditions, Dense, Labels, Shared
 from .._inputs import (
@@ -28,23 +28,25 @@ from .._inputs import (
     weights_for,
 )
 from ..kernels import Energy, Gaussian, Kernel, Sigmas
-from .advice import check_default_scale, warn_once
-from .bandwidths import PAPER_KERNEL, bind, bind_lazily, chosen_kernel
+from .bandwidths import LOSS_KERNEL, bind, bind_lazily, chosen_kernel
 from .mmd import PairSum
 
 SOLVE_ROWS = 8192
 SOLVE_ENTRIES = 1 << 28
 CPU_CHUNK_ENTRIES = 1 << 18
 PAPER_RIDGE, PAPER_Y_KERNEL = 0.01, Gaussian(1.0)
+# With several draws, these make the loss learn p(x | y); see docs/conditional.md.
+DRAWS_RIDGE, DRAWS_KERNEL = 1.0, Energy()
 ROWS_PER_COLUMN = 4  # Conditions with at least this many rows to a column count as having few columns.
 COLLAPSE = (
     "with one draw for each condition and the default ridge, cmmd rewards a generator for having no spread. "
-    "To learn p(x | y), pass draws=2, kernel=Energy() and ridge=1; see the guide, docs/conditional.md"
+    "To learn p(x | y), give x_gen the shape (draws, *x.shape) with two draws or more; see docs/conditional.md"
 )
 LABELS = (
     "y is a vector of integers, so it is read as class labels and y_sigmas or y_kernel has no effect; "
     "pass floats to compare the conditions by their values"
 )
+warned: set[str] = set()
 
 
 class Conditioning(NamedTuple):
@@ -71,9 +73,9 @@ def cmmd(
     kernel: Kernel | None = None,
     y_sigmas: Sigmas | None = None,
     y_kernel: Kernel | None = None,
-    ridge: float = PAPER_RIDGE,
+    ridge: float | None = None,
     weights: Array | None = None,
-    draws: int = 1,
+    draws: int | None = None,
     batch_dims: int = 0,
     backend: str = "auto",
     precision: str = "float32",
@@ -81,42 +83,80 @@ def cmmd(
     """The squared conditional MMD between the pairs (x, y) and (x_gen, y_gen).
 
     With shared conditions it is Σ W ∘ (L_xx + L_x′x′ − 2 L_xx′), where L is the samples' gram matrix and W is
-    `cmmd_weights(y)`. The defaults are the paper's, which reward a generator for having no spread. To learn
-    p(x | y), call it as in the example.
+    `cmmd_weights(y)`. With one draw for each condition, it is the paper's loss, which rewards a generator for
+    having no spread. With two draws or more, it learns p(x | y).
 
     Args:
         x: Real samples, of shape (n, ...).
         y: Their conditions, of shape (n, ...), with up to 8,192 rows. A vector of integers or booleans holds
             class labels, which need no solve and have no limit. It may be None if `weights` is given.
-        x_gen: Generated samples, of shape (draws · n, ...), or (m, ...) with `y_gen`.
+        x_gen: Generated samples: (draws, *x.shape), as `rsample((draws,))` gives, with the draws ahead of any
+            batch axes; or (n, ...) for one draw; or (m, ...) with `y_gen`.
         y_gen: The conditions of `x_gen`, of shape (m, ...), if they are not `y`.
-        sigmas, kernel: The kernel on the samples, as in `mmd2`.
+        sigmas, kernel: The kernel on the samples. The default is that of `mmd2` for one draw, and `Energy()`
+            for more.
         y_sigmas, y_kernel: The kernel on the conditions; by default a Gaussian of bandwidth 1.
-        ridge: The λ of (K + λI)⁻¹. It is not multiplied by n.
+        ridge: The λ of (K + λI)⁻¹. It is not multiplied by n. The default is 0.01 for one draw, and 1 for
+            more.
         weights: A cached (n, n) result of `cmmd_weights`, which skips the solve.
-        draws: How many sets `x_gen` stacks, each drawn for all of `y`, as `generator(y.repeat(draws, 1))`
-            gives.
+        draws: For a flat `x_gen` of (draws · n, ...): how many sets it stacks, each drawn for all of `y`, as
+            `generator(y.repeat(draws, 1))` gives.
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
         A tensor of the batch's shape, with derivatives in samples, conditions, weights and tensor bandwidths.
 
     Raises:
-        ValueError, TypeError: For rows that do not match, too many rows, `y_gen` with `draws` or `weights`,
-            or a `ridge` that is not positive. One too small for the solve raises on CPU, and gives NaN on
-            CUDA.
+        ValueError, TypeError: For rows that do not match, too many rows, `y_gen` with draws or `weights`, or
+            a `ridge` that is not positive. One too small for the solve raises on CPU, and gives NaN on CUDA.
 
     Example:
-        >>> x, y, x_gen = torch.randn(64, 3), torch.randn(64, 2), torch.randn(128, 3, requires_grad=True)
-        >>> fastmmd.cmmd(x, y, x_gen, draws=2, kernel=fastmmd.kernels.Energy(), ridge=1).backward()
+        >>> x, y, x_gen = torch.randn(64, 3), torch.randn(64, 2), torch.randn(2, 64, 3, requires_grad=True)
+        >>> fastmmd.cmmd(x, y, x_gen).backward()
         >>> x_gen.grad.shape
-        torch.Size([128, 3])
+        torch.Size([2, 64, 3])
     """
     options = check_options(backend, precision)
-    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
-    conditioning = Conditioning.of(y_sigmas, y_kernel, ridge)
+    x_gen, draws = stacked_draws(x, x_gen, y_gen, draws, batch_dims)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, default_kernel(draws))
+    conditioning = Conditioning.of(y_sigmas, y_kernel, default_ridge(draws) if ridge is None else ridge)
     sets, layout = unflattened_sets(batch_dims, x=x, x_gen=x_gen)
     return cmmd_by(pair_sum, sets, layout, (y, y_gen), kernel, conditioning, weights, draws, options)
+
+
+def default_kernel(draws: int) -> Kernel:
+    return LOSS_KERNEL if draws == 1 else DRAWS_KERNEL
+
+
+def default_ridge(draws: int) -> float:
+    return PAPER_RIDGE if draws == 1 else DRAWS_RIDGE
+
+
+def stacked_draws(
+    x: Array, x_gen: Array, y_gen: Array | None, draws: int | None, batch_dims: int
+) -> tuple[Array, int]:
+    """`x_gen` with its draws one after another along the rows, and their number."""
+    if draws is not None:
+        check_count("draws", draws, least=1)
+    shape, stacked = _shape_of("x", x), _shape_of("x_gen", x_gen)
+    if stacked[1:] != shape or not isinstance(batch_dims, int) or not 0 <= batch_dims < len(shape):
+        return x_gen, int(draws or 1)
+    # (k, n, 1) for x of (n, 1) is no flat form, but (k, 1) for x of (1,) is: one row, with k draws or y_gen.
+    rows_fit = y_gen is not None or stacked[batch_dims] == (draws or 1) * shape[batch_dims]
+    features = [math.prod(each[batch_dims + 1 :]) for each in (shape, stacked)]
+    if rows_fit and stacked[:batch_dims] == shape[:batch_dims] and features[0] == features[1]:
+        return x_gen, int(draws or 1)
+    axis = f"x_gen has shape {tuple(stacked)}, so its first axis holds {stacked[0]} draws of x {tuple(shape)}"
+    if y_gen is not None:
+        raise ValueError(f"{axis}; they share the conditions y, so y_gen must be None")
+    if draws not in (None, stacked[0]):
+        raise ValueError(f"{axis}, but draws={draws}; leave draws out")
+    by_problem = as_tensor("x_gen", x_gen).movedim(0, batch_dims) if batch_dims else as_tensor("x_gen", x_gen)
+    return by_problem.flatten(batch_dims, batch_dims + 1), stacked[0]
+
+
+def _shape_of(name: str, value: Any) -> tuple[int, ...]:
+    return value.shape if hasattr(value, "shape") else as_tensor(name, value).shape
 
 
 def cmmd_by(
@@ -134,13 +174,12 @@ def cmmd_by(
     batch_dims = len(layout.batch_shape)
     settings: dict[str, Any] = {}
     n, m = x.shape[batch_dims], x_gen.shape[batch_dims]
-    check_count("draws", draws, least=1)
     if y_gen is not None and (cached is not None or draws > 1):
         raise ValueError(
             f"{'draws' if cached is None else 'weights'} is for shared conditions, so y_gen must be None"
         )
     if y_gen is None and m != draws * n:
-        need = "with shared conditions they must match, or pass y_gen or draws"
+        need = "with shared conditions they must match, or give x_gen a first axis of draws, or y_gen"
         need = need if draws == 1 else f"draws={draws} needs {draws * n}"
         raise ValueError(f"x has {n} rows but x_gen has {m}; {need}")
     if cached is None or y is not None:
@@ -149,12 +188,10 @@ def cmmd_by(
         y_gen = None if y_gen is None else conditions_for("y_gen", y_gen, "x_gen", m, layout)
         weights, settings = pair_weights(y, y_gen, layout, conditioning, options)  # type: ignore[arg-type]
         if draws == 1 and conditioning.ridge == PAPER_RIDGE and _may_collapse(y, x_gen, batch_dims):  # type: ignore[arg-type]
-            warn_once("collapse", COLLAPSE)
+            warn_of_collapse()
     else:
         check_dense("weights", math.prod(layout.batch_shape) * n * n, "use mini-batches")
         weights = Shared(weights_for("weights", cached, "x", layout, n, n))
-    if kernel is PAPER_KERNEL:
-        check_default_scale(x, x_gen, batch_dims)
     total = summed(
         bind_lazily(kernel, sets, options, "sigmas", batch_dims),
         x,
@@ -163,7 +200,7 @@ def cmmd_by(
         "all",
         weights,
         batch_dims,
-        draws=int(draws),
+        draws=draws,
         balanced=y_gen is None,
         symmetric_weights=cached is None,
         float32_total=layout.dtype is torch.float32,
@@ -189,7 +226,8 @@ def cmmd_weights(
 
     Args:
         y: Conditions of shape (n, ...), or a vector of class labels.
-        y_sigmas, y_kernel, ridge: See `cmmd`.
+        y_sigmas, y_kernel: See `cmmd`.
+        ridge: The default is that of `cmmd` for one draw. For two draws or more, pass `ridge=1`.
         batch_dims, backend, precision: See `mmd2`. With `batch_dims=1`, one call solves every mini-batch.
 
     Returns:
@@ -211,7 +249,7 @@ def cmmd_weights(
     _check_solve("y", rows)
     if holds_labels(y, batch_dims):
         labels, _ = pair_weights(y, None, layout, conditioning, options)
-        return layout.restore(explicit(labels, options).block(0).dense(), n, n)  # type: ignore[arg-type]
+        return layout.restore(labels.explicit().block(0).dense(), n, n)  # type: ignore[arg-type, union-attr]
     bound = bind(conditioning.kernel, [rows], options, "y_sigmas")
     dtype, well_conditioned = layout.dtype, _is_well_conditioned(bound, n, conditioning.ridge, layout)
 
@@ -280,6 +318,13 @@ def _may_collapse(y: Tensor, x_gen: Tensor, batch_dims: int) -> bool:
     few = ROWS_PER_COLUMN * math.prod(y.shape[batch_dims + 1 :]) <= y.shape[batch_dims]
     learns = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
     return learns and torch.is_grad_enabled() and y.is_floating_point() and few
+
+
+@run_while_tracing
+def warn_of_collapse() -> None:
+    if COLLAPSE not in warned:
+        warned.add(COLLAPSE)
+        warnings.warn(COLLAPSE, stacklevel=4)
 
 
 @run_while_tracing

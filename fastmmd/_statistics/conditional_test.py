@@ -93,13 +93,7 @@ def cmmd_test(
     else:
         conditions = sample_sets(0, y=y)[0][0].to(real.dtype if y.dtype != torch.float64 else y.dtype)
         check_finite(y=conditions)
-        y_chosen = (
-            Gaussian(1.0)
-            if has_no_spread(y_chosen, conditions)
-            else y_chosen
-            if y_given
-            else _three_bandwidths([conditions], options)
-        )
+        y_chosen = y_chosen if y_given else _three_bandwidths([conditions], options)
         y_bound = bind(y_chosen, [conditions], options, "y_sigmas")
         y_kernels = [y_bound] if y_given else list(y_bound.each_bandwidth())
         y_size = kernel_size(y_bound, conditions)

@@ -35,11 +35,11 @@ def hsic(
         batch_dims, backend, precision: See `mmd2`.
 
     Returns:
-        A differentiable tensor of the batch's shape. It is near 0 if the two are independent.
+        A differentiable tensor of the batch's shape. It is near 0 if the two are independent, and 0, with
+        zero gradients, if a side is constant.
 
     Raises:
-        ValueError: If the rows are not paired, are under four with `unbiased`, or are all equal where a
-            bandwidth is to come from them.
+        ValueError: If the rows are not paired, or are under four with `unbiased`.
 
     Example:
         >>> x = torch.randn(200, 1)

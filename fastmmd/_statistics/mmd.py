@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from .._engine.ops import pair_sum
-from .._engine.primitive import is_eager
-from .._engine.weights import UNIFORM, AnyWeights, Shares
-from .._inputs import Array, Layout, Options, check_options, flat, unflattened_sets, weights_for
+from .._engine.weights import UNIFORM, Shares
+from .._inputs import Array, Layout, Options, check_options, unflattened_sets, weights_for
 from ..kernels import Kernel, Radial, Sigmas
-from .advice import check_default_scale
-from .bandwidths import PAPER_KERNEL, bind_lazily, bind_to_rows, chosen_kernel, has_fixed_bandwidths
+from .bandwidths import LOSS_KERNEL, bind_lazily, chosen_kernel
 
 PairSum = Callable[..., Tensor]  # `pair_sum`, or the form of it that several ranks share
 
@@ -36,12 +34,13 @@ def mmd2(
         a, b: Two sets of samples, of shapes (n, ...) and (m, ...): tensors, arrays or frames of numbers. The
             axes after the first are flattened.
         sigmas: The bandwidths of a sum of Gaussians: a number, a sequence, a tensor, "median" or "ladder".
-            The default, `PAPER_SIGMAS`, suits images in [−1, 1], and warns on CPU if it does not suit the
-            data.
+            The default is `PAPER_SIGMAS`, which suits images in [−1, 1], times a power of two if the rows are
+            too far apart or too close for it.
         kernel: In place of `sigmas`, an object from `fastmmd.kernels`.
         unbiased: Leave out each row's pair with itself. The result may then be negative.
         a_weights, b_weights: Non-negative weights of shapes (n,) and (m,), which are normalised to sum to
-            one. A row of weight zero has no effect, so it can be padding.
+            one. A row of weight zero has no effect, so it can be padding. If fixed weights leave a set no
+            row, or one with `unbiased`, the loss and its gradients are 0.
         per_sigma: Add a last axis with each bandwidth's share.
         batch_dims: How many leading axes index independent problems.
         backend: "auto" is Triton on CUDA and "torch" elsewhere. "triton" and "torch" run or raise.
@@ -52,15 +51,15 @@ def mmd2(
         the weights and tensor bandwidths. NaN or infinity in the data gives NaN.
 
     Raises:
-        ValueError, TypeError: For an empty set, mismatched features or devices, a bad bandwidth or weight, or
-            one row with `unbiased`.
+        ValueError, TypeError: For an empty set, mismatched features or devices, a bad bandwidth or weight,
+            one unweighted row with `unbiased`, or weights that require a gradient and leave too few rows.
 
     Example:
         >>> fastmmd.mmd2(torch.tensor([0.0, 1.0]), torch.tensor([2.0, 4.0]), sigmas=1)
         tensor(0.9943)
     """
     options = check_options(backend, precision)
-    kernel = chosen_kernel("sigmas", sigmas, kernel, PAPER_KERNEL)
+    kernel = chosen_kernel("sigmas", sigmas, kernel, LOSS_KERNEL)
     sets, layout = unflattened_sets(batch_dims, a=a, b=b)
     return mmd2_by(pair_sum, sets, layout, kernel, options, unbiased, (a_weights, b_weights), per_sigma)
 
@@ -77,23 +76,16 @@ def mmd2_by(
 ) -> Tensor:
     batch_dims = len(layout.batch_shape)
     if unbiased:
-        check_two_rows("unbiased=True", batch_dims, a=sets[0], b=sets[1])
+        unweighted = zip("ab", sets, given, strict=True)
+        check_two_rows("unbiased=True", batch_dims, **{name: z for name, z, w in unweighted if w is None})
     uniform = given[0] is None and given[1] is None
-    shares = None if uniform else _given_shares(given, sets, layout)
-    weights: AnyWeights = UNIFORM if shares is None else shares
-    if shares is None or (summed is pair_sum and _left_to_triton(shares, sets, kernel, options)):
-        bound = bind_lazily(kernel, sets, options, "sigmas", batch_dims)
-    else:
-        sets, weights = shares.explicit([flat(rows, batch_dims) for rows in sets], 1, not unbiased)
-        bound, batch_dims = bind_to_rows(kernel, sets, [weights.a > 0, weights.b > 0], options), 1
-    if kernel is PAPER_KERNEL:
-        check_default_scale(sets[0], sets[1], batch_dims)
+    shares = given if uniform else _given_shares(given, sets, layout)
     total = summed(
-        bound,
+        bind_lazily(kernel, sets, options, "sigmas", batch_dims, shares),  # type: ignore[arg-type]
         *sets,
         options,
         "all",
-        weights,
+        UNIFORM if uniform else shares,
         batch_dims,
         average=uniform,
         self_pairs=not unbiased,
@@ -122,13 +114,3 @@ def _given_shares(given: tuple[Array | None, Array | None], sets: list[Tensor], 
         return None if weights is None else weights_for(f"{name}_weights", weights, name, layout, count)
 
     return Shares(of_side("a", given[0], sets[0]), of_side("b", given[1], sets[1]))
-
-
-def _left_to_triton(shares: Shares, sets: list[Tensor], kernel: Kernel, options: Options) -> bool:
-    """Whether a route may normalise the weights, in one launch in place of some twenty of torch's."""
-    return (
-        (sets[0].is_cuda or options.backend == "triton")
-        and has_fixed_bandwidths(kernel)
-        and not any(side is not None and side.requires_grad for side in shares)
-        and is_eager((*sets, *shares))
-    )

@@ -14,8 +14,8 @@ from .mmd import mmd2
 
 _ALTERNATIVES = {"sigmas": "kernel", "kernel": "sigmas", "y_sigmas": "y_kernel", "y_kernel": "y_sigmas"}
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    "ridge": lambda value: check_positive("ridge", value),
-    "draws": lambda value: check_count("draws", value, least=1),
+    "ridge": lambda value: value is None or check_positive("ridge", value),
+    "draws": lambda value: value is None or check_count("draws", value, least=1),
     "batch_dims": lambda value: check_count("batch_dims", value, least=0),
     "backend": lambda value: check_options(value, "float32"),
     "precision": lambda value: check_options("auto", value),
@@ -159,8 +159,8 @@ class CMMDLoss(_Loss):
         TypeError, ValueError: For an unknown option or a bad value, as soon as it is given.
 
     Example:
-        >>> loss = fastmmd.CMMDLoss(draws=2, kernel=fastmmd.kernels.Energy(), ridge=1)
-        >>> loss(torch.randn(32, 4), torch.randn(32, 2), torch.randn(64, 4)).shape
+        >>> loss = fastmmd.CMMDLoss(y_sigmas=2)
+        >>> loss(torch.randn(32, 4), torch.randn(32, 2), torch.randn(2, 32, 4)).shape
         torch.Size([])
     """
 

@@ -21,7 +21,8 @@ class PaperLoss:
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None:
         self.config, self.ranks, self.partition, device = config, ranks, partition, ranks.device
         self.batches, self.codes = partition.batches.to(device), partition.codes.to(device)
-        self.kernel = named_kernel(config.kernel, config.sigmas)
+        kernel = named_kernel(config.kernel, config.sigmas or fastmmd.PAPER_SIGMAS)
+        self.kernel = None if config.sigmas is None and isinstance(kernel, Gaussian) else kernel
         self.images = images.to(device) if config.resident else images
         self.weights = None if config.loss == "mmd" else self._solve()
         self.first_batch = to_float(images[partition.batches[0]].to(device))
@@ -81,7 +82,7 @@ class PaperLoss:
     def compare(self, x: Tensor, x_gen: Tensor, weights: Tensor | None) -> Tensor:
         return self.match(x.permute(0, 2, 3, 1), x_gen.permute(0, 2, 3, 1), weights, self.kernel)
 
-    def match(self, x: Tensor, x_gen: Tensor, weights: Tensor | None, kernel: Kernel) -> Tensor:
+    def match(self, x: Tensor, x_gen: Tensor, weights: Tensor | None, kernel: Kernel | None) -> Tensor:
         if weights is None:
             return fastmmd.mmd2(x, x_gen, kernel=kernel, backend=self.config.backend)
         return fastmmd.cmmd(x, None, x_gen, kernel=kernel, weights=weights, backend=self.config.backend)
@@ -90,7 +91,7 @@ class PaperLoss:
         return 1.0
 
     def notes(self) -> list[str]:
-        """How diagonal W is, and whether the kernel is saturated."""
+        """How diagonal W is, and whether classes can describe these images."""
         notes = []
         if (weights := self.weights) is not None:
             diagonal = weights.diagonal(dim1=1, dim2=2).double().sum() / weights.abs().sum(
@@ -104,17 +105,5 @@ class PaperLoss:
                 "warning: a class says too little about images of this size. A kernel on pixels "
                 "takes static for "
                 "variety, so the samples will be static around each class's mean; use --recipe sharp"
-            )
-        # An untrained generator's images are about grey. A bandwidth pulls in proportion to k·log k.
-        distances = self.first_batch.flatten(1).double().square().sum(1).median()
-        exponents = distances / (2 * distances.new_tensor(self.config.sigmas).square())
-        if (
-            isinstance(self.kernel, Gaussian)
-            and distances > 0
-            and (exponents * torch.exp(-exponents)).max() < 1e-4
-        ):
-            notes.append(
-                "warning: the kernel is saturated, so gradients vanish: images lie about "
-                f"{distances.sqrt():.3g} from the first samples; include a bandwidth near that in --sigmas"
             )
         return notes

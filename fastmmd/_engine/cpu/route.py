@@ -12,16 +12,16 @@ import torch
 
 from .. import recorder
 from ..operands import Operand, Request, Run, sizes_of
-from ..task import Profile, Task, no_spread, singular
-from ..weights import BlockWeights, weights_of
+from ..task import AA, Profile, Task, singular
+from ..weights import BlockWeights, counted_rows, weights_of
 from . import library
 
 # of numbers and bytes, which are packed once, and of operands, which stand for their address
 Fields = list[Any]
 
-_RULES = {"": 0, "mean": 1, "median": 2}
-_EVENTS = {1: "cpu:float64", 2: "cpu:anchors", 4: "cpu:shortcut"}
-_NO_SPREAD, _SINGULAR, _NO_MEMORY = 8, 16, 32
+_RULES = {"": 0, "mean": 1, "median": 2, "scale": 3}
+_EVENTS = {1: "cpu:float64", 2: "cpu:anchors", 4: "cpu:shortcut", 8: "cpu:lanes"}
+_SINGULAR, _NO_MEMORY = 16, 32
 
 
 def plan(request: Request) -> Run | None:
@@ -38,7 +38,7 @@ def plan(request: Request) -> Run | None:
             operands[place] = _Doubles("d", operands[place])
         addresses = [None if operand is None else operand.data_ptr() for operand in operands]
         status = function(pack(*in_order(fixed + addresses)), torch.get_num_threads())
-        if status >= _NO_SPREAD or recorder.listeners:
+        if status >= _SINGULAR or recorder.listeners:
             _report(status, request, operands)
 
     return run
@@ -69,11 +69,8 @@ def _as_bytes(field: Any) -> bytes:
 
 
 def _report(status: int, request: Request, operands: Sequence[Any]) -> None:
-    task = request.task
     if status & _NO_MEMORY:
         raise MemoryError(f"fastmmd could not allocate memory for {request.operation}")
-    if status & _NO_SPREAD and request.operation != "rates":
-        raise ValueError(no_spread(task.rule or task.y_rule))
     if status & _SINGULAR and operands[request.inputs.gram.place].isfinite().all():
         raise ValueError(singular(float(operands[request.inputs.ridge.place][0])))
     for bit, event in _EVENTS.items():
@@ -94,12 +91,13 @@ def _profile(profile: Profile) -> Fields:
     ]
 
 
-def _sets(task: Task, a: Operand, b: Operand, rates: Operand, resolved: Operand | None) -> Fields:
+def _sets(task: Task, a: Operand, b: Operand, rates: Operand, resolved: Operand | None, counted: Sequence[Any] = (None, None)) -> Fields:
     return [
         *_profile(task.profile),
         *(a, None if task.blocks == "own" else b, *_numbers(rates), resolved),
         *sizes_of(task, a, b),
-        *(rates.shape[1], a.dtype is torch.float64, task.draws, _RULES[task.rule]),
+        *(rates.shape[1], a.dtype is torch.float64, task.draws, task.draws_first, _RULES[task.rule]),
+        *counted,
     ]
 
 
@@ -115,10 +113,11 @@ def _pair_sum(task: Task, inputs: Any, outputs: Any) -> Fields:
     _, n, m, _ = sizes_of(task, inputs.a, inputs.b)
     weights, weight_sum = weights_of(task, inputs.weight_fields), task.weight_sum(n, m)
     return [
-        *_sets(task, inputs.a, inputs.b, inputs.rates, outputs.rates),
+        *_sets(task, inputs.a, inputs.b, inputs.rates, outputs.rates, counted_rows(weights)),
         *[field for kind in range(3) for field in _weights(weights.block(kind))],
         *map(float, (*task.scales(n, m), math.nan if weight_sum is None else weight_sum)),
-        *(task.self_pairs, task.per_bandwidth, task.nonnegative, task.precision == "float32"),
+        *(task.has_self_pairs(AA), task.self_pairs),
+        *(task.per_bandwidth, task.nonnegative, task.precision == "float32"),
         *(task.symmetric_weights, not task.float32_total, task.gradient_only),
         *(inputs.mix, inputs.distances, outputs.total, outputs.grad_a, outputs.grad_b),
     ]
@@ -144,7 +143,7 @@ def _margins(task: Task, inputs: Any, outputs: Any) -> Fields:
 
 
 def _rates(task: Task, inputs: Any, outputs: Any) -> Fields:
-    return _sets(task, inputs.a, inputs.b, inputs.rates, outputs.result)
+    return _sets(task, inputs.a, inputs.b, inputs.rates, outputs.result, inputs[3:])
 
 
 def _solve(task: Task, inputs: Any, outputs: Any) -> Fields:

@@ -10,7 +10,7 @@ import torch
 
 from .. import tolerances
 from ..operands import Operand, sizes_of
-from ..task import Profile, Task
+from ..task import AA, Profile, Task
 from .kernels import spread
 from .kernels.centring import Centring
 from .kernels.finish import Float64Sweep, Total, finish_kernel
@@ -86,9 +86,13 @@ class Problem:
 
         aligned = a.aligned and b.aligned and self.features % 4 == 0
         width = 4 if aligned else 1
-        sets = builder.buffer(a, aligned), builder.buffer(b, aligned)
-        self.batch = Batch(*sets, self.n, self.part_rows, self.draws, self.features // width, constant(width))
-        wanted = [builder.buffer(each, aligned) for each in (operands.grad_a, operands.grad_b) if each]
+
+        def of_sets(first: Operand | None, second: Operand | None) -> tuple[Any, Any]:
+            return builder.buffer(first, aligned), builder.buffer(second, aligned, task.draws_first)
+
+        sizes = self.n, self.part_rows, self.draws, self.features // width, constant(width)
+        self.batch = Batch(*of_sets(a, b), *sizes, builder.whole_batch if task.draws_first else None)
+        wanted = [each for each in of_sets(operands.grad_a, operands.grad_b) if each]
         self.gradients = (wanted[0], wanted[-1]) if wanted else None  # One stands in for a missing one.
 
         count = operands.rates.shape[1]
@@ -100,10 +104,12 @@ class Problem:
         resolved = builder.buffer(operands.resolved_rates) or builder.allocate(count, dtype=torch.float64)
         self.rates = Numbers(None, resolved)
         self.whole: Window | None = None  # t of all pairs, once it is stored
+        self.row_weights: tuple[Any, ...] | None = None  # whose zeros mark the rows that a rule passes over
 
     def launch(self, kernel: Any, tiles: Tiles, programs: int, outputs: int = 1, /, **arguments: Any) -> None:
         """The kernel is given whichever of the problem's own structs it names."""
         own = {"batch": self.batch, "formula": self.formula, "facts_ptr": self.facts}
+        own["row_weights"] = self.row_weights
         self.builder.launch(kernel, tiles, programs, outputs, **own | arguments)
 
     def fitted_tiles(self, name: str) -> Tiles:
@@ -127,13 +133,21 @@ class Problem:
             may_shift=int(may_shift),
             flat_below=profile.flat_below,
             harmless=harmless if profile.traits.bounded and profile.traits.smooth else 0.0,
+            row_weights=self.row_weights if rule else None,
+            scale_step=constant(self._scale_step() if rule == "scale" else 0),
         )
         if whole or rule == "median":
             self.whole = self.room_for_whole()
-        self.start(None if rule else rates, conditions)
-        if rule:
+        measured = rule in ("mean", "median")
+        self.start(None if measured else rates, conditions)
+        if measured:
             with builder.temporary():
                 (self._find_variance if rule == "mean" else self._find_median)(rates)
+
+    def _scale_step(self) -> int:
+        if INTERPRETED:
+            return power_of_two(self.features)
+        return MOST_SHORT_FEATURES if self.features <= MOST_SHORT_FEATURES else 16 * self.difference_tiles().warps
 
     def room_for_whole(self) -> Window:
         rows = self.all_rows
@@ -237,7 +251,8 @@ class Problem:
     def pairs(self, turn: int) -> Pairs:
         task, (aa, bb, ab) = self.task, self.task.scales(self.n, self.m)
         scales = Float64(aa), Float64(bb), Float64(ab / 2)
-        return Pairs(scales, constant(task.self_pairs), int(task.grad_a), int(task.grad_b), turn)
+        self_pairs = constant(task.self_pairs), constant(task.has_self_pairs(AA))
+        return Pairs(scales, *self_pairs, int(task.grad_a), int(task.grad_b), turn)
 
     def float64_tiles(self) -> Tiles:
         return self.fitted_tiles("float64 short" if self.features <= MOST_SHORT_FEATURES else "float64 long")

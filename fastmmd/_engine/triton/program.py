@@ -75,13 +75,13 @@ class Builder:
         self.launches: list[Launch] = []
         self.used_bytes = self.workspace_bytes = 0
 
-    def buffer(self, operand: Operand | None, aligned: bool = False) -> Any:
+    def buffer(self, operand: Operand | None, aligned: bool = False, draws_first: bool = False) -> Any:
         if operand is None:
             return None
         reach = 1 + sum(
             (count - 1) * step for count, step in zip(operand.shape, operand.steps(), strict=True)
         )
-        skipped = math.prod(operand.shape) // self.whole_batch * self.first
+        skipped = math.prod(operand.shape[int(draws_first) :]) // self.whole_batch * self.first
         return Buffer(
             operand.place, skipped * operand.dtype.itemsize, reach - skipped, operand.dtype, aligned
         )

@@ -1,5 +1,6 @@
 """Which work each Triton route takes, and each operation's launches."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -93,6 +94,8 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
     gram = _conditions_gram(builder, given) if isinstance(given, Conditions) else None
     # First, as all that follows reads the cleaned rows.
     shares = _shares(builder, given, problem) if isinstance(given, Shares) else None
+    if shares or isinstance(given, RankOne):
+        problem.row_weights = shares.across if shares else tuple(map(builder.buffer, given[:2]))
     problem.prepare(weight_sum is not None and not task.gradient_only, gram, whole=kind is FewRows)
     if gram:
         solved = builder.allocate(n, n, dtype=torch.float64)
@@ -105,7 +108,7 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
         sums = problem.begin_sweep(panels := problem.panels())
         for panel in panels:
             problem.sweep(panel, weights)
-    whole, nonnegative = int(task.blocks == "all"), int(task.nonnegative)
+    whole, nonnegative = int(task.blocks in ("all", "score")), int(task.nonnegative)
     total = Total(builder.buffer(outputs.total), Float64(weight_sum or 0), whole, nonnegative)
     problem.finish(weights, sums, NO_TOTAL if task.gradient_only else total)
 
@@ -180,7 +183,9 @@ def _matrix(builder: Builder, kind: type[Problem]) -> None:
 
 def _rates(builder: Builder, kind: type[Problem]) -> None:
     _, task, inputs, outputs = builder.request[:4]
-    kind(builder, task, Operands(inputs.a, inputs.b, inputs.rates, outputs.result)).prepare(may_shift=False)
+    problem = kind(builder, task, Operands(inputs.a, inputs.b, inputs.rates, outputs.result))
+    problem.row_weights = inputs.a_weights and tuple(map(builder.buffer, inputs[3:]))
+    problem.prepare(may_shift=False)
 
 
 def _solve(builder: Builder) -> None:
@@ -233,8 +238,8 @@ def _with_constant_ones(strides: tuple[int, ...]) -> tuple[Any, ...]:
 
 
 def _scale(builder: Builder) -> None:
-    _, _, (gradient, factors), (result,) = builder.request[:4]
-    source, tiles = builder.buffer(gradient), builder.tiles["scale"]
+    _, task, (gradient, factors), (result,) = builder.request[:4]
+    source, tiles, problems = builder.buffer(gradient), builder.tiles["scale"], math.prod(factors.shape)
     builder.launch(
         scale_kernel,
         tiles,
@@ -243,6 +248,7 @@ def _scale(builder: Builder) -> None:
         factors_ptr=builder.buffer(factors),
         result_ptr=builder.buffer(result),
         factor_stride=sum(factors.steps()),
-        problem_size=source.size // (factors.shape[0] if factors.shape else 1),
+        problems=problems,
+        run=math.prod(gradient.shape[int(task.draws_first) :]) // problems,
         size=source.size,
     )

@@ -3,14 +3,15 @@
 
 #include "multiply.h"
 
-// The thresholds of tolerances.py.
+// The thresholds of tolerances.py, and those of the "scale" rule in task.py.
 struct Tolerances {
     double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error, value_relative,
-        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment;
+        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment, flat_share,
+        blind_below, blind_above, typical_distance;
 };
 inline Tolerances tolerances = {};
 
-enum Rule : Index { GIVEN, MEAN, MEDIAN };
+enum Rule : Index { GIVEN, MEAN, MEDIAN, SCALE };
 
 struct Profile {
     char formula[24];
@@ -33,11 +34,18 @@ struct Sets {
     Numbers rates;
     double* resolved_rates;  // (batch, bandwidths): the rates over the square of the data's spread, if there is a rule
     Index batch, rows[2], features, bandwidths, float64, draws;
+    Index draws_first;  // The second set and its gradient are (rows, batch, features).
     Rule rule;
+    const double* row_weights[2];  // (batch, rows), or null: the rule passes over rows of weight zero
 
     Index item_bytes() const { return float64 ? 8 : 4; }
     Index total_rows() const { return rows[0] + (data[1] ? rows[1] : 0); }
-    const char* set(int side, Index problem) const { return data[side] + problem * rows[side] * features * item_bytes(); }
+    Index row_bytes(int side) const { return (side && draws_first ? batch : 1) * features * item_bytes(); }
+    // Where a problem's row lies in a set, or in its gradient.
+    Index offset(int side, Index problem, Index row = 0) const {
+        return problem * (side && draws_first ? 1 : rows[side]) * features * item_bytes() + row * row_bytes(side);
+    }
+    const char* set(int side, Index problem, Index row = 0) const { return data[side] + offset(side, problem, row); }
 };
 
 // The weight of a pair is the product of whichever parts are given.
@@ -63,7 +71,8 @@ struct PairSumCall {
     Weights weights[3];
     double scales[3];
     double weight_sum;  // of all pairs; NaN if it is not known
-    Index self_pairs, per_bandwidth, nonnegative, guarded, symmetric_weights, float64_total, gradient_only;
+    Index self_pairs[2];  // within each set
+    Index per_bandwidth, nonnegative, guarded, symmetric_weights, float64_total, gradient_only;
     const double* mix;  // (batch, bandwidths) factors of the kernel's terms, or null
     char* distances;    // that `matrix` kept, or null
     char *total, *gradients[2];
@@ -103,4 +112,4 @@ struct MultiplyCall {
 };
 
 // The bits of what a call returns.
-enum Status { USED_FLOAT64 = 1, USED_ANCHORS = 2, USED_SHORTCUT = 4, NO_SPREAD = 8, SINGULAR = 16, NO_MEMORY = 32 };
+enum Status { USED_FLOAT64 = 1, USED_ANCHORS = 2, USED_SHORTCUT = 4, USED_LANES = 8, SINGULAR = 16, NO_MEMORY = 32 };

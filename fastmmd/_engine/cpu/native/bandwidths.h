@@ -102,6 +102,27 @@ private:
 
 struct NeedsFloat64 {};
 
+inline double work_of(const Sets& sets) {
+    return 0.5 * sets.total_rows() * sets.total_rows() * (sets.features + 32 * sets.bandwidths);
+}
+
+// Calls attempt(T(), clustered), from the cheapest way to the one that the data need.
+template <class Attempt>
+int cheapest_first(const Sets& sets, Attempt attempt) {
+    // Under this much work float64 costs nothing, and so few pairs would not average their rounding errors away.
+    constexpr double LEAST_FLOAT32_WORK = 1 << 14;
+    bool float64 = sets.float64 || work_of(sets) < LEAST_FLOAT32_WORK * sets.bandwidths, clustered = false;
+    while (true) {
+        try {
+            return float64 ? attempt(0.0, clustered) : attempt(0.0f, clustered);
+        } catch (const Crowded&) {
+            clustered = true;
+        } catch (const NeedsFloat64&) {
+            float64 = true, clustered = false;
+        }
+    }
+}
+
 // One problem, ready to be swept: its rows, its distances and its rates.
 template <class T>
 struct Prepared {
@@ -122,8 +143,7 @@ struct Prepared {
             if (rows.finite && sets.rule == MEAN) square = summed_variance(team, sets, problem);
             if (rows.finite && sets.rule == MEDIAN)
                 square = sets.draws > 1 ? pooled_median_square(team, clustered) : median_square(team, scratch, distances);
-            for (double& rate : rates) rate /= square;
-            status |= square == 0 ? NO_SPREAD : 0;
+            for (double& rate : rates) rate /= square == 0 ? 1 : square;
         }
         status |= rows.anchors > 1 ? USED_ANCHORS : 0;
         largest_rate = *std::max_element(rates.begin(), rates.end());

@@ -2,14 +2,14 @@
 
 #include "dependence.h"
 #include "gram.h"
+#include "ranks.h"
+#include "small_sums.h"
 #include "solve.h"
 
 namespace {
 
 // Waking the other threads costs as much as this many multiplications.
 constexpr double LEAST_SHARED_WORK = 1 << 19;
-// Under this much work float64 costs nothing, and so few pairs would not average their rounding errors away.
-constexpr double LEAST_FLOAT32_WORK = 1 << 14;
 
 template <class Call>
 Call unpack(const char* bytes) {
@@ -17,8 +17,6 @@ Call unpack(const char* bytes) {
     std::memcpy(&call, bytes, sizeof call);
     return call;
 }
-
-double work_of(const Sets& sets) { return 0.5 * sets.total_rows() * sets.total_rows() * (sets.features + 32 * sets.bandwidths); }
 
 // Calls solve(team, problem): many problems side by side, and a few each with all threads.
 template <class Solve>
@@ -38,19 +36,35 @@ int each_problem(Index batch, double work, int threads, Solve solve) {
     return status | (signals.out_of_memory ? NO_MEMORY : 0);
 }
 
-// Calls attempt(T(), clustered), from the cheapest way to the one that the data need.
-template <class Attempt>
-int cheapest_first(const Sets& sets, Attempt attempt) {
-    bool float64 = sets.float64 || work_of(sets) < LEAST_FLOAT32_WORK * sets.bandwidths, clustered = false;
-    while (true) {
-        try {
-            return float64 ? attempt(0.0, clustered) : attempt(0.0f, clustered);
-        } catch (const Crowded&) {
-            clustered = true;
-        } catch (const NeedsFloat64&) {
-            float64 = true, clustered = false;
-        }
+// Calls solve(alone, start, stop) for ranges of small problems, each of whole groups and a fair amount of work.
+template <class Solve>
+int each_range(const Sets& sets, Index group, int threads, Solve solve) {
+    const double work = work_of(sets) + 64 * sets.total_rows();
+    const Index step = group * std::clamp<Index>(4 * LEAST_SHARED_WORK / work / group, 1, ceil_div(sets.batch, 8 * group));
+    Signals signals;
+    Team team(signals, sets.batch * work < LEAST_SHARED_WORK ? 1 : threads);
+    std::atomic<int> status{USED_LANES};
+    team.lead([&] {
+        team.for_ranges(sets.batch, step, [&](Index start, Index stop) {
+            Team alone(signals, 1);
+            status |= solve(alone, start, stop);
+        });
+    });
+    return status | (signals.out_of_memory ? NO_MEMORY : 0);
+}
+
+int sum_pairs(Team& team, const PairSumCall& call, Index problem) {
+    if (is_settled_first(call.sets, problem)) {
+        Scratch scratch;
+        PairSumCall settled = call;
+        const double divisor = settled_divisor(team, call.sets, problem);
+        settled.sets.rates = {divided_rates(call.sets, problem, divisor, scratch.take<double>(call.sets.bandwidths)), 0};
+        settled.sets.rule = GIVEN;
+        return sum_pairs(team, settled, problem);
     }
+    if (take_shortcut(team, call, problem)) return USED_SHORTCUT;
+    return cheapest_first(
+        call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
 }
 
 }  // namespace
@@ -70,11 +84,15 @@ EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
     for (int side : {0, 1})
         prefer_large_pages(call.gradients[side],
                            call.sets.batch * call.sets.rows[side] * call.sets.features * call.sets.item_bytes());
-    return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) -> int {
-        if (take_shortcut(team, call, problem)) return USED_SHORTCUT;
-        return cheapest_first(
-            call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
-    });
+    if (suits_ranks(call))
+        return each_range(call.sets, LANES<float>, threads, [&](Team&, Index start, Index stop) {
+            return (call.sets.float64 ? sum_by_ranks<double> : sum_by_ranks<float>)(call, start, stop), USED_SHORTCUT;
+        });
+    if (suits_small_sums(call))
+        return each_range(call.sets, SmallSums<float>::group_size(call.sets), threads,
+                          [&](Team& alone, Index start, Index stop) { return sum_small_problems(alone, call, start, stop); });
+    return each_problem(call.sets.batch, work_of(call.sets), threads,
+                        [&](Team& team, Index problem) { return sum_pairs(team, call, problem); });
 }
 
 EXPORT fastmmd_matrix(const char* bytes, int threads) {
@@ -100,10 +118,9 @@ EXPORT fastmmd_margins(const char* bytes, int threads) {
 EXPORT fastmmd_rates(const char* bytes, int threads) {
     const auto sets = unpack<Sets>(bytes);
     return each_problem(sets.batch, work_of(sets), threads, [&](Team& team, Index problem) {
-        return cheapest_first(sets, [&](auto zero, bool clustered) {
-            Scratch scratch;
-            return Prepared<decltype(zero)>(team, scratch, sets, problem, false, clustered).publish_rates();
-        });
+        if (!is_settled_first(sets, problem)) return write_rates(team, sets, problem);
+        divided_rates(sets, problem, settled_divisor(team, sets, problem));
+        return 0;
     });
 }
 

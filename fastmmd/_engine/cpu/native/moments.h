@@ -7,7 +7,7 @@ struct Moments {
     double *sums, *squares;  // with room for whole vectors
 
     template <class Stored>
-    Moments(Team& team, Scratch& scratch, const Stored* rows, Index count, Index features, const Stored* origin) {
+    Moments(Team& team, Scratch& scratch, Matrix<const Stored> rows, Index count, Index features, const Stored* origin) {
         constexpr Index STEP = LANES<double>, RUN = 8, MOST_SHARES = 16;
         const Index padded = round_up(features, STEP);
         const Index height = round_up(std::max(ceil_div(count, MOST_SHARES), ceil_div(32768, features)), RUN);
@@ -20,7 +20,7 @@ struct Moments {
                     const Vector<double> zero = load<double>(origin + k, features - k);
                     Vector<double> sum = load<double>(own + k), square = load<double>(own + padded + k);
                     for (Index i = top; i < std::min(stop, top + RUN); ++i) {
-                        const Vector<double> step = load<double>(rows + i * features + k, features - k) - zero;
+                        const Vector<double> step = load<double>(&rows(i, k), features - k) - zero;
                         sum += step, square += step * step;
                     }
                     store<double>(own + k, sum), store<double>(own + padded + k, square);
@@ -34,8 +34,9 @@ struct Moments {
 // Of one of two sets, about the first row of the first.
 inline Moments moments_of(Team& team, Scratch& scratch, const Sets& sets, int side, Index problem) {
     const char *rows = sets.set(side, problem), *origin = sets.set(0, problem);
-    if (sets.float64) return {team, scratch, (const double*)rows, sets.rows[side], sets.features, (const double*)origin};
-    return {team, scratch, (const float*)rows, sets.rows[side], sets.features, (const float*)origin};
+    const Index stride = sets.row_bytes(side) / sets.item_bytes(), count = sets.rows[side];
+    if (sets.float64) return {team, scratch, {(const double*)rows, stride}, count, sets.features, (const double*)origin};
+    return {team, scratch, {(const float*)rows, stride}, count, sets.features, (const float*)origin};
 }
 
 // Half the mean squared distance between distinct rows of both sets.

@@ -6,8 +6,8 @@
 #include "mixture.h"
 
 inline void fill_with_nan(const Sets& sets, int side, Index problem, char* gradient) {
-    const Index bytes = sets.rows[side] * sets.features * sets.item_bytes();
-    if (gradient) std::memset(gradient + problem * bytes, 0xff, bytes);
+    for (Index row = 0; gradient && row < sets.rows[side]; ++row)
+        std::memset(gradient + sets.offset(side, problem, row), 0xff, sets.features * sets.item_bytes());
 }
 
 template <class T>
@@ -159,7 +159,7 @@ private:
                 store<double>(exact + j, factors), store<double>(w + j, factors);
             }
         }
-        const T own_factor = call.self_pairs ? 0.5 : 0;
+        const T own_factor = call.self_pairs[block.left > 0] ? 0.5 : 0;
         trim_row(patch, i, t, T(1));
         Vector<T> sizes = {}, weights = {}, alike = {};
         for (Index output = 0; output < outputs; ++output) {

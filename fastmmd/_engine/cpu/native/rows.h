@@ -68,8 +68,7 @@ public:
     Matrix<T> strip(T* base, Index feature) const { return {base + feature / P * P * count + feature % P, strip_width}; }
 
     const char* source(Index part, Index local) const {
-        const Index row = part ? (part - 1) * parts[part].count + local : local;
-        return sets.set(part > 0, problem) + row * features * sets.item_bytes();
+        return sets.set(part > 0, problem, part ? (part - 1) * parts[part].count + local : local);
     }
     // The row at a place among all real rows.
     const char* source(Index place) const { return place < sets.rows[0] ? source(0, place) : source(1, place - sets.rows[0]); }
@@ -164,7 +163,7 @@ private:
     void pack(Span span, T* lengths) {
         for (Index top = 0; top < span.count; top += LANES<T>) {
             const Index first = span.first + top, present = std::min(LANES<T>, span.count - top);
-            const Index row_bytes = features * sets.item_bytes();
+            const Index row_bytes = sets.row_bytes(span.part > 0);
             const char* row = source(span.part, span.local_first + top);
             const Matrix<T> target = panel(first);
             Vector<T> total = {};

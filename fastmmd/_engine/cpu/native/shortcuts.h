@@ -7,7 +7,7 @@
 inline bool shares_dense_weights(const PairSumCall& call) {
     const Weights* weights = call.weights;
     return weights[AA].dense && weights[AA].dense == weights[BB].dense && weights[AA].dense == weights[AB].dense &&
-           call.scales[BB] && call.self_pairs;
+           call.scales[BB] && call.self_pairs[1];
 }
 
 inline bool is_linear(const Profile& profile) {
@@ -79,7 +79,7 @@ bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0)
         return false;
     const Index features = sets.features;
-    const double rate = *sets.rates.of(problem), left_out = !call.self_pairs;
+    const double rate = *sets.rates.of(problem), left_out[] = {1. * !call.self_pairs[0], 1. * !call.self_pairs[1]};
     Scratch scratch;
     // The weights sum to zero, so the origin does not matter.
     const Moments moments[] = {moments_of(team, scratch, sets, 0, problem), moments_of(team, scratch, sets, 1, problem)};
@@ -88,17 +88,18 @@ bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     for (Index k = 0; k < features; ++k) {
         total += call.scales[AB] * moments[0].sums[k] * moments[1].sums[k];
         for (int side : {0, 1})
-            total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out * moments[side].squares[k]);
+            total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out[side] * moments[side].squares[k]);
     }
     call.set_total(problem, rate * total + 0 * total);
     for (int side : {0, 1}) {
         if (!call.gradients[side]) continue;
-        T *gradient = (T*)call.gradients[side] + problem * sets.rows[side] * features, *shared = scratch.take<T>(features);
-        const T *rows = (const T*)sets.set(side, problem), own = 2 * rate * call.scales[side] * left_out;
+        T *gradient = (T*)(call.gradients[side] + sets.offset(side, problem)), *shared = scratch.take<T>(features);
+        const T *rows = (const T*)sets.set(side, problem), own = 2 * rate * call.scales[side] * left_out[side];
+        const Index stride = sets.row_bytes(side) / sizeof(T);
         for (Index k = 0; k < features; ++k)
             shared[k] = rate * (2 * call.scales[side] * moments[side].sums[k] + call.scales[AB] * moments[1 - side].sums[k]);
         team.for_ranges(sets.rows[side], ceil_div(32768, features), [&](Index start, Index stop) {
-            for (Index at = start * features; at < stop * features; at += features)
+            for (Index at = start * stride; at < stop * stride; at += stride)
                 for (Index k = 0; k < features; k += LANES<T>) {
                     Vector<T> step = load<T>(shared + k, features - k);
                     if (own) step -= own * (load<T>(rows + at + k, features - k) - load<T>(origin + k, features - k));

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ... import tolerances
 from .layout import Numbers, Sets, constant, number_of, ranks_of, row_pointers, scattered
+from .scale import squared_scale
 
 # The float32 facts of a case, which is one output of one problem. From TERMS on, each bandwidth has its rate
 # and the factor of its slope. ARRIVED is a counter.
@@ -43,6 +44,8 @@ class Rates(NamedTuple):
     may_shift: Any
     flat_below: Any  # over the largest rate, as is the next
     harmless: Any
+    row_weights: Any  # that say which rows a rule counts
+    scale_step: Any  # constant: how many features the "scale" rule takes at a time, or 0 without that rule
 
 
 @triton.jit
@@ -171,17 +174,18 @@ def typical_square(sets: Sets) -> tl.tensor:
 def write_facts(
     rates: Rates, formula: Formula, sets: Sets, problem: tl.tensor, squared_spread: tl.tensor
 ) -> None:
-    """With the rates over `squared_spread`, if there is one. Where all rows are equal they are then infinite,
-    which gives NaN from there on."""
+    """With the rates over `squared_spread`, if there is one and it is not zero, or over the squared scale."""
     COUNT: tl.constexpr = formula.outputs * formula.bandwidths
-    typical = typical_square(sets)
+    typical, divisor = typical_square(sets), tl.full((), 1.0, tl.float64)
+    if squared_spread is not None:
+        divisor = tl.where(squared_spread == 0, 1.0, squared_spread)
+    elif rates.scale_step > 0:
+        divisor = squared_scale(rates.row_weights, sets, problem, rates.scale_step)
     for output in tl.static_range(formula.outputs):
         facts_ptr = facts_of(rates.facts_ptr, formula, problem * formula.outputs + output)
         largest, slope_at_zero, out_of_range = 0 * typical, 0 * typical, 0 * typical
         for term in tl.static_range(formula.bandwidths):
-            exact = number_of(rates.given, problem, COUNT, output * formula.bandwidths + term)
-            if squared_spread is not None:
-                exact /= squared_spread
+            exact = number_of(rates.given, problem, COUNT, output * formula.bandwidths + term) / divisor
             place = problem * COUNT + output * formula.bandwidths + term
             tl.store(rates.resolved_ptr + place, exact)
             rate = exact.to(tl.float32)

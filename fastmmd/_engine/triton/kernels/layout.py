@@ -36,6 +36,7 @@ class Batch(NamedTuple):
     draws: Any  # 0 for a set against itself
     vectors: Any  # in a row
     vector_width: Any  # constant: 4 where that many features can be loaded at once, and else 1
+    problems: Any  # their number, if `a` has one row and `b` lies as (rows, problems, features); else None
 
 
 class Sets(NamedTuple):
@@ -47,6 +48,7 @@ class Sets(NamedTuple):
     part_rows: Any
     count: Any  # of all rows
     features: Any
+    row_stride: Any
 
 
 class Numbers(NamedTuple):
@@ -73,8 +75,12 @@ class Window(NamedTuple):
 def sets_at(batch: Batch, a_ptr: tl.tensor, b_ptr: tl.tensor, problem: tl.tensor) -> Sets:
     """A problem's rows in two tensors of the sets' shapes."""
     m, features = batch.part_rows * batch.draws, batch.vectors * batch.vector_width
-    a, b = a_ptr + problem * batch.n * features, b_ptr + problem * m * features
-    return Sets(a, b, batch.n, batch.part_rows, batch.n + m, features)
+    if batch.problems is None:
+        b, row_stride = b_ptr + problem * m * features, features
+    else:
+        b, row_stride = b_ptr + problem * features, batch.problems.to(tl.int64) * features
+    a = a_ptr + problem * batch.n * features
+    return Sets(a, b, batch.n, batch.part_rows, batch.n + m, features, row_stride)
 
 
 @triton.jit
@@ -98,13 +104,14 @@ def part_bounds(sets: Sets, part: tl.tensor) -> tuple:
 @triton.jit
 def row_pointers(sets: Sets, rows: tl.tensor) -> tl.tensor:
     in_a = rows < sets.n
-    return tl.where(in_a, sets.a, sets.b) + tl.where(in_a, rows, rows - sets.n).to(tl.int64) * sets.features
+    local = tl.where(in_a, rows, rows - sets.n)
+    return tl.where(in_a, sets.a, sets.b) + local.to(tl.int64) * sets.row_stride
 
 
 @triton.jit
 def part_pointers(sets: Sets, first: tl.tensor, local: tl.tensor) -> tl.tensor:
     """As `row_pointers`, with fewer instructions, for rows of the part that starts at `first`."""
-    return row_pointers(sets, first) + local.to(tl.int64) * sets.features
+    return row_pointers(sets, first) + local.to(tl.int64) * sets.row_stride
 
 
 @triton.jit

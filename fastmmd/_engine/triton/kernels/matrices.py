@@ -208,10 +208,11 @@ def multiply_kernel(
 @triton.jit
 def scale_kernel(
     gradient_ptr: tl.tensor, factors_ptr: tl.tensor, result_ptr: tl.tensor, factor_stride: tl.tensor,
-    problem_size: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr,
+    problems: tl.tensor, run: tl.tensor, size: tl.tensor, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The backward pass: each problem's gradient from the forward pass, times its upstream gradient."""
+    """The backward pass: each problem's gradient from the forward pass, times its upstream gradient. The
+    problems take turns in memory, with a `run` of numbers each."""
     places = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     gradient = tl.load(gradient_ptr + places, places < size, 0.0)
-    factors = tl.load(factors_ptr + places // problem_size * factor_stride, places < size, 0.0)
+    factors = tl.load(factors_ptr + places // run % problems * factor_stride, places < size, 0.0)
     tl.store(result_ptr + places, gradient * factors.to(gradient.dtype), places < size)

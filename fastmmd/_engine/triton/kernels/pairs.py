@@ -27,6 +27,7 @@ CHECKS = constant(8)
 class Pairs(NamedTuple):
     scales: Any  # the float64 factors of a pair within `a`, within `b`, and between them in either order
     self_pairs: Any  # constant
+    self_pairs_in_a: Any  # constant
     grad_a: Any
     grad_b: Any
     turn: Any  # columns; a power of two, as a block's rows are
@@ -218,7 +219,10 @@ def pair_weights(
 def counted_pairs(pairs: Pairs, rows: Rows, turn: Turn, j: tl.tensor) -> tl.tensor:
     counted = j < turn.stop
     if not pairs.self_pairs:
-        counted &= j != tl.where(rows.part == turn.part, rows.local, -1)
+        within = rows.part == turn.part
+        if pairs.self_pairs_in_a:
+            within &= rows.part > 0
+        counted &= j != tl.where(within, rows.local, -1)
     return counted
 
 

@@ -34,29 +34,19 @@ def shares_kernel(
 ) -> None:  # fmt: skip
     """`Shares.explicit`. Every program adds up the weights for itself, which spares a launch."""
     problem, block = problem_and_program(programs)
-    lanes = tl.arange(0, COLUMNS)
+    lanes, sizes = tl.arange(0, COLUMNS), ()
+    for side in tl.static_range(2):
+        sizes += (sizes_of(given[side], problem * counts[side], counts[side], lanes, own_shares is None),)
+    lacks_pairs = (sizes[0][2] == 0) | (sizes[1][2] == 0)
     for side in tl.static_range(2):
         count, first = counts[side], problem * counts[side]
-        largest = tl.zeros((COLUMNS,), tl.float64)
-        for left in range(0, count, COLUMNS):
-            weights = load_weights(given[side], first, left + lanes, count)
-            # A bad weight makes the largest infinite, and then every share NaN.
-            largest = tl.maximum(largest, tl.where(weights >= 0, weights, float("inf")))
-        unit, sums = tl.max(largest, 0), tl.zeros((COLUMNS,), tl.float64)
-        for left in range(0, count, COLUMNS):
-            sums += load_weights(given[side], first, left + lanes, count) / unit
-        total, pairs = tl.sum(sums, 0) + 0 * unit, tl.zeros((COLUMNS,), tl.float64)
-        if own_shares is not None:
-            for left in range(0, count, COLUMNS):
-                weights = load_weights(given[side], first, left + lanes, count) / unit
-                pairs += weights * (total - weights)
+        unit, total, pairs = sizes[side]
         for left in range(block * COLUMNS, count, programs * COLUMNS):
             i = left + lanes
             weights = load_weights(given[side], first, i, count) / unit
-            tl.store(shares[side] + first + i, weights / total, i < count)
+            tl.store(shares[side] + first + i, tl.where(lacks_pairs, 0 * total, weights / total), i < count)
             if own_shares is not None:
-                root = tl.sqrt(tl.sum(pairs, 0))
-                own = weights / tl.where(root > 0, root, float("nan"))
+                own = tl.where(lacks_pairs, 0 * total, weights / tl.sqrt(pairs))
                 tl.store(own_shares[side] + first + i, own, i < count)
         if given[side] is not None:
             size = count.to(tl.int64) * features
@@ -65,6 +55,32 @@ def shares_kernel(
                 values = tl.load(sets[side] + places, inside, 0.0)
                 kept = (0 * values == 0) | (tl.load(given[side] + places // features, inside, 0.0) > 0)
                 tl.store(cleaned[side] + places, tl.where(kept, values, 0.0), inside)
+
+
+@triton.jit
+def sizes_of(
+    weights_ptr: tl.tensor, first: tl.tensor, count: tl.tensor, lanes: tl.tensor, SELF_PAIRS: tl.constexpr
+) -> tuple:
+    """A unit for a set's weights, and in that unit their sum and the sum of their pairs' products."""
+    COLUMNS: tl.constexpr = lanes.shape[0]
+    largest, sums = tl.zeros((COLUMNS,), tl.float64), tl.zeros((COLUMNS,), tl.float64)
+    for left in range(0, count, COLUMNS):
+        weights = load_weights(weights_ptr, first, left + lanes, count)
+        # A bad weight makes the largest infinite, and then every share NaN.
+        largest = tl.maximum(largest, tl.where(weights >= 0, weights, float("inf")))
+    unit = tl.max(largest, 0)
+    unit = tl.where(unit == 0, 1.0, unit)
+    for left in range(0, count, COLUMNS):
+        sums += load_weights(weights_ptr, first, left + lanes, count) / unit
+    total = tl.sum(sums, 0) + 0 * unit
+    pairs = total * total
+    if not SELF_PAIRS:
+        sums = tl.zeros((COLUMNS,), tl.float64)
+        for left in range(0, count, COLUMNS):
+            weights = load_weights(weights_ptr, first, left + lanes, count) / unit
+            sums += weights * (total - weights)
+        pairs = tl.sum(sums, 0)
+    return unit, total, pairs
 
 
 @triton.jit

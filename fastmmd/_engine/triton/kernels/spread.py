@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from .counted_rows import counted_before, is_counted, rows_of_rank
 from .formulas import Formula, Rates, write_facts
-from .layout import Batch, Window, constant, problem_and_program, read_window, row_pointers, sets_of
+from .layout import Batch, Sets, Window, constant, problem_and_program, read_window, row_pointers, sets_of
 
 BINS = constant(256)  # The median is found a byte at a time, the highest first.
 # A program's record of one pass: its counts, then those of its zeros and of its NaNs.
@@ -15,21 +16,23 @@ MOST_PROGRAMS, RECORDS_AT_ONCE = constant(128), constant(32)
 @triton.jit
 def moments_kernel(
     batch: Batch,
+    row_weights: tl.tuple,
     moments_ptr: tl.tensor,
     chunks: tl.tensor,
     splits: tl.tensor,
     ROWS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Float64 (batch, splits, 2, features): sums of the rows less the first row, and of their squares."""
+    """Float64 (batch, splits, 2, features): sums of the counted rows less the first, and of their squares."""
     problem, program = problem_and_program(chunks * splits)
     sets, split = sets_of(batch, problem), program // chunks
     k = program % chunks * FEATURES + tl.arange(0, FEATURES)[None, :]
-    origin = tl.load(sets.a + k, k < sets.features, 0.0).to(tl.float64)
+    first = rows_of_rank(row_weights, sets, problem, tl.zeros((1,), tl.int32))[:, None]
+    origin = tl.load(row_pointers(sets, first) + k, k < sets.features, 0.0).to(tl.float64)
     sums, squares = tl.zeros((ROWS, FEATURES), tl.float64), tl.zeros((ROWS, FEATURES), tl.float64)
     for top in range(split * ROWS, sets.count, splits * ROWS):
         rows = top + tl.arange(0, ROWS)[:, None]
-        pointers = row_pointers(sets, tl.where(rows < sets.count, rows, 0))
+        pointers = row_pointers(sets, tl.where(is_counted(row_weights, sets, problem, rows), rows, first))
         steps = tl.load(pointers + k, k < sets.features, 0.0).to(tl.float64) - origin
         sums += steps
         squares += steps * steps
@@ -49,14 +52,15 @@ def variance_kernel(
 ) -> None:
     problem, total = tl.program_id(0).to(tl.int64), tl.zeros((FEATURES,), tl.float64)
     sets = sets_of(batch, problem)
+    count = counted_before(rates.row_weights, sets, problem, sets.count)
     for start in range(0, sets.features, FEATURES):
         k, sums = start + tl.arange(0, FEATURES), tl.zeros((FEATURES,), tl.float64)
         for split in range(splits):
             sources = moments_ptr + (problem * splits + split) * 2 * sets.features + k
             sums += tl.load(sources, k < sets.features, 0.0)
             total += tl.load(sources + sets.features, k < sets.features, 0.0)
-        total -= sums * sums / sets.count
-    write_facts(rates, formula, sets, problem, tl.sum(total, 0) / (sets.count - 1))
+        total -= sums * sums / count
+    write_facts(rates, formula, sets, problem, tl.where(count < 2, 0.0, tl.sum(total, 0) / (count - 1)))
 
 
 @triton.jit
@@ -91,20 +95,24 @@ def descend(
 
 @triton.jit
 def count_kernel(
-    stored: Window, records_ptr: tl.tensor, beyond_ptr: tl.tensor, programs: tl.tensor, passes: tl.tensor,
-    PASSES: tl.constexpr, LARGEST: tl.constexpr, COLUMNS: tl.constexpr,
+    batch: Batch, row_weights: tl.tuple, stored: Window, records_ptr: tl.tensor, beyond_ptr: tl.tensor,
+    programs: tl.tensor, passes: tl.tensor, PASSES: tl.constexpr, LARGEST: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """After `passes` passes, counts the next byte of those t above the diagonal that share the bytes found.
     It also keeps the least t beyond those bytes. LARGEST has the bits of infinity."""
     KEY: tl.constexpr = beyond_ptr.dtype.element_ty
     problem, program = problem_and_program(programs)
     records_ptr += problem * PASSES * programs * RECORD
-    prefix, shift = descend(records_ptr, programs, stored.rows, passes, KEY)[0], 8 * (PASSES - 1 - passes)
+    sets = sets_of(batch, problem)
+    count = counted_before(row_weights, sets, problem, sets.count)
+    prefix, shift = descend(records_ptr, programs, count, passes, KEY)[0], 8 * (PASSES - 1 - passes)
     counts, beyond = tl.zeros((BINS,), tl.int32), tl.full((COLUMNS,), LARGEST, KEY)
     zeros, nans = tl.zeros((COLUMNS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
     for row in range(program, stored.rows, programs):
-        for left in range(row + 1, stored.rows, COLUMNS):
-            present = left + tl.arange(0, COLUMNS) < stored.rows
+        stop = tl.where(is_counted(row_weights, sets, problem, row + 0 * program), stored.rows, 0)
+        for left in range(row + 1, stop, COLUMNS):
+            present = is_counted(row_weights, sets, problem, left + tl.arange(0, COLUMNS))
             t = read_window(stored, problem, row, tl.minimum(left + tl.arange(0, COLUMNS), stored.rows - 1))
             bits = tl.abs(t).to(KEY, bitcast=True)
             leading = bits >> shift >> 8
@@ -112,8 +120,8 @@ def count_kernel(
                 (bits >> shift).to(tl.int32) & BINS - 1, BINS, present & (leading == prefix)
             )
             zeros += (present & (t == 0)).to(tl.int32)
-            nans += (t != t).to(tl.int32)
-            beyond = tl.where(leading > prefix, tl.minimum(beyond, bits), beyond)
+            nans += (present & (t != t)).to(tl.int32)
+            beyond = tl.where(present & (leading > prefix), tl.minimum(beyond, bits), beyond)
     record = records_ptr + (passes * programs + program) * RECORD
     tl.store(record + tl.arange(0, BINS), counts)
     tl.store(record + ZEROS, tl.sum(zeros, 0))
@@ -129,9 +137,8 @@ def median_kernel(
     problem, slots, bins = tl.program_id(0).to(tl.int64), tl.arange(0, MOST_PROGRAMS), tl.arange(0, BINS)
     sets = sets_of(batch, problem)
     records_ptr += problem * PASSES * programs * RECORD
-    lower, rank, counts, skipped = descend(
-        records_ptr, programs, sets.count, PASSES, beyond_ptr.dtype.element_ty
-    )
+    count = counted_before(rates.row_weights, sets, problem, sets.count)
+    lower, rank, counts, skipped = descend(records_ptr, programs, count, PASSES, beyond_ptr.dtype.element_ty)
     # The upper middle value is the same, or the next in the last counts, or the least beyond those.
     following = tl.min(
         tl.where((bins > lower % BINS) & (counts > 0), lower // BINS * BINS + bins, LARGEST), 0
@@ -140,8 +147,25 @@ def median_kernel(
         following, tl.min(tl.load(beyond_ptr + problem * programs + slots, slots < programs, LARGEST), 0)
     )
     repeated = rank + 1 < tl.sum(tl.where(bins == lower % BINS, counts, 0), 0)
-    upper = tl.where(repeated | ((skipped + sets.count * (sets.count - 1) // 2) % 2 == 1), lower, following)
+    upper = tl.where(repeated | ((skipped + count * (count - 1) // 2) % 2 == 1), lower, following)
     roots = tl.sqrt(lower.to(sets.a.dtype.element_ty, bitcast=True).to(tl.float64))
     roots += tl.sqrt(upper.to(sets.a.dtype.element_ty, bitcast=True).to(tl.float64))
     has_nan = (summed_entry(records_ptr, programs, NANS) > 0) | (upper >= LARGEST)
-    write_facts(rates, formula, sets, problem, tl.where(has_nan, float("nan"), roots * roots / 4))
+    if roots == 0:  # Squares that were too small for float32 must not pass for equal rows.
+        has_nan |= rows_differ(rates.row_weights, sets, problem)
+    square = tl.where(count < 2, 0.0, tl.where(has_nan, float("nan"), roots * roots / 4))
+    write_facts(rates, formula, sets, problem, square)
+
+
+@triton.jit
+def rows_differ(row_weights: tl.tuple, sets: Sets, problem: tl.tensor) -> tl.tensor:
+    first = rows_of_rank(row_weights, sets, problem, tl.zeros((1,), tl.int32))[:, None]
+    differ = tl.zeros((32, 32), tl.int32)
+    for top in range(0, sets.count, 32):
+        rows = top + tl.arange(0, 32)[:, None]
+        rows = tl.where(is_counted(row_weights, sets, problem, rows), rows, first)
+        for start in range(0, sets.features, 32):
+            k = tl.minimum(start + tl.arange(0, 32)[None, :], sets.features - 1)
+            unequal = tl.load(row_pointers(sets, rows) + k) != tl.load(row_pointers(sets, first) + k)
+            differ |= unequal.to(tl.int32)
+    return tl.max(tl.max(differ, 1), 0) > 0
