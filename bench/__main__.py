@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few cases, in under two minutes")
     parser.add_argument("--targets", action="store_true", help="only the targets for a GPU")
-    parser.add_argument("--problems", type=int, default=60, help="how many to draw (default: 60)")
+    parser.add_argument("--problems", type=int, default=80, help="how many to draw (default: 80)")
     parser.add_argument("--seed", type=int, help="of the draw (default: a new one)")
     parser.add_argument(
         "--out", type=Path, help="default: bench/results/DEVICE, or runs/bench for a partial run"

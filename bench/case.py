@@ -28,17 +28,18 @@ class Case:
     most_ms: float | None = None
     most_megabytes: float | None = None  # of workspace: the peak, less the results
     packages: dict[str, tuple[str, Function]] = field(default_factory=dict)  # name: (module, function)
-    shortcut: Function | None = None  # a formula that is right for this case alone
+    formulas: dict[str, Function] = field(default_factory=dict)  # others that suit this case, by name
     left_out: dict[str, str] = field(default_factory=dict)  # rivals that cannot run it, with the reason
     note: str = ""
+    batch: tuple[int, int] | None = None  # the number of problems, and the rows of each one's first set
     eager_fits: bool = True  # in memory, with every intermediate matrix kept for the backward pass
 
     @property
     def name(self) -> str:
         work = "value and gradient" if self.gradient else "value"
-        return f"{self.op}, {self.rows} × {self.features}, {self.data}, {work}" + (
-            ", CUDA graph" if self.graphed else ""
-        )
+        size = f"{self.rows} × {self.features}"
+        size = f"{self.batch[0]} problems of {self.batch[1]} against {size}" if self.batch else size
+        return f"{self.op}, {size}, {self.data}, {work}" + (", CUDA graph" if self.graphed else "")
 
     def contenders(self, compiled: bool = True) -> tuple[dict[str, Function], dict[str, str]]:
         """Who runs, and why the other rivals do not."""
@@ -48,9 +49,10 @@ class Case:
             absent["eager"] = "its matrices would not fit in memory"
         if compiled:
             torch.compiler.reset()
-        for prefix, formula in (("", self.textbook), ("paired, ", self.shortcut)):
+        others = {f"{name}, ": formula for name, formula in self.formulas.items()}
+        for prefix, formula in ({"": self.textbook} | others).items():
             if formula is not None:
-                if self.eager_fits:
+                if f"{prefix}eager" not in absent:
                     running[f"{prefix}eager"] = formula
                 if compiled:
                     running[f"{prefix}torch.compile"] = torch.compile(formula, dynamic=False)

@@ -90,7 +90,7 @@ class Catalogue:
 
         ours, textbook = (with_weights, rivals.cached_cmmd) if cached else (fastmmd.cmmd, rivals.cmmd)
         if cached and kind == "diagonal":
-            options["shortcut"] = rivals.paired_cmmd
+            options["formulas"] = {"paired": rivals.paired_cmmd}
         flops = 4 * rows * (rows if kind == "dense" else 1) * features * (1 + gradient)
         op = f"cmmd, {'cached ' * cached}{kind} W"
         return Case(op, rows, features, data, inputs, ours, textbook, flops, gradient, **options)  # type: ignore[arg-type]

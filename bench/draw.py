@@ -1,6 +1,7 @@
 """Problems drawn at random, from which the headline comes. No one tunes for a problem that is not drawn
 yet."""
 
+import itertools
 import math
 import random
 from functools import partial
@@ -17,12 +18,15 @@ from . import formulas, inputs, regimes, rivals
 from .case import Case
 from .formulas import Textbook
 
-OPS = ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram")
+SINGLE_OPS, BATCH_OPS = ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram"), ("batched mmd2", "kernel_score")
+OPS = SINGLE_OPS + BATCH_OPS
 WITH_BANDWIDTHS = (kernels.Gaussian, kernels.Laplace, kernels.Matern, kernels.RationalQuadratic)
 KERNELS: tuple[Any, ...] = (*WITH_BANDWIDTHS, kernels.Energy, kernels.Polynomial, kernels.Linear)
 BANDWIDTHS = ("one", "several", "median", "ladder")
 ROWS, FEATURES = (16, 8192), (1, 4096)
-TARGET, MEAN_TARGET = 1.2, 2.0
+BATCH, BATCH_ROWS, BATCH_FEATURES = (10, 200_000), (1, 400), (1, 50_000)
+MOST_NUMBERS = 1 << 25  # in a batch's sets, and in its gram matrices
+TARGET, MEAN_TARGET = 1.2, 2.5
 EAGER_ENTRIES = 7e8  # of gram matrices, each of which eager autograd keeps several copies of
 
 
@@ -46,7 +50,7 @@ def draw_case(
     kind, bandwidths, data = source.choice(KERNELS), source.choice(BANDWIDTHS), source.choice(inputs.KINDS)
     x_features = _log_uniform(source, *FEATURES)
     first_seed = source.randrange(1 << 30)
-    kind = kernels.Energy if op == "cmmd" else kind  # as the README calls it
+    kind = kernels.Energy if op == "cmmd" else kind  # the default for two draws, as in the README
 
     def make(seed: int) -> tuple[Tensor, ...]:
         a, b = inputs.two_sets(data, rows * (2 if op == "cmmd" else 1), features, first_seed + seed, images)
@@ -69,7 +73,7 @@ def draw_case(
         rival = textbook.mmd2
         flops = 8 * pairs * features * (not textbook.linear)
     elif op == "cmmd":
-        ours = partial(fastmmd.cmmd, draws=2, kernel=kernel, ridge=1)
+        ours = partial(fastmmd.cmmd, draws=2)
         rival = textbook.cmmd_with_two_draws
         flops = 15 * pairs * features + 22 * rows**3 // 3  # Float64 counts twice.
     elif op == "cached cmmd":
@@ -92,8 +96,52 @@ def draw_case(
     label += f", against {x_features} features" if op in ("hsic", "cka") else ""
     terms = {"several": 7, "ladder": 5}.get(bandwidths, 1) if kind in WITH_BANDWIDTHS else 1
     eager_fits = 3 * pairs * terms < EAGER_ENTRIES
+    target = 1 if op == "gram" and textbook.linear else TARGET  # That rival is one matrix product.
+    return Case(label, rows, features, data, make, ours, rival, flops, True, target=target, eager_fits=eager_fits)
+
+
+def draw_batch(
+    op: str, source: random.Random, device: torch.device, images: Path | None, most_numbers: int = MOST_NUMBERS
+) -> Case:
+    """Sizes are drawn again until they fit. Half the scores take their default kernel, and half of those are
+    the CRPS."""
+    scored = op == "kernel_score"
+    kind, data = source.choice(KERNELS), source.choice(inputs.KINDS)
+    bandwidths = source.choice(BANDWIDTHS[:2] if scored else BANDWIDTHS)
+    default, crps = (scored and source.random() < 0.5 for _ in range(2))
+    kind = kernels.Energy if default else kind
+    while True:
+        batch, features = _log_uniform(source, *BATCH), _log_uniform(source, *BATCH_FEATURES)
+        n, m = (_log_uniform(source, *BATCH_ROWS) for _ in range(2))
+        n, m, features = (1, max(2, m), 1 if default and crps else features) if scored else (n, m, features)
+        if batch * (n + m) * max(features, n + m) <= most_numbers:
+            break
+    first_seed = source.randrange(1 << 30)
+
+    def make(seed: int) -> tuple[Tensor, ...]:
+        a, b = inputs.two_sets(data, batch * max(n, m), features, first_seed + seed, images)
+        a, b = a[: batch * n].clone().to(device), b[: batch * m].clone().to(device)
+        return (a, b.view(m, batch, -1)) if scored else (a.view(batch, n, -1), b.view(batch, m, -1))
+
+    textbook = _kernel_for(kind, bandwidths, inputs.two_sets(data, 128, features, first_seed, images)[1])
+    name = "kernel_score" if scored else "mmd2"
+    others: dict[str, Any] = {}
+    if kind not in (kernels.Linear, kernels.Polynomial) and (features <= 32 or n + m <= 32):
+        others["differences"] = getattr(textbook._replace(direct=True), name)
+    if scored and kind is kernels.Energy and features == 1:
+        others["sorted"] = formulas.sorted_crps
+    too_large = "differences" in others and batch * (n + m) ** 2 * features > 8 * MOST_NUMBERS
+    label = f"{op}, {kind.__name__}" + (f", {bandwidths}" if kind in WITH_BANDWIDTHS else "")
     return Case(
-        label, rows, features, data, make, ours, rival, flops, True, target=TARGET, eager_fits=eager_fits
+        *(label, m, features, data, make),
+        partial(getattr(fastmmd, name), kernel=textbook.kernel, batch_dims=1),
+        getattr(textbook, name),
+        flops=batch * features * ((n + m) ** 2 + 2 * m * (n + m)) * (not textbook.linear),
+        gradient=True,
+        target=TARGET,
+        batch=(batch, n),
+        formulas=others,
+        left_out={"differences, eager": "its differences would not fit in memory"} if too_large else {},
     )
 
 
@@ -106,4 +154,9 @@ def draw(
 ) -> list[Case]:
     """The ops take turns. All else is drawn, sizes log-uniformly."""
     source = random.Random(seed)
-    return [draw_case(OPS[index % len(OPS)], source, device, images, most_rows) for index in range(count)]
+    return [
+        draw_batch(op, source, device, images, min(MOST_NUMBERS, most_rows**2))
+        if op in BATCH_OPS
+        else draw_case(op, source, device, images, most_rows)
+        for op in itertools.islice(itertools.cycle(OPS), count)
+    ]

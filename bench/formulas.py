@@ -22,6 +22,7 @@ class Textbook(NamedTuple):
 
     kernel: kernels.Kernel
     farthest: float  # about the largest squared distance in the data
+    direct: bool = False  # distances by differences, which is quicker for short rows or few of them
 
     @property
     def linear(self) -> bool:
@@ -31,14 +32,19 @@ class Textbook(NamedTuple):
         """The gram matrix of each pair of `sets`, with bandwidths from all of them."""
         kernel = self.kernel
         if isinstance(kernel, kernels.Linear | kernels.Polynomial):
-            products = [sets[i] @ sets[j].T for i, j in pairs]
-            return products if self.linear else [(p / sets[0].shape[1] + 1) ** 3 for p in products]
+            products = [sets[i] @ sets[j].mT for i, j in pairs]
+            return products if self.linear else [(p / sets[0].shape[-1] + 1) ** 3 for p in products]
         cusp = isinstance(kernel, kernels.Energy | kernels.Laplace | kernels.Matern)
-        distances = {(i, j): squared_distances(sets[i], sets[j], 1e-12 if cusp else 0) for i, j in pairs}
+        distances = {(i, j): self._squares(sets[i], sets[j], 1e-12 if cusp else 0) for i, j in pairs}
         if isinstance(kernel, kernels.Energy):
             return [-t.sqrt() for t in distances.values()]
         sigmas = self._sigmas(sets, distances)
         return [self._mixture(t.sqrt() if cusp else t, sigmas) for t in distances.values()]
+
+    def _squares(self, a: Tensor, b: Tensor, least: float) -> Tensor:
+        if not self.direct:
+            return squared_distances(a, b, least)
+        return (a.unsqueeze(-2) - b.unsqueeze(-3)).square().sum(-1).clamp(min=least)
 
     def _sigmas(
         self, sets: list[Tensor], distances: dict[tuple[int, int], Tensor]
@@ -46,11 +52,11 @@ class Textbook(NamedTuple):
         given = self.kernel.sigmas  # type: ignore[attr-defined]
         if not isinstance(given, str):
             return list(given) if isinstance(given, tuple) else [given]
-        pooled = torch.cat(sets).detach()
+        pooled = torch.cat(sets, -2).detach()
         if given == "ladder":
-            middle = pooled.var(0).sum().sqrt()
+            middle = pooled.var(-2, keepdim=True).sum(-1, keepdim=True).sqrt()
             return [middle * 2 ** (step / 2) for step in range(-2, 3)]
-        if len(pooled) > MEDIAN_ROWS:
+        if pooled.shape[-2] > MEDIAN_ROWS:
             sample = pooled[:: math.ceil(len(pooled) / MEDIAN_ROWS)]
             return [_above_diagonal(squared_distances(sample, sample)).median().sqrt()]
         squares = []
@@ -61,8 +67,9 @@ class Textbook(NamedTuple):
                     if (i, j) in distances
                     else squared_distances(sets[i].detach(), sets[j].detach())
                 )
-                squares.append(_above_diagonal(t.detach()) if i == j else t.detach().flatten())
-        return [torch.cat(squares).median().sqrt()]
+                squares.append(_above_diagonal(t.detach()) if i == j else t.detach().flatten(-2))
+        every = torch.cat(squares, -1)
+        return [(every.median() if every.ndim == 1 else every.median(1).values[:, None, None]).sqrt()]
 
     def _mixture(self, x: Tensor, sigmas: list[float] | list[Tensor]) -> Tensor:
         """`x` is the distance for a kernel with a cusp, and else its square."""
@@ -90,9 +97,19 @@ class Textbook(NamedTuple):
 
     def mmd2(self, a: Tensor, b: Tensor) -> Tensor:
         if self.linear:
-            return (a.mean(0) - b.mean(0)).square().sum()
+            return (a.mean(-2) - b.mean(-2)).square().sum(-1)
         aa, bb, ab = self.grams([a, b], [(0, 0), (1, 1), (0, 1)])
-        return aa.mean() + bb.mean() - 2 * ab.mean()
+        return aa.mean((-2, -1)) + bb.mean((-2, -1)) - 2 * ab.mean((-2, -1))
+
+    def kernel_score(self, x: Tensor, x_gen: Tensor) -> Tensor:
+        """The fair score of (batch, features) and (draws, batch, features)."""
+        pairs = len(x_gen) * (len(x_gen) - 1)
+        if self.linear:
+            errors = x_gen - x
+            return (errors.sum(0).square().sum(1) - errors.square().sum((0, 2))) / (2 * pairs)
+        own, across, within = self.grams([x[:, None], x_gen.transpose(0, 1)], [(0, 0), (0, 1), (1, 1)])
+        within = within * (1 - torch.eye(len(x_gen), device=x.device))
+        return own[:, 0, 0] / 2 - across.mean((1, 2)) + within.sum((1, 2)) / (2 * pairs)
 
     def cached_cmmd(self, x: Tensor, weights: Tensor, x_gen: Tensor) -> Tensor:
         if self.linear:
@@ -103,6 +120,14 @@ class Textbook(NamedTuple):
     def cmmd_with_two_draws(self, x: Tensor, y: Tensor, x_gen: Tensor) -> Tensor:
         real, between, first, second = self.grams([x, *x_gen.chunk(2)], [(0, 0), (1, 2), (0, 1), (0, 2)])
         return (cmmd_weights(y, ridge=1.0) * (real + between - first - second)).sum()
+
+
+def sorted_crps(x: Tensor, x_gen: Tensor) -> Tensor:
+    """The fair energy score of one feature, in k log k steps."""
+    draws = len(x_gen)
+    ordered = (x_gen - x)[:, :, 0].T.contiguous().sort(1).values
+    signs = torch.arange(1.0 - draws, draws, 2, device=x.device)
+    return ordered.abs().mean(1) - ordered @ signs / (draws * (draws - 1))
 
 
 def dependence(sides: tuple[Textbook, Textbook], normalised: bool, x: Tensor, y: Tensor) -> Tensor:
@@ -128,5 +153,5 @@ def _centred(gram: Tensor) -> Tensor:
 
 
 def _above_diagonal(square: Tensor) -> Tensor:
-    first, second = torch.triu_indices(len(square), len(square), 1, device=square.device)
-    return square[first, second]
+    first, second = torch.triu_indices(*square.shape[-2:], 1, device=square.device)
+    return square[..., first, second]

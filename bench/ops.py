@@ -93,7 +93,7 @@ def run_case(
         "note": case.note,
         "op": case.op.partition(",")[0],
         "flops": case.flops,
-        "size": case.rows**2 * case.features,
+        "size": case.rows**2 * case.features * (case.batch[0] if case.batch else 1),
     }
     facts |= {"most_megabytes": case.most_megabytes, "gradient": case.gradient, "routes": sorted(set(routes))}
     if (megabytes := results["fastmmd"]["megabytes"]) is not None:

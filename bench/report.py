@@ -211,7 +211,7 @@ def plot(results: dict[str, Any], folder: Path) -> None:
             title=f"{results['environment']['device']}\n"
             f"{len(drawn)} random problems: mean {mean:.2f}×, worst {min(ratios):.2f}×, {slower:.0%} slower",
         )
-        for op, marker in zip(OPS, "os^DvP", strict=True):
+        for op, marker in zip(OPS, "os^DvPX*", strict=True):
             cases = [case for case in drawn if case["op"] == op]
             axes.scatter(
                 [case["size"] for case in cases], [case["ratio"] for case in cases], marker=marker, label=op

@@ -82,8 +82,7 @@ def test_repeated_rows(on, backend, device, events):
 
 def test_zero_median(on):
     assert on.median_sigma(A, B).item() == 2
-    with pytest.raises(ValueError, match="median distance"):
-        on.median_sigma([1.0, 1.0], [1.0, 1.0])
+    assert on.median_sigma([3.0, 3.0], [3.0, 3.0]).item() == 1
 
 
 def test_singular_conditions(on):

@@ -105,18 +105,3 @@ def test_a_result_holds_its_null_distribution():
     for name, (result, statistic) in results.items():
         assert (result.statistic_name, result.statistic) == (name, pytest.approx(statistic.item(), rel=1e-3))
         assert result.pvalue == (1 + (result.null_distribution >= result.statistic).sum().item()) / 100
-
-
-@pytest.mark.parametrize("scale", [1e-4, 1e3])
-@pytest.mark.parametrize(
-    "loss", [fastmmd.mmd2, lambda a, b, **how: fastmmd.cmmd(a, torch.arange(40) % 2, b, **how)]
-)
-def test_default_bandwidths_without_signal_warn_once(loss, scale, monkeypatch):
-    monkeypatch.setattr("fastmmd._statistics.advice.warned", set())
-    a, b = torch.randn(2, 40, 8)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loss(a, b), loss(a, a), loss(scale * a, scale * b, sigmas=1)
-        assert not caught
-        loss(scale * a, scale * b), loss(scale * a, scale * b)
-    assert ["almost no signal" in str(warning.message) for warning in caught] == [True]

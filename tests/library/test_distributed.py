@@ -57,6 +57,9 @@ def check_on_this_rank():
         lambda on, part, out: on.cmmd(
             part(real), part(y), torch.cat([out, out.sin()]), draws=2, kernel=Energy()
         ),
+        lambda on, part, out: on.cmmd(part(real), part(y), torch.stack([out, out.sin(), out.cos()])),
+        lambda on, part, out: on.mmd2(1e3 * part(real), 1e3 * out),
+        lambda on, part, out: on.mmd2(part(real), out, a_weights=0 * part(weights)),
         lambda on, part, out: on.mmd2(part(real), out, kernel=Polynomial(), unbiased=True),
         lambda on, part, out: on.mmd2(part(real), out, kernel=Radial(lambda t: 1 / (1 + t))),
         lambda on, part, out: on.rke(out, sigma=[0.5, 1])[0],
@@ -87,6 +90,8 @@ def check_on_this_rank():
     fastmmd.distributed.rke(lone, sigma=1).backward()
     with pytest.raises(ValueError, match="may differ only in their rows"):
         fastmmd.distributed.rke(torch.zeros(2, 1 + rank), sigma=1)
+    with pytest.raises(ValueError, match="draws; they must match"):
+        fastmmd.distributed.cmmd(real, y, real.expand(2 + rank, -1, -1))
     if ranks == 2:
         from fastmmd.metrics import MMD
 

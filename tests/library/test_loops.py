@@ -73,7 +73,7 @@ def test_a_whole_loss_is_one_native_call(loss, count, calls):
         ("plain", 100, []),
         ("clusters", 100, ["anchors"]),
         ("close", 100, ["float64"]),
-        ("plain", 3, ["float64"]),
+        ("plain", 3, ["lanes"]),
     ],
 )
 def test_the_loops_do_more_only_when_they_must(regime, rows, turns, calls):

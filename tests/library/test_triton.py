@@ -286,10 +286,10 @@ def test_shares_of_padded_rows_are_torchs(shape, unbiased, device):
 
 
 @pytest.mark.parametrize(
-    "bad", [[1, -1, 1], [1, torch.nan, 1], [1, torch.inf, 1], [0, 0, 0], [0, 1, 0]], ids=str
+    "bad", [[1, -1, 1], [1, torch.nan, 1], [1, torch.inf, 1], [0, -1, 0]], ids=str
 )
 def test_bad_weights_spoil_their_own_problem_alone(bad, device):
     a, b = torch.randn(2, 2, 3, 2, device=device)
     weights = torch.tensor([bad, [1.0, 2, 3]], device=device)
-    values = fastmmd.mmd2(a, b, a_weights=weights, unbiased=bad == [0, 1, 0], batch_dims=1, backend="triton")
+    values = fastmmd.mmd2(a, b, a_weights=weights, unbiased=bad[0] == 0, batch_dims=1, backend="triton")
     assert values.isnan().tolist() == [True, False]

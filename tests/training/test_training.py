@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from processes import ROOT
 
+import fastmmd
 import fastmmd_train
 from fastmmd_train import Config
 from fastmmd_train import _run_folder as files
@@ -20,7 +21,10 @@ from fastmmd_train.__main__ import main
 from fastmmd_train._config import resolve
 from fastmmd_train._datasets import load_dataset
 from fastmmd_train._models import Generator
+from fastmmd_train._ranks import Ranks
+from fastmmd_train._recipes.paper import PaperLoss
 from fastmmd_train._run_folder import load_checkpoint, read_metrics
+from fastmmd_train._state import Partition
 
 
 def command(*arguments):
@@ -93,11 +97,17 @@ def test_the_features_recipe_resumes_exactly_and_samples_without_its_encoder(qui
     assert read_metrics(whole)[0]["loss"] > read_metrics(quick("pixels"))[0]["loss"]
 
 
-def test_a_saturated_kernel_is_reported(quick, capsys):
-    quick("fine")
-    assert "kernel is saturated" not in capsys.readouterr().out
-    quick("blind", sigmas=(0.1,))
-    assert "kernel is saturated" in capsys.readouterr().out
+def test_the_default_bandwidths_see_large_images():
+    images = torch.randint(2, (8, 3, 192, 192), dtype=torch.uint8) * 255  # 470 apart
+    partition = Partition(torch.randn(8, 2), None, torch.arange(8)[None])
+    cpu = torch.device("cpu")
+
+    def loss(**given):
+        config = resolve({"dataset": "digits", "loss": "mmd", **given}, cpu)
+        return PaperLoss(config, images, partition, Ranks(cpu))(torch.zeros(8, 3, 192, 192))
+
+    assert loss() == loss(sigmas=tuple(16 * sigma for sigma in fastmmd.PAPER_SIGMAS))
+    assert loss() != loss(sigmas=fastmmd.PAPER_SIGMAS)
 
 
 def test_classes_of_large_images_are_told_what_they_need(quick, capsys):
