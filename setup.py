@@ -71,7 +71,17 @@ setup(
             *METRICS,
             *TABLES,
         ],
-        "test": [*TRAIN, *EVAL, *METRICS, *TABLES, "polars", "prdc", "scoringrules>=0.10; python_version >= '3.11'", "pytest", "pytest-xdist"],
+        "test": [
+            *TRAIN,
+            *EVAL,
+            *METRICS,
+            *TABLES,
+            "polars",
+            "prdc",
+            "scoringrules>=0.10; python_version >= '3.11'",
+            "pytest",
+            "pytest-xdist",
+        ],
         "lint": ["ruff", "mypy"],
     },
 )

@@ -18,7 +18,10 @@ from . import formulas, inputs, regimes, rivals
 from .case import Case
 from .formulas import Textbook
 
-SINGLE_OPS, BATCH_OPS = ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram"), ("batched mmd2", "kernel_score")
+SINGLE_OPS, BATCH_OPS = (
+    ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram"),
+    ("batched mmd2", "kernel_score"),
+)
 OPS = SINGLE_OPS + BATCH_OPS
 WITH_BANDWIDTHS = (kernels.Gaussian, kernels.Laplace, kernels.Matern, kernels.RationalQuadratic)
 KERNELS: tuple[Any, ...] = (*WITH_BANDWIDTHS, kernels.Energy, kernels.Polynomial, kernels.Linear)
@@ -97,11 +100,17 @@ def draw_case(
     terms = {"several": 7, "ladder": 5}.get(bandwidths, 1) if kind in WITH_BANDWIDTHS else 1
     eager_fits = 3 * pairs * terms < EAGER_ENTRIES
     target = 1 if op == "gram" and textbook.linear else TARGET  # That rival is one matrix product.
-    return Case(label, rows, features, data, make, ours, rival, flops, True, target=target, eager_fits=eager_fits)
+    return Case(
+        label, rows, features, data, make, ours, rival, flops, True, target=target, eager_fits=eager_fits
+    )
 
 
 def draw_batch(
-    op: str, source: random.Random, device: torch.device, images: Path | None, most_numbers: int = MOST_NUMBERS
+    op: str,
+    source: random.Random,
+    device: torch.device,
+    images: Path | None,
+    most_numbers: int = MOST_NUMBERS,
 ) -> Case:
     """Sizes are drawn again until they fit. Half the scores take their default kernel, and half of those are
     the CRPS."""

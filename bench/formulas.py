@@ -153,5 +153,5 @@ def _centred(gram: Tensor) -> Tensor:
 
 
 def _above_diagonal(square: Tensor) -> Tensor:
-    first, second = torch.triu_indices(*square.shape[-2:], 1, device=square.device)
+    first, second = torch.triu_indices(square.shape[-1], square.shape[-1], 1, device=square.device)
     return square[..., first, second]

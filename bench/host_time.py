@@ -30,10 +30,12 @@ from fastmmd._machine import device_name
 from fastmmd.kernels import Energy
 
 from . import rivals
+from .formulas import Textbook
 from .null_gpu import Launch, null_gpu, recorded
 from .report import table
 
 ROUNDS, REPEATS = 12, 40
+LADDER = 0.35, 0.5, 0.7, 1.0, 1.4
 Step = Callable[[], object]
 
 
@@ -50,11 +52,11 @@ def _sets(rows: int, features: int) -> list[Tensor]:
     return [torch.randn(rows, features), torch.randn(rows, features)]
 
 
-def _conditioned(conditions: Callable[[int], Tensor], draws: int = 1) -> Callable[[int, int], list[Tensor]]:
+def _conditioned(conditions: Callable[[int], Tensor]) -> Callable[[int, int], list[Tensor]]:
     return lambda rows, features: [
         torch.randn(rows, features),
         conditions(rows),
-        torch.randn(draws * rows, features),
+        torch.randn(rows, features),
     ]
 
 
@@ -71,7 +73,7 @@ def _with_data_bandwidths(
 
 
 def _two_draws(x: Tensor, y: Tensor, x_gen: Tensor) -> Tensor:
-    (first, second), gram = x_gen.chunk(2), rivals.energy_gram
+    (first, second), gram = x_gen.unbind(), rivals.energy_gram
     pairs = gram(x, x) + gram(first, second) - gram(x, first) - gram(x, second)
     return (rivals.cmmd_weights(y, 1.0) * pairs).sum()
 
@@ -88,6 +90,18 @@ def _weighted(a: Tensor, weights: Tensor, b: Tensor) -> Tensor:
         + rivals.gram(b, b).mean()
         - 2 * (shares @ rivals.gram(a, b)).mean()
     )
+
+
+def _weighted_ladder(a: Tensor, weights: Tensor, b: Tensor) -> Tensor:
+    pooled, kept = torch.cat([a, b]), torch.cat([weights > 0, weights.new_ones(len(b), dtype=torch.bool)])
+    t = rivals.squared_distances(pooled, pooled)
+    gram = rivals.gaussians(t / ((t.detach() * kept * kept[:, None]).sum() / kept.sum() ** 2), LADDER)
+    signed = torch.cat([weights / weights.sum(), weights.new_full((len(b),), -1 / len(b))])
+    return signed @ gram @ signed
+
+
+def _energy_score(x: Tensor, x_gen: Tensor) -> Tensor:
+    return Textbook(Energy(), math.inf).kernel_score(x, x_gen)
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
@@ -114,16 +128,20 @@ LOSSES = {
         2048,
     ),
     "cmmd, two draws": Loss(
-        functools.partial(fastmmd.cmmd, draws=2, kernel=Energy(), ridge=1),
+        fastmmd.cmmd,
         _two_draws,
-        _conditioned(lambda rows: torch.randn(rows, 3), draws=2),
+        lambda rows, features: [
+            torch.randn(rows, features),
+            torch.randn(rows, 3),
+            torch.randn(2, rows, features),
+        ],
         1024,
     ),
     "cmmd, labels": Loss(fastmmd.cmmd, _labelled, _conditioned(lambda rows: torch.randint(10, (rows,)))),
     "mmd2": Loss(fastmmd.mmd2, rivals.mmd2, _sets),
     "mmd2, ladder": Loss(
         functools.partial(fastmmd.mmd2, sigmas="ladder"),
-        _with_data_bandwidths(torch.mean, (0.35, 0.5, 0.7, 1.0, 1.4)),
+        _with_data_bandwidths(torch.mean, LADDER),
         _sets,
     ),
     "mmd2, median": Loss(
@@ -134,6 +152,17 @@ LOSSES = {
     ),
     "mmd2, weighted": Loss(
         lambda a, weights, b: fastmmd.mmd2(a, b, a_weights=weights), _weighted, _conditioned(torch.rand)
+    ),
+    "mmd2, weighted ladder": Loss(
+        lambda a, weights, b: fastmmd.mmd2(a, b, a_weights=weights, sigmas="ladder"),
+        _weighted_ladder,
+        _conditioned(torch.rand),
+    ),
+    "kernel_score, eight draws": Loss(
+        fastmmd.kernel_score,
+        _energy_score,
+        lambda rows, features: [torch.randn(rows, features), torch.randn(8, rows, features)],
+        2048,
     ),
     "mmd2, batch of fours": Loss(
         functools.partial(fastmmd.mmd2, batch_dims=1),
@@ -146,7 +175,7 @@ LOSSES = {
 NAMED = [
     *(("cmmd", 64, 3072), ("cached cmmd", 64, 3072), ("cmmd, two draws", 128, 4), ("mmd2", 256, 64)),
     *(("mmd2", 1024, 128), ("mmd2", 4096, 768), ("hsic", 512, 64), ("mmd2, batch of fours", 4096, 3072)),
-    ("cmmd", 300, 500),  # Its solve is torch's.
+    *(("cmmd", 300, 500), ("mmd2, weighted ladder", 200, 30), ("kernel_score, eight draws", 4096, 64)),
 ]
 
 
@@ -246,14 +275,14 @@ def report(calls: list[tuple[str, int, int]]) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.host_time", description=__doc__.splitlines()[0])
-    parser.add_argument("--problems", type=int, default=22, help="how many to draw, beside the named ones")
+    parser.add_argument("--problems", type=int, default=26, help="how many to draw, beside the named ones")
     parser.add_argument(
         "--seed", type=int, default=secrets.randbelow(10**6), help="of the draw (default: a new one)"
     )
     parser.add_argument("--only", default="", metavar="PATTERN", help="run the losses whose names match")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore", UserWarning)  # advice about the data
+    warnings.simplefilter("ignore", UserWarning)  # that one draw collapses
     print(f"{device_name(torch.device('cpu'))}, as sm_89, seed {args.seed}\n")
     print(report([call for call in NAMED + drawn(args.seed, args.problems) if re.search(args.only, call[0])]))
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 import fastmmd
-from fastmmd.kernels import Energy
 
 
 def mean_and_deviation(y: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,7 +15,7 @@ def main() -> None:
     network = nn.Sequential(nn.Linear(2, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 1))
 
     def generate(conditions: Tensor) -> Tensor:
-        return network(torch.cat([conditions, torch.randn_like(conditions)], 1))
+        return network(torch.cat([conditions, torch.randn_like(conditions)], -1))
 
     steps = 1500
     optimizer = torch.optim.Adam(network.parameters(), 1e-2)
@@ -25,9 +24,8 @@ def main() -> None:
         y = 4 * torch.rand(64, 1) - 2
         mean, deviation = mean_and_deviation(y)
         x = mean + deviation * torch.randn_like(y)
-        # Two draws stop the loss from rewarding a generator without spread, the ridge calms W, and the
-        # energy kernel needs no width. docs/conditional.md has the evidence.
-        loss = fastmmd.cmmd(x, y, generate(y.repeat(2, 1)), draws=2, kernel=Energy(), ridge=1)
+        # Two draws for each condition stop the loss from rewarding a generator without spread.
+        loss = fastmmd.cmmd(x, y, generate(y.expand(2, -1, -1)))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -28,7 +28,7 @@ _DEFAULTS = Options("auto", "float32")
 
 
 def check_options(backend: str, precision: str) -> Options:
-    if (backend, precision) == _DEFAULTS:
+    if backend == "auto" and precision == "float32":
         return _DEFAULTS
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
@@ -45,13 +45,10 @@ class Layout(NamedTuple):
     device: torch.device
 
     def restore(self, result: Tensor, *shape: int) -> Tensor:
-        if result.shape != (shape := (*self.batch_shape, *shape)):
+        batch_shape, dtype, device = self
+        if result.shape != (shape := (*batch_shape, *shape)):
             result = result.reshape(shape)
-        return (
-            result
-            if result.dtype == self.dtype and result.device == self.device
-            else result.to(self.device, self.dtype)
-        )
+        return result if result.dtype is dtype and result.device == device else result.to(device, dtype)
 
 
 def can_sync(tensor: Tensor) -> bool:
@@ -99,8 +96,12 @@ def unflattened_sets(batch_dims: int, **named: Array) -> tuple[list[Tensor], Lay
     """The sets as (*batch, rows, *features) tensors of one floating type. A loss takes them so, as each view
     would cost it a node of autograd's."""
     given: list[Any] = list(named.values())
-    if type(batch_dims) is int and batch_dims >= 0 and _need_nothing(given, batch_dims):
-        return given, Layout(given[0].shape[:batch_dims], torch.float32, given[0].device)
+    if (
+        len(given) < 3
+        and type(batch_dims) is int
+        and (layout := _usual_layout(given[0], given[-1], batch_dims))
+    ):
+        return given, layout
     check_count("batch_dims", batch_dims, least=0)
     if not all(isinstance(value, Tensor) for value in given):
         named = with_matched_columns(named)
@@ -152,25 +153,19 @@ def one_or_two_sets(batch_dims: int, a: Array, b: Array | None) -> tuple[list[Te
     return sample_sets(batch_dims, a=a) if b is None else sample_sets(batch_dims, a=a, b=b)
 
 
-def _need_nothing(sets: list[Any], batch_dims: int) -> bool:
-    """The usual case, told apart quickly: a small loss takes less time than the full checks."""
-    first = sets[0]
-    for rows in sets:
-        plain = type(rows) is Tensor and rows.dtype is torch.float32 and rows.layout is torch.strided
-        if not (plain and rows.ndim > batch_dims and rows.numel()):
-            return False
-        if rows is not first and (
-            rows.device != first.device
-            or (
-                (shape := rows.shape) != (other := first.shape)
-                and (
-                    shape[:batch_dims] != other[:batch_dims]
-                    or shape[batch_dims + 1 :] != other[batch_dims + 1 :]
-                )
-            )
-        ):
-            return False
-    return not first.is_mps
+def _usual_layout(a: Any, b: Any, batch_dims: int) -> Layout | None:
+    """Of two matching float32 tensors, found quickly: a small loss takes less time than the full checks."""
+    if not (type(a) is type(b) is Tensor and a.dtype is b.dtype is torch.float32):
+        return None
+    shape, other, device, rows = a.shape, b.shape, a.device, batch_dims + 1
+    if shape != other and (
+        len(other) < rows or shape[:batch_dims] != other[:batch_dims] or shape[rows:] != other[rows:]
+    ):
+        return None
+    if not 0 <= batch_dims < len(shape) or 0 in shape or 0 in other or device != b.device or a.is_mps:
+        return None
+    dense = a.layout is b.layout is torch.strided
+    return Layout(shape[:batch_dims] if batch_dims else (), torch.float32, device) if dense else None
 
 
 def check_beside(

@@ -267,7 +267,9 @@ def _agreed_draws(
     reports = _from_every_rank(group, found)
     if isinstance(found, str) or len(set(reports)) > 1:
         mistakes = [report for report in reports if isinstance(report, str)]
-        raise ValueError(mistakes[0] if mistakes else f"the shards of x_gen hold {reports} draws; they must match")
+        raise ValueError(
+            mistakes[0] if mistakes else f"the shards of x_gen hold {reports} draws; they must match"
+        )
     return x_gen, found
 
 

@@ -113,7 +113,7 @@ class Config:
     learning_rate: float = _setting("of Adam", 1e-3)
     betas: tuple[float, ...] = _setting("of Adam", (0.9, 0.999), least=0, below=1)
     sigmas: tuple[float, ...] = _setting(
-        "bandwidths for images in [-1, 1] (default: the paper's, which a gaussian kernel scales to large images)"
+        "bandwidths for images in [-1, 1] (default: the paper's, which a gaussian scales to large images)"
     )
     y_sigmas: tuple[float, ...] = _setting("bandwidths for codes", (1.0,))
     ridge: float = _setting("λ", 0.01)

@@ -41,12 +41,12 @@ def emulated(report, ran, barriers=True):
     """`ran` gets each launch, with its compiled kernel and the float64 instructions that it ran."""
     replay = Program.replay
 
-    def run(program, operands):
+    def run(program, operands, addresses):
         parameters = []
         with recorded(
             lambda given: parameters.append(ptx.read_parameters(program.compiled[len(parameters)], given))
         ) as seen:
-            replay(program, operands)
+            replay(program, operands, addresses)
         if operands[-1] is not None:
             operands[-1].fill_(torch.nan)
         for launch, compiled, values, at_driver in zip(
@@ -139,6 +139,23 @@ def few_rows():
     results["close"] = cmmd(x, torch.nn.functional.pad(y["dense"], (0, 61)), x + 1e-4 * x_gen)
     x, x_gen, _ = regimes.make("plain", 50, 50, 300)
     results["other sizes"] = cmmd(x, regimes.conditions("diagonal", 50), x_gen)
+    results["blind"] = measure(
+        partial(fastmmd.cmmd, 45 * x, regimes.conditions("diagonal", 50)),
+        partial(
+            reference.cmmd,
+            45 * x,
+            regimes.conditions("diagonal", 50),
+            sigmas=[32 * s for s in fastmmd.PAPER_SIGMAS],
+        ),
+        x_gen,
+        weight=50,
+    )
+    observed, draws = torch.randn(3, 20), torch.randn(5, 3, 20)
+    results["score"] = measure(
+        lambda z: fastmmd.kernel_score(observed, z),
+        lambda z: torch.stack([reference.kernel_score(observed[i], z[:, i]) for i in range(3)]),
+        draws,
+    )
     y = y["singular"][:14]
     truth = reference.cmmd_weights(y, ridge=1e-6)
     results["tiny ridge"] = measure(
@@ -165,18 +182,14 @@ def short_rows():
     results["no barriers"] = mmd2(*regimes.make("close", 140, 131, 3)[:2], (1.0,), barriers=False)
     x, labels = torch.randn(20, 1), torch.arange(20) % 3
     results["labels, two draws"] = cmmd(x, labels, torch.randn(40, 1), draws=2, kernel=Energy(), ridge=1)
+    ladder = fastmmd.sigma_ladder(x, x + 1).tolist()
     padded, weights = torch.cat([x, x[:1] / 0]), torch.cat([torch.rand(20), torch.zeros(1)])
     results["weights"] = measure(
-        partial(fastmmd.mmd2, padded, a_weights=weights, sigmas=1.0, unbiased=True),
-        partial(reference.mmd2, x, a_weights=weights[:20], sigmas=1.0, unbiased=True),
+        partial(fastmmd.mmd2, padded, a_weights=weights, sigmas="ladder", unbiased=True),
+        partial(reference.mmd2, x, a_weights=weights[:20], sigmas=ladder, unbiased=True),
         x + 1,
     )
-    ladder = fastmmd.sigma_ladder(x, x + 1).tolist()
-    results["ladder"] = measure(
-        lambda z: fastmmd.mmd2(x, z, sigmas="ladder", precision="tf32"),
-        partial(reference.mmd2, x, sigmas=ladder),
-        x + 1,
-    )
+    results["large solve"] = cmmd(a, a, b[:, :3].repeat(2, 1)[:140], sigmas=1.0, ridge=1.0)
     # Without the guard there is no float64 sweep to compile. The same lines give each formula in float64.
     for kernel in (
         Laplace(2.0),
@@ -208,9 +221,9 @@ def streams():
     """A plan must hold neither, or calls on two streams would race."""
     a, seen, workspaces, replay = torch.randn(20, 1), [], [], Program.replay
 
-    def noted(program, operands):
+    def noted(program, operands, addresses):
         workspaces.append(operands[-1])
-        replay(program, operands)
+        replay(program, operands, addresses)
 
     with null_gpu(CAPABILITY), mock.patch.object(Program, "replay", noted):
         for stream in 0, 7:

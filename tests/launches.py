@@ -46,7 +46,7 @@ def work_of(loss, *inputs, capability=89):
     """For the value, and the gradients of the inputs that ask for one."""
     work = Work([], [], [])
 
-    def note(made, operands):
+    def note(made, operands, addresses):
         work.launches.extend(made.launches)
         work.workspaces.append(4 * made.workspace_floats)
 
@@ -60,7 +60,8 @@ def work_of(loss, *inputs, capability=89):
             (plans, "_materialised", lambda tensor, strided: tensor if strided else tensor.contiguous()),
             (torch.cuda, "device", lambda device: contextlib.nullcontext()),
             # A mode, or a tensor without values, would make the engine show each primitive as one op.
-            (primitive, "is_traced", lambda inputs: False),
+            (primitive, "has_dispatch_mode", lambda: False),
+            (torch.Tensor, "is_meta", False),
         ):
             stack.enter_context(mock.patch.object(owner, name, value))
         with _TorchOps(work.torch_ops):

@@ -27,6 +27,13 @@ def test_the_conditional_generator_learns_mean_and_spread(capsys):
     assert np.abs(spread - true_spread).max() < 0.15 and spread[-1] > 2 * spread[0]
 
 
+def test_the_ensemble_is_skilful_and_calibrated(capsys):
+    unchanged, ensemble, coverage = map(
+        float, re.findall(r"\d\.\d+", output_of("ensemble_forecaster", capsys))
+    )
+    assert ensemble < unchanged / 4 and 0.8 < coverage < 0.95
+
+
 def test_class_aware_losses_see_swapped_classes_that_mmd_cannot(capsys):
     aligned, swapped = np.loadtxt(output_of("lmmd_and_jmmd", capsys).splitlines()[1:], usecols=(1, 2, 3))
     assert aligned.max() < 0.03 and swapped[0] < 0.03 and swapped[1:].min() > 0.3

@@ -1,23 +1,18 @@
-"""Which settings of `cmmd` learn the spread of p(x | y)."""
+"""Whether `cmmd` learns the spread of p(x | y), from one draw for each condition and from two."""
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import fastmmd
-from fastmmd.kernels import Energy
 
 from ..report import table
 from .common import arguments, write_report
 
-LOSSES: dict[str, dict[str, Any]] = {
-    "the defaults": {},
-    "draws=2, kernel=Energy(), ridge=1": {"draws": 2, "kernel": Energy(), "ridge": 1},
-}
+LOSSES = {"one draw": 1, "two draws": 2}
 TARGETS, COLUMNS, BATCH, NOISE = ("heteroscedastic", "two-peaked"), (1, 16), 64, 4
 PROBES = torch.linspace(-1.5, 1.5, 7)
 
@@ -30,22 +25,20 @@ def real_samples(target: str, y: Tensor) -> Tensor:
     return y / 2 + (0.6 + 0.15 * y) * torch.randn_like(y).sign() + 0.1 * torch.randn_like(y)
 
 
-def learned_spread(target: str, columns: int, options: dict[str, Any], steps: int) -> Tensor:
+def learned_spread(target: str, columns: int, draws: int, steps: int) -> Tensor:
     network = nn.Sequential(
         nn.Linear(columns + NOISE, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 1)
     )
 
     def generate(y: Tensor) -> Tensor:
-        return network(torch.cat([y, torch.randn(len(y), NOISE)], 1))
+        return network(torch.cat([y, torch.randn(*y.shape[:-1], NOISE)], -1))
 
     optimizer = torch.optim.Adam(network.parameters(), 5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
         y = 4 * torch.rand(BATCH, columns) - 2
         optimizer.zero_grad()
-        fastmmd.cmmd(
-            real_samples(target, y), y, generate(y.repeat(options.get("draws", 1), 1)), **options
-        ).backward()
+        fastmmd.cmmd(real_samples(target, y), y, generate(y.expand(draws, -1, -1))).backward()
         optimizer.step()
         schedule.step()
     conditions = 4 * torch.rand(len(PROBES), 20, columns) - 2
@@ -65,9 +58,9 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     ):
         truth = real_samples(target, PROBES.repeat(100_000)[:, None]).view(-1, len(PROBES)).std(0)
         axes.plot(PROBES, truth, "k--", label="true spread", zorder=3)
-        for index, (name, options) in enumerate(LOSSES.items()):
+        for index, (name, draws) in enumerate(LOSSES.items()):
             spreads = torch.stack(
-                [learned_spread(target, columns, options, args.steps) for _ in range(args.seeds)]
+                [learned_spread(target, columns, draws, args.steps) for _ in range(args.seeds)]
             )
             axes.plot(PROBES, spreads.T, color=f"C{1 - index}", alpha=0.7)[0].set_label(name)
             ratios = (spreads / truth).mean(1)

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import plans, tiles
 from .fallback import robust_centre
 from .operands import OPERATIONS, Factors, Numbers, PairSumInputs, SetInputs, SolveInputs
-from .primitive import Primitive, Tensors, is_last_derivative, scaled
+from .primitive import Primitive, Tensors, fuses_gradient, is_last_derivative, scaled
 from .task import AB, Block, Task
 from .weights import (
     AnyWeights,
@@ -206,11 +206,17 @@ def _float64_matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
 def _matrix_vjp(
     task: Task, inputs: SetInputs, extras: Tensors, upstream: Tensor, needs: SetInputs
 ) -> Tensors:
-    distances, resolved = extras
-    task, inputs = _with_resolved_rates(task, inputs, resolved)
+    return *_matrix_gradients(task, inputs, extras, upstream, needs.a, needs.b), None, None
+
+
+def _matrix_gradients(
+    task: Task, inputs: Tensors, extras: Tensors, upstream: Tensor, grad_a: bool, grad_b: bool
+) -> Tensors:
+    """Those of a pair sum whose weights are the upstream gradient."""
+    (a, b, rates), (distances, resolved) = inputs[:3], extras
     kept = distances if task.keep_distances else None
-    weighted = PairSumInputs(inputs.a, inputs.b, inputs.rates, upstream, distances=kept)
-    return *_sample_gradients(task._replace(weights="Shared"), weighted, needs.a, needs.b), None, None
+    weighted = PairSumInputs(a, b, resolved if task.rule else rates, upstream, distances=kept)
+    return _sample_gradients(Task(*task[:4], "", task.batch_dims, "Shared"), weighted, grad_a, grad_b)
 
 
 def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
@@ -263,7 +269,9 @@ def _pair_sum(task: Task, inputs: Tensors) -> Tensors:
 
 def _block_task(task: Task, block: Block) -> Task:
     blocks = "own" if block.left == block.right else "cross"
-    return Task(task.profile, task.backend, task.precision, blocks, self_pairs=task.has_self_pairs(block.kind))
+    return Task(
+        task.profile, task.backend, task.precision, blocks, self_pairs=task.has_self_pairs(block.kind)
+    )
 
 
 def _each_end(task: Task, inputs: PairSumInputs) -> Iterator[tuple[Block, Task, BlockWeights]]:
@@ -288,7 +296,7 @@ def _sample_gradients(task: Task, inputs: PairSumInputs, grad_a: bool, grad_b: b
     grad_b = grad_b and task.blocks != "own"
     if not (grad_a or grad_b):
         return None, None
-    if is_last_derivative():
+    if fuses_gradient(task):
         result = PAIR_SUM.all_outputs(task._replace(grad_a=grad_a, grad_b=grad_b, gradient_only=True), inputs)
         return result[1] if grad_a else None, result[2] if grad_b else None
     task, inputs = _with_explicit_weights(task, inputs)
@@ -443,6 +451,7 @@ def planned(
 
 PRODUCT = Primitive("product", ProductInputs, 1, _product, _product_shapes, _product_vjp, _product_jvp)
 MATRIX = planned("matrix", 3, _matrix_vjp, _matrix_jvp, tiles.matrix)
+MATRIX.fused_vjp = _matrix_gradients
 PAIR_SUM = planned("pair_sum", 5, _pair_sum_vjp, _pair_sum_jvp, _pair_sum)
 SOLVE = planned("solve", 1, _solve_vjp, _solve_jvp)
 MULTIPLY = planned("multiply", 1, _multiply_vjp, _multiply_jvp)

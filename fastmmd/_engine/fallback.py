@@ -13,7 +13,7 @@ from torch import Tensor
 from . import spreads, tolerances
 from .operands import Factors, PairSumInputs, RatesInputs, Request, Run, SetInputs, SolveInputs, flat_inputs
 from .task import AB, DISTANCE, Profile, Task, singular, spans, tile_pairs
-from .weights import counted_rows, weights_of
+from .weights import Shared, counted_rows, weights_of
 
 CPU_TILE_SIDE, GPU_TILE_SIDE = 512, 2048
 GATHERED_ELEMENTS = 1 << 20
@@ -24,11 +24,11 @@ def plan(request: Request) -> Run | None:
     if function is None or request.has_implicit_weights:
         return None
 
-    def run(operands: list[Any]) -> None:
+    def run(operands: list[Any], addresses: list[Any]) -> None:
         task, inputs = request.task, operands[count:]
         if function is not scale:
             task, inputs = flat_inputs(task, inputs)
-        results = function(task, type(request.inputs)(*inputs))
+        results: Any = function(task, type(request.inputs)(*inputs))
         if function is pair_sum and request.task.draws_first and results[2] is not None:
             results = (*results[:2], results[2].transpose(0, 1), *results[3:])
         for output, result in zip(operands[:count], results, strict=False):
@@ -46,6 +46,8 @@ def robust_centre(samples: Tensor) -> Tensor:
 
 def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
     a, b, mix, weights = inputs.a, inputs.b, inputs.mix, weights_of(task, inputs.weight_fields)
+    if isinstance(weights, Shared):  # A gram matrix's upstream gradient comes with the batch's own axes.
+        weights = Shared(weights.matrix.reshape(len(a), *weights.matrix.shape[-2:]))
     (resolved,) = rates(task, RatesInputs(a, b, inputs.rates, *counted_rows(weights)))
     parts, profile = task.parts(a, b), task.profile
     outputs = resolved.split(1, 1) if task.per_bandwidth else [resolved]
@@ -141,17 +143,27 @@ def solve(task: Task, inputs: SolveInputs) -> tuple[Tensor]:
         gram = gram.masked_fill(gram.abs() < 1e-40 * ridge[:, :, None], 0)
     shifted = gram.clone()
     shifted.diagonal(dim1=1, dim2=2).add_(ridge)
-    # `cholesky` and, before torch 2.12, batched `cholesky_solve` would synchronise on CUDA.
-    factor, failed = torch.linalg.cholesky_ex(shifted)
+    result, failed = solve_shifted(shifted, gram, rhs)
     if gram.is_cpu and failed.any() and gram.isfinite().all():
         raise ValueError(singular(ridge[0].item()))
+    return (result,)
+
+
+def solve_shifted(
+    shifted: Tensor, gram: Tensor, rhs: Tensor | None, may_fail: bool = True
+) -> tuple[Tensor, Tensor]:
+    """`solve`, given gram + ridge·I; and which of the factors failed, whose results are NaN."""
+    # `cholesky` and, before torch 2.12, batched `cholesky_solve` would synchronise on CUDA.
+    factor, failed = torch.linalg.cholesky_ex(shifted)
 
     def substitute(columns: Tensor) -> Tensor:
+        if factor.shape[0] == 1:
+            return torch.cholesky_solve(columns, factor)
         half = torch.linalg.solve_triangular(factor, columns, upper=False)
         return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
     result = substitute(substitute(gram).mT) if rhs is None else substitute(rhs)
-    return (torch.where(failed.bool()[:, None, None], math.nan, result),)
+    return torch.where(failed.bool()[:, None, None], math.nan, result) if may_fail else result, failed
 
 
 def _centre(profile: Profile, rows: Tensor) -> Tensor:

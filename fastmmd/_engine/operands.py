@@ -220,7 +220,8 @@ class Device(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What a route makes its plan from. The plan is a function of one list: the outputs, then the inputs."""
+    """What a route makes its plan from. The plan is a function of the outputs and then the inputs, in one
+    list, and of their addresses."""
 
     operation: str
     task: Task
@@ -236,4 +237,4 @@ class Request(NamedTuple):
         return self.operation == "pair_sum" and self.task.weights in ("Conditions", "Labels", "Shares")
 
 
-Run = Callable[[list[Any]], None]
+Run = Callable[[list[Any], list[Any]], None]

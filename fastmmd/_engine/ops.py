@@ -90,22 +90,16 @@ def pair_sum(
     """The total of a `Task` with these `settings`, of the batch's shape; `per_bandwidth` adds an axis."""
     if per_bandwidth and kernel.bandwidths == 1:
         return pair_sum(kernel, a, b, options, blocks, weights, batch_dims, **settings).unsqueeze(-1)
-    inputs = a, b, kernel.rates, *weights
+    inputs, (backend, precision) = (a, b, kernel.rates, *weights), options
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
-    early = torch.is_grad_enabled() and not per_bandwidth
-    task = Task(
-        kernel.profile,
-        *options,
-        blocks,
-        kernel.rule,
-        batch_dims,
-        type(weights).__name__,
-        per_bandwidth=per_bandwidth,
-        grad_a=early and a.requires_grad,
-        grad_b=early and b.requires_grad and blocks != "own",
-        **settings,
-    )
-    if is_eager(inputs) and is_plain(kernel) and not _hide_derivatives(weights):
+    if per_bandwidth:
+        settings["per_bandwidth"] = True
+    elif torch.is_grad_enabled():
+        settings["grad_a"], settings["grad_b"] = a.requires_grad, b.requires_grad and blocks != "own"
+    kind = type(weights).__name__
+    task = Task(kernel.profile, backend, precision, blocks, kernel.rule, batch_dims, kind, **settings)
+    plain = type(kernel) is LazyKernel or is_plain(kernel)
+    if plain and is_eager(inputs) and (weights is UNIFORM or not _hide_derivatives(weights)):
         return PAIR_SUM.eagerly(task, inputs)
     task, sets = flat_inputs(task, (a, b))
     total = _watched_pair_sum(task, kernel, sets[0], sets[1], weights)

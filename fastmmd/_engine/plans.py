@@ -30,7 +30,8 @@ MOST_PLANS = 1024
 
 class Plan(NamedTuple):
     route: str
-    allocators: Sequence[Any]  # of each output that is wanted, from the first input
+    outputs: list[Any]  # a None for each
+    allocators: Sequence[Any]  # for each that is wanted: its place, a function, and the place of its argument
     run: Run | None  # None if no route has this work, and the caller is to compose it of other operations
 
 
@@ -46,27 +47,32 @@ def run(operation: str, task: Task, inputs: Sequence[Any]) -> Any:
     Routes read memory. So this is where autograd's lazy tensors, a zero with no storage or a negated view,
     become plain ones, however the call came in.
     """
-    key, plain = [operation, task, inputs[0].device], []
+    key, plain, addresses = [operation, task, inputs[0].is_cpu or inputs[0].device], [], []
     for value in inputs:
         if value is None:
-            key.append(None)
+            key.append(address := None)
         elif type(value) is tuple:
             key.append(len(value))
+            address = None
         elif (address := value.data_ptr()) and value.is_contiguous() and not value.is_neg():
             key.append((value.shape, value.dtype, (), not address % 16))
         else:
             value = _materialised(value, OPERATIONS[operation].strided)
-            strides = () if value.is_contiguous() else value.stride()
-            key.append((value.shape, value.dtype, strides, not value.data_ptr() % 16))
+            strides, address = () if value.is_contiguous() else value.stride(), value.data_ptr()
+            key.append((value.shape, value.dtype, strides, not address % 16))
         plain.append(value)
-    route, allocators, execute = _plans.get(found := tuple(key)) or _new_plan(found)
+        addresses.append(address)
+    route, outputs, allocators, execute = _plans.get(found := tuple(key)) or _new_plan(found)
     if execute is None:
         return None
-    outputs = [allocate and allocate(plain[0]) for allocate in allocators]
-    execute(outputs + plain)
+    operands, addresses = outputs + plain, outputs + addresses
+    for place, allocate, like in allocators:
+        operands[place] = output = allocate(operands[like])
+        addresses[place] = output.data_ptr()
+    execute(operands, addresses)
     if recorder.listeners:
         recorder.record(route)
-    return outputs
+    return operands[: len(outputs)]
 
 
 def _materialised(tensor: Tensor, strided: bool) -> Tensor:
@@ -85,7 +91,9 @@ def _new_plan(key: tuple[Any, ...]) -> Plan:
     return plan
 
 
-def _choose(operation: str, task: Task, device: torch.device, *signatures: Any) -> Plan:
+def _choose(operation: str, task: Task, where: Any, *signatures: Any) -> Plan:
+    device = torch.device("cpu") if where is True else where
+
     def operands(first_place: int) -> Any:
         return OPERATIONS[operation].inputs(
             *(_operand(first_place + index, signature) for index, signature in enumerate(signatures))
@@ -103,7 +111,12 @@ def _choose(operation: str, task: Task, device: torch.device, *signatures: Any) 
     for route in routes:
         try:
             if execute := _plan_on(route, request):
-                return Plan(route, [like and _allocator(like, inputs[0]) for like in likes], execute)
+                return Plan(
+                    route,
+                    [None] * len(likes),
+                    [_allocator(each, inputs) for each in outputs if each],
+                    execute,
+                )
         except BuildError as error:
             if task.backend != "auto":
                 raise
@@ -114,20 +127,21 @@ def _choose(operation: str, task: Task, device: torch.device, *signatures: Any) 
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return _choose(operation, task, device, *signatures)
+            return _choose(operation, task, where, *signatures)
     if operation in ("dependence", "margins") or request.has_implicit_weights:
-        return Plan("", (), None)
+        return Plan("", [], (), None)
     raise BuildError(f"backend='triton' has no route left for this work; see {AVOID}")
 
 
-def _allocator(like: Any, first: Operand) -> Callable[[Tensor], Tensor]:
+def _allocator(output: Operand, inputs: Sequence[Any]) -> tuple[int, Callable[[Tensor], Tensor], int]:
     """Torch takes as long to parse a shape or a type as to allocate, so each is left out where it can be."""
-    shape, dtype = like
-    if dtype != first.dtype:
-        return methodcaller("new_empty", shape, dtype=dtype)
-    if shape == first.shape and not first.strides:
-        return torch.empty_like
-    return methodcaller("new_empty", *shape or [()])
+    first = inputs[0]
+    for each in inputs[:2]:
+        if each and (each.shape, each.dtype, each.strides) == (output.shape, output.dtype, ()):
+            return output.place, torch.empty_like, each.place
+    if output.dtype != first.dtype:
+        return output.place, methodcaller("new_empty", output.shape, dtype=output.dtype), first.place
+    return output.place, methodcaller("new_empty", *output.shape or [()]), first.place
 
 
 def _operand(place: int, signature: Any) -> Operand | None:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from . import plans, torch_compat
 from .operands import flat_inputs
 from .task import Profile, Task
-from .torch_compat import has_dispatch_mode, is_differentiated, is_jit_tracing, is_legacy_batched
+from .torch_compat import has_dispatch_mode, is_differentiated, is_jit_tracing, is_legacy_batched, keeps_graph
 
 Tensors = Sequence[Any]  # of tensors whose first axis is the batch, or None
-_PLAIN = (Tensor, torch.nn.Parameter)
 # A custom op takes a task as plain settings: the fields of its two profiles, and then its others.
 _PROFILES = ("profile", "y_profile")
 _OPTIONS = [name for name in Task._fields if name not in _PROFILES]
@@ -31,26 +32,26 @@ def _task_of(settings: Sequence[Any]) -> Task:
     return Task(Profile(*settings[:size]), y_profile=Profile(*settings[size : 2 * size]), **options)
 
 
-def is_traced(inputs: Tensors) -> bool:
-    """Whether a compiler or a tensor subclass must see a primitive as one op."""
-    if torch.compiler.is_compiling() or has_dispatch_mode() or is_jit_tracing():
-        return True
+def is_eager(inputs: Tensors, transforms: bool = True) -> bool:
+    """Whether nothing but plain autograd is watching: no compiler, tensor subclass or `transforms`."""
+    if is_dynamo_compiling() or has_dispatch_mode() or is_jit_tracing():
+        return False
     for value in inputs:
-        if (kind := type(value)) in _PLAIN:
-            if value.is_meta or is_legacy_batched(value):
-                return True
+        if (kind := type(value)) is Tensor or kind is Parameter:
+            if is_legacy_batched(value):
+                return False
         elif kind is not tuple and value is not None:
-            return True
-    return False
-
-
-def is_eager(inputs: Tensors) -> bool:
-    """Whether nothing but plain autograd is watching."""
-    return not (is_traced(inputs) or is_differentiated())
+            return False
+    return not (inputs[0].is_meta or (transforms and is_differentiated()))
 
 
 def is_last_derivative() -> bool:
     return not (torch.is_grad_enabled() or is_differentiated())
+
+
+def fuses_gradient(task: Task) -> bool:
+    """Whether a route's own pass can give the sets' gradients. It knows no slope of a kernel's derivative."""
+    return not task.profile.order and is_last_derivative()
 
 
 def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
@@ -64,12 +65,14 @@ def _scaled_by_route(task: Task, gradient: Tensor, upstream: Tensor, draws_first
         factors = upstream if upstream.ndim < 2 else upstream.reshape(-1)
         task = task if task.draws_first == draws_first else task._replace(draws_first=False)
         return plans.run("scale", task, (gradient, factors))[0]
-    if upstream.ndim:
-        factor: Any = upstream.view(*upstream.shape, *[1] * (gradient.ndim - upstream.ndim - draws_first))
-    elif (factor := upstream.item()) == 1 and not torch_compat.keeps_graph():
-        return gradient
+    if not upstream.ndim:
+        factor: Any = upstream.item()
+        if factor == 1 and not keeps_graph():
+            return gradient
+    else:
+        factor = upstream.view(*upstream.shape, *[1] * (gradient.ndim - upstream.ndim - draws_first))
     # In place, as fresh pages cost more than the product.
-    return gradient * factor if torch_compat.keeps_graph() else gradient.mul_(factor)
+    return gradient * factor if keeps_graph() else gradient.mul_(factor)
 
 
 class Primitive:
@@ -79,7 +82,12 @@ class Primitive:
     outputs, and `jvp(task, inputs, tangents)` does not. Neither sees the first output, so a caller may edit
     that in place. Both get flat inputs, and must be written with primitives and torch ops, so that they have
     derivatives in their turn.
+
+    `fused_vjp(task, inputs, extras, upstream, grad_a, grad_b)` may stand in for `vjp` in a plain backward
+    pass to the two sets. It gets the inputs as they were given, which spares a small call the views.
     """
+
+    fused_vjp: Callable[..., Tensors] | None = None
 
     def __init__(
         self,
@@ -111,15 +119,17 @@ class Primitive:
 
     def eagerly(self, task: Task, inputs: Tensors) -> Tensor:
         """For a caller that has checked `is_eager`."""
+        if task.grad_a or task.grad_b:
+            return self.apply_eagerly(task, *inputs)
         if torch.is_grad_enabled():
             for value in inputs:
-                if type(value) in _PLAIN and value.requires_grad:
+                if type(value) is not tuple and value is not None and value.requires_grad:
                     return self.apply_eagerly(task, *inputs)
         return self.compute(task, inputs)[0]
 
     def all_outputs(self, task: Task, inputs: Tensors) -> Tensors:
         """Of flat inputs, without derivatives."""
-        return self._call_op(task, inputs) if is_traced(inputs) else self.compute(task, inputs)
+        return self.compute(task, inputs) if is_eager(inputs, False) else self._call_op(task, inputs)
 
     def zeros(self, task: Task, inputs: Any) -> Tensor:
         shape, dtype = self.shapes(task, inputs)[0]
@@ -184,12 +194,15 @@ class Primitive:
 
             @staticmethod
             def forward(ctx: Any, task: Task, *inputs: Any) -> Tensor:
-                outputs = self.compute(task, inputs)
-                ctx.call = task, [value if type(value) is tuple else None for value in inputs]
-                ctx.save_for_backward(
-                    *outputs[1:], *[None if type(value) is tuple else value for value in inputs]
-                )
-                return outputs[0]
+                result, *saved = self.compute(task, inputs)
+                numbers: list[Any] = []
+                for value in inputs:
+                    is_tuple = type(value) is tuple
+                    numbers.append(value if is_tuple else None)
+                    saved.append(None if is_tuple else value)
+                ctx.call = task, numbers
+                ctx.save_for_backward(*saved)
+                return result
 
             @staticmethod
             def backward(ctx: Any, upstream: Tensor) -> Tensors:  # type: ignore[override]
@@ -197,10 +210,20 @@ class Primitive:
                 formed = (task.grad_a or task.grad_b) and True not in needs[3:]
                 if formed and not torch.is_grad_enabled() and is_eager((upstream,)):
                     grad_a = _scaled_by_route(task, saved[0], upstream) if task.grad_a else None
-                    grad_b = _scaled_by_route(task, saved[1], upstream, task.draws_first) if task.grad_b else None
+                    grad_b = (
+                        _scaled_by_route(task, saved[1], upstream, task.draws_first) if task.grad_b else None
+                    )
                     return (None, grad_a, grad_b) + (None,) * (len(needs) - 3)
                 extras, given = saved[: self.outputs - 1], saved[self.outputs - 1 :]
                 inputs = [constants or tensor for constants, tensor in zip(numbers, given, strict=True)]
+                if (
+                    self.fused_vjp
+                    and True not in needs[3:]
+                    and fuses_gradient(task)
+                    and is_eager((upstream,))
+                ):
+                    gradients = self.fused_vjp(task, inputs, extras, upstream, *needs[1:3])
+                    return None, *gradients, *[None] * (len(needs) - 3)
                 return None, *self._gradients_in_given_shapes(task, inputs, extras, upstream, needs[1:])
 
         return Eager
@@ -217,7 +240,7 @@ class Primitive:
             )
             return [grad_a, grad_b if grad_b is None else grad_b.movedim(axis, 0), *others]
         # A fused pass takes numbers as they are. The rules that are written in torch ops need tensors.
-        fused = True not in needs[2:] and is_last_derivative() and is_eager((upstream,))
+        fused = True not in needs[2:] and fuses_gradient(task) and is_eager((upstream,))
         flat_task, inputs = flat_inputs(task, given, keep_numbers=fused)
         upstream = upstream.reshape((len(inputs[0]), *upstream.shape[task.batch_dims :]))
         if task.grad_a or task.grad_b:

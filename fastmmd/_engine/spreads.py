@@ -24,7 +24,7 @@ def summed_variance(residuals: Tensor, counted: Tensor) -> Tensor:
 def median_square(squares: Tensor, counted: Tensor) -> Tensor:
     """The squared median distance, from all (batch, rows, rows) squared ones. Where the plain median is zero,
     it is that of the positive distances."""
-    first, second = torch.triu_indices(*squares.shape[1:], 1, device=squares.device)
+    first, second = torch.triu_indices(squares.shape[1], squares.shape[1], 1, device=squares.device)
     squares, pairs = squares[:, first, second], counted[:, first] & counted[:, second]
     ordered = squares.where(pairs, torch.finfo(squares.dtype).max).sort(1).values
     count, zeros = pairs.sum(1, keepdim=True), (ordered == 0).sum(1, keepdim=True)

@@ -15,8 +15,8 @@ from ..kernels import _Profile as Profile
 
 AA, BB, AB = range(3)
 EXACT_MEDIAN_ROWS = 4096  # A route takes a median over all pairs, so it is given no more rows than this.
-# The "scale" rule looks at this many rows of each set. Bandwidths are blind to distances beyond these two, and
-# are then moved by the power of two that brings a typical distance nearest to the third.
+# The "scale" rule looks at this many rows of each set. Bandwidths are blind to distances beyond these two,
+# and are then moved by the power of two that brings a typical distance nearest to the third.
 SCALE_ROWS = 16
 BLIND_BELOW, BLIND_ABOVE, TYPICAL_DISTANCE = 0.05, 192.0, 32.0
 DISTANCE = Profile("squared_distance")

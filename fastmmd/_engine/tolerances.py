@@ -31,7 +31,8 @@ CENTRED_SHARE = 1e-5
 # W counts as diagonal if the rest is this share of its mass, and could add this share to the gradient.
 DIAGONAL_MASS, DIAGONAL_GRADIENT = 1e-8, 1e-5
 
-# A solve may refine a float32 factor while rows · k(0) / λ, which bounds the condition number, is under this.
+# While a bound on the condition number is under this, a solve may refine a float32 factor, or take W as
+# A − λA² in float64.
 MOST_CONDITION = 2e4
 # K needs no factor if the rest is this share of its diagonal: refining takes it in, or float64 loses it.
 NEARLY_DIAGONAL, DIAGONAL_FLOAT64 = 1e-4, 1e-17

@@ -142,7 +142,8 @@ class Shares(NamedTuple):
 
     def explicit(self, sets: Sequence[Tensor], batch_dims: int, self_pairs: bool) -> tuple[Any, Any, RankOne]:
         """The sets with finite padding, and the weights, which have derivatives."""
-        shares, own, cleaned, has_pairs = [], [], [], None
+        shares, own, cleaned = [], [], []
+        has_pairs: Any = None
         for name, given, rows in zip(("a_weights", "b_weights"), self, sets, strict=True):
             count = rows.shape[batch_dims]
             if given is None:

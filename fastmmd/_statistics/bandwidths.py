@@ -33,7 +33,7 @@ PAPER_SIGMAS = (1, 4, 8, 16, 24, 32, 64)
 PAPER_KERNEL, MEDIAN_KERNEL = Gaussian(PAPER_SIGMAS), Gaussian("median")
 # The default of the losses: the paper's kernel, moved by a power of two for data that it cannot see.
 LOSS_KERNEL = Gaussian(PAPER_SIGMAS)
-_LAZY_LOSS_KERNEL = LazyKernel(*LOSS_KERNEL._fixed, "scale")  # type: ignore[misc]
+_LAZY_LOSS_KERNEL = LazyKernel(LOSS_KERNEL._profile(), tuple(0.5 / s / s for s in PAPER_SIGMAS), "scale")
 # For "median" and "ladder": the engine's rule, and each bandwidth's square over that rule's squared spread.
 RULES = {"median": ("median", (1.0,)), "ladder": ("mean", (0.25, 0.5, 1.0, 2.0, 4.0))}
 
@@ -124,19 +124,16 @@ def ladder(sets: list[Tensor], options: Options, count: int, ratio: float, aroun
 
 def chosen_kernel(name: str, sigmas: Sigmas | None, kernel: Kernel | None, default: Kernel | None) -> Kernel:
     """What the bandwidths called `name`, or the kernel given in their place, ask for."""
+    if sigmas is None and isinstance(chosen := default if kernel is None else kernel, Kernel):
+        return chosen
     other = "y_kernel" if name.startswith("y_") else "kernel"
     if sigmas is not None and kernel is not None:
         raise ValueError(f"{name} and {other} were both given; a kernel holds its own bandwidths")
     if sigmas is not None:
         return Gaussian(_checked_bandwidths(name, sigmas))
-    kernel = default if kernel is None else kernel
     if kernel is None:
         raise TypeError(f"give {name}, or a {other} from fastmmd.kernels")
-    if not isinstance(kernel, Kernel):
-        raise TypeError(
-            f"{other} must be an object from fastmmd.kernels, such as Laplace(1.0); got {kernel!r}"
-        )
-    return kernel
+    raise TypeError(f"{other} must be an object from fastmmd.kernels, such as Laplace(1.0); got {kernel!r}")
 
 
 def bind(kernel: Kernel, sets: list[Tensor], options: Options, name: str = "sigmas") -> BoundKernel:

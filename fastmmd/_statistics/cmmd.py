@@ -40,7 +40,7 @@ DRAWS_RIDGE, DRAWS_KERNEL = 1.0, Energy()
 ROWS_PER_COLUMN = 4  # Conditions with at least this many rows to a column count as having few columns.
 COLLAPSE = (
     "with one draw for each condition and the default ridge, cmmd rewards a generator for having no spread. "
-    "To learn p(x | y), give x_gen the shape (draws, *x.shape) with two draws or more; see docs/conditional.md"
+    "To learn p(x | y), give x_gen the shape (draws, *x.shape) for two draws or more; see docs/conditional.md"
 )
 LABELS = (
     "y is a vector of integers, so it is read as class labels and y_sigmas or y_kernel has no effect; "
@@ -248,8 +248,8 @@ def cmmd_weights(
     y = as_tensor("y", y)
     _check_solve("y", rows)
     if holds_labels(y, batch_dims):
-        labels, _ = pair_weights(y, None, layout, conditioning, options)
-        return layout.restore(labels.explicit().block(0).dense(), n, n)  # type: ignore[arg-type, union-attr]
+        labels: Any = pair_weights(y, None, layout, conditioning, options)[0]
+        return layout.restore(labels.explicit().block(0).dense(), n, n)
     bound = bind(conditioning.kernel, [rows], options, "y_sigmas")
     dtype, well_conditioned = layout.dtype, _is_well_conditioned(bound, n, conditioning.ridge, layout)
 

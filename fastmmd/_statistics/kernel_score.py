@@ -87,14 +87,19 @@ def _draws_axis(x: Tensor, x_gen: Tensor, dim: int, batch_dims: int) -> int:
     check_count("batch_dims", batch_dims, least=0)
     check_count("dim", dim, least=-len(shape) - 1)
     if batch_dims > len(shape):
-        raise ValueError(f"batch_dims={batch_dims}, but x has shape {tuple(shape)}; it may be {len(shape)} at most")
+        raise ValueError(
+            f"batch_dims={batch_dims}, but x has shape {tuple(shape)}; it may be {len(shape)} at most"
+        )
     axis = dim % (len(shape) + 1)
     if dim > len(shape) or len(stacked) != len(shape) + 1 or stacked[:axis] + stacked[axis + 1 :] != shape:
         raise ValueError(
-            f"x_gen has shape {tuple(stacked)}, but needs that of x, {tuple(shape)}, with the draws at dim={dim}"
+            f"x_gen has shape {tuple(stacked)}, but needs that of x, {tuple(shape)}, "
+            f"with the draws at dim={dim}"
         )
     if not x_gen.numel():
-        raise ValueError(f"x_gen is empty, with shape {tuple(stacked)}; it needs at least one draw and one feature")
+        raise ValueError(
+            f"x_gen is empty, with shape {tuple(stacked)}; it needs at least one draw and one feature"
+        )
     if x_gen.device != x.device:
         raise ValueError(f"x_gen is on device {x_gen.device} but x is on {x.device}; move them to one device")
     return axis

@@ -82,7 +82,8 @@ def mmd2_by(
     shares = given if uniform else _given_shares(given, sets, layout)
     total = summed(
         bind_lazily(kernel, sets, options, "sigmas", batch_dims, shares),  # type: ignore[arg-type]
-        *sets,
+        sets[0],
+        sets[1],
         options,
         "all",
         UNIFORM if uniform else shares,
@@ -94,7 +95,7 @@ def mmd2_by(
         nonnegative=not (unbiased or isinstance(kernel, Radial)),
         float32_total=layout.dtype is torch.float32,
     )
-    return layout.restore(total, *(total.shape[-1:] if per_sigma else ()))
+    return layout.restore(total, total.shape[-1]) if per_sigma else layout.restore(total)
 
 
 def without_negative_rounding(squared_norm: Tensor) -> Tensor:

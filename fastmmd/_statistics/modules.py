@@ -14,8 +14,8 @@ from .mmd import mmd2
 
 _ALTERNATIVES = {"sigmas": "kernel", "kernel": "sigmas", "y_sigmas": "y_kernel", "y_kernel": "y_sigmas"}
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    "ridge": lambda value: value is None or check_positive("ridge", value),
-    "draws": lambda value: value is None or check_count("draws", value, least=1),
+    "ridge": lambda value: check_positive("ridge", value),
+    "draws": lambda value: check_count("draws", value, least=1),
     "batch_dims": lambda value: check_count("batch_dims", value, least=0),
     "backend": lambda value: check_options(value, "float32"),
     "precision": lambda value: check_options("auto", value),
@@ -64,7 +64,7 @@ class _Loss(nn.Module):
         if name not in self._known:
             super().__setattr__(name, value)
             return
-        if name in _CHECKS:
+        if name in _CHECKS and not (value is None and name in ("ridge", "draws")):
             _CHECKS[name](value)
         elif name in _ALTERNATIVES and value is not None:
             sigmas, kernel = (None, value) if name.endswith("kernel") else (value, None)

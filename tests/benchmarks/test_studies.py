@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from bench.studies import conditional, coverage, drift, paper, poster, power
+from bench.studies import conditional, coverage, drift, intervals, paper, poster, power
 
 
 @pytest.fixture
@@ -40,6 +40,7 @@ def test_power(study):
         (conditional, "--steps 2 --seeds 1", 2),
         (coverage, "--rows 40 --trials 2", 7),
         (drift, "--trials 1", 21),
+        (intervals, "--epochs 1", 1),
     ],
 )
 def test_studies_without_data(module, arguments, rows, tmp_path):

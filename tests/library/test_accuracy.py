@@ -159,7 +159,13 @@ def test_rounding_errors_that_do_not_average_out(kind, backend, device):
     truth = reference.mmd2(a, b, a_weights=weights, b_weights=weights).item()
     a, b, weights = (x if x is None else x.to(device) for x in (a, b, weights))
     found = fastmmd.mmd2(
-        a, b, sigmas=fastmmd.PAPER_SIGMAS, a_weights=weights, b_weights=weights, per_sigma=kind == "two rows", backend=backend
+        a,
+        b,
+        sigmas=fastmmd.PAPER_SIGMAS,
+        a_weights=weights,
+        b_weights=weights,
+        per_sigma=kind == "two rows",
+        backend=backend,
     )
     assert found.sum().item() == pytest.approx(truth, rel=1e-6, abs=1e-12)
 

@@ -50,14 +50,18 @@ def test_default_bandwidths_move_only_if_they_are_blind(name, backend, device):
     make, factor = SCALES[name]
     a, b = (rows.to(device) for rows in make())
     for sets in (a, b), (b, a):
-        assert_same(partial(fastmmd.mmd2, backend=backend), partial(reference.mmd2, sigmas=paper_times(factor)), *sets)
+        assert_same(
+            partial(fastmmd.mmd2, backend=backend), partial(reference.mmd2, sigmas=paper_times(factor)), *sets
+        )
 
 
 @pytest.mark.parametrize("rows", [3, 20])
 def test_each_problem_has_its_own_scale(rows, backend, device):
     factors = [1, 32, 2**-12, 1, 1024]
     a, b = (torch.stack([apart(32 * factor, rows, 200) for factor in factors]).to(device) for _ in "ab")
-    expected = [reference.mmd2(x, y, sigmas=paper_times(f)).item() for x, y, f in zip(a, b, factors, strict=True)]
+    expected = [
+        reference.mmd2(x, y, sigmas=paper_times(f)).item() for x, y, f in zip(a, b, factors, strict=True)
+    ]
     assert fastmmd.mmd2(a, b, batch_dims=1, backend=backend).tolist() == pytest.approx(expected, rel=3e-5)
 
 
@@ -73,7 +77,9 @@ def penalised(loss):
 LABELS = torch.arange(40) % 3
 FORMS = {
     "module": lambda **given: fastmmd.MMDLoss(**given),
-    "each bandwidth": lambda **given: lambda a, b: fastmmd.mmd2(a, b, per_sigma=True, **given) @ torch.arange(7.0),
+    "each bandwidth": lambda **given: (
+        lambda a, b: fastmmd.mmd2(a, b, per_sigma=True, **given) @ torch.arange(7.0)
+    ),
     "cmmd": lambda **given: lambda a, b: fastmmd.CMMDLoss(**given)(a, LABELS, b),
     "compiled": lambda **given: compiled(partial(fastmmd.mmd2, **given)),
     "vmap": lambda **given: lambda a, b: torch.vmap(partial(fastmmd.mmd2, **given))(a[None], b[None])[0],
@@ -147,7 +153,9 @@ def test_a_batch_may_lack_a_group(rows, unbiased, sigmas, backend, device):
     weights[0, int(unbiased) :] = 0
     options = {"sigmas": sigmas, "unbiased": unbiased, "backend": backend}
     loss = fastmmd.mmd2(a, b, b_weights=weights, batch_dims=1, **options)
-    assert loss[0] == 0 and loss[1].item() == pytest.approx(fastmmd.mmd2(a[1], b[1], **options).item(), abs=1e-6)
+    assert loss[0] == 0 and loss[1].item() == pytest.approx(
+        fastmmd.mmd2(a[1], b[1], **options).item(), abs=1e-6
+    )
     for gradient in torch.autograd.grad(loss.sum(), (a, b)):
         assert not gradient[0].any() and gradient[1].all()
 
@@ -172,7 +180,9 @@ def test_it_is_zero_however_it_is_called(name, way):
     assert value == 0 and not gradient.any()
 
 
-@pytest.mark.parametrize("y_kernel", [None, kernels.Laplace("ladder"), kernels.Linear(), kernels.Energy()], ids=str)
+@pytest.mark.parametrize(
+    "y_kernel", [None, kernels.Laplace("ladder"), kernels.Linear(), kernels.Energy()], ids=str
+)
 @pytest.mark.parametrize("rows", [20, 300])
 def test_hsic_of_a_constant_side(rows, y_kernel, backend, device):
     constant = torch.full((rows, 12), 0.3, device=device)

@@ -16,7 +16,7 @@ from fastmmd._engine.triton import kernels as source
 FEW_ROWS = {"differences", "solve", "few_rows_sweep", "finish", "scale"}
 FUSED = {"anchors", "pack", "product_sweep", "gather", "finish", "scale"}
 SHORT_ROWS = {"differences", "short_rows_sweep", "gather", "finish", "scale"}
-SHORT_ROWS |= {"labels", "shares", "moments", "variance"}
+SHORT_ROWS |= {"labels", "shares", "moments", "variance", "shift"}
 LONG_ROWS = FUSED | {"differences", "products", "count", "median", "centre", "centred_weights", "multiply"}
 
 

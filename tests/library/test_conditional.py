@@ -44,7 +44,10 @@ def test_the_axis_has_its_gradient_also_when_compiled():
     torch.compiler.reset()
     expected = regimes.value_and_gradients(partial(reference.cmmd, x, y), x_gen.double())[1][0]
     for loss in fastmmd.CMMDLoss(), torch.compile(fastmmd.cmmd, fullgraph=True, backend="aot_eager"):
-        assert regimes.relative_error(regimes.value_and_gradients(partial(loss, x, y), x_gen)[1][0], expected) < 1e-5
+        assert (
+            regimes.relative_error(regimes.value_and_gradients(partial(loss, x, y), x_gen)[1][0], expected)
+            < 1e-5
+        )
 
 
 def test_one_real_row_keeps_the_flat_reading():
@@ -59,7 +62,7 @@ def test_draws_need_their_rows_and_shared_conditions():
         fastmmd.cmmd(x, x, x, draws=2)
     with pytest.raises(ValueError, match="y_gen must be None"):
         fastmmd.cmmd(x, x, x.repeat(2, 1), x, draws=2)
-    with pytest.raises(ValueError, match="first axis holds 2 draws.*y_gen must be None"):
+    with pytest.raises(ValueError, match=r"first axis holds 2 draws.*y_gen must be None"):
         fastmmd.cmmd(x, x, x.expand(2, 4, 1), x)
     for draws in 1, 3:
         with pytest.raises(ValueError, match=f"first axis holds 2 draws.*but draws={draws}"):

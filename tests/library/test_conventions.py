@@ -1,7 +1,6 @@
 """Seeds, frames, zero weights, module options and results behave alike everywhere."""
 
 import math
-import warnings
 
 import pytest
 import torch

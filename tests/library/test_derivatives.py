@@ -123,6 +123,14 @@ def test_dual_tensors_and_batched_backward_passes(name, point):
     close(*(torch.autograd.functional.hessian(f, point, vectorize=True) for f in both(LOSSES[name])))
 
 
+@pytest.mark.parametrize("name", ["gram", "cmmd", "matmul", "mmd2"])
+def test_a_backward_pass_through_a_dual_tensors_tangent(name, point):
+    (ours, exact), direction, leaf = both(LOSSES[name]), point.cos(), point.clone().requires_grad_()
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(ours(forward_ad.make_dual(leaf, direction))).tangent
+    close(torch.autograd.grad(tangent, leaf)[0], torch.autograd.functional.vhp(exact, point, direction)[1])
+
+
 def test_autograd_around_vmap(point):
     close(
         *(

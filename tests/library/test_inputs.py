@@ -93,7 +93,10 @@ X, HUGE = torch.zeros(4, 3), torch.zeros(1, 1).expand(40_000, 1)
         (lambda: fastmmd.mmd2(X, X, a_weights=torch.ones(3)), r"a_weights has shape \(3,\)"),
         (lambda: fastmmd.mmd2(X, X, b_weights=[1, -1, 1, 1]), "b_weights must be non-negative"),
         (lambda: fastmmd.mmd2(X, X, b_weights=torch.zeros(4).requires_grad_()), "positive sum"),
-        (lambda: fastmmd.mmd2(X, X, a_weights=torch.eye(4)[0].requires_grad_(), unbiased=True), "two positive a_weights"),
+        (
+            lambda: fastmmd.mmd2(X, X, a_weights=torch.eye(4)[0].requires_grad_(), unbiased=True),
+            "two positive a_weights",
+        ),
         (lambda: fastmmd.cmmd(X, X[:3], X), "y has shape"),
         (lambda: fastmmd.cmmd(X, X, X[:3]), "x has 4 rows but x_gen has 3"),
         (lambda: fastmmd.cmmd(X, None, X), "y must be a tensor"),

@@ -35,7 +35,10 @@ def assert_scores(loss, x, x_gen, device, **options):
         gradients = torch.autograd.grad(value, leaves, torch.arange(1, len(x) + 1).to(value))
         return [each.cpu().double() for each in (value, gradients[0], gradients[1].movedim(1, 0))]
 
-    found, expected = outputs(loss, x.to(device), x_gen.to(device)), outputs(by_definition, x.double(), x_gen.double())
+    found, expected = (
+        outputs(loss, x.to(device), x_gen.to(device)),
+        outputs(by_definition, x.double(), x_gen.double()),
+    )
     for index in range(len(x)):
         gram = reference.gram(x_gen[:, index], x[index, None], kernel=options.get("kernel", KERNELS[0]))
         allowed = 3e-5 * expected[0][index].abs() + 3e-7 * gram.abs().mean().clamp(min=1)
@@ -123,7 +126,9 @@ def test_the_fair_score_is_least_at_the_true_spread():
     x, noise = torch.randn(200_000), torch.randn(2, 200_000)
 
     def best(fair):
-        return min((0.25, 0.5, 0.8, 1, 1.25), key=lambda s: fastmmd.kernel_score(x, s * noise, fair=fair).mean())
+        return min(
+            (0.25, 0.5, 0.8, 1, 1.25), key=lambda s: fastmmd.kernel_score(x, s * noise, fair=fair).mean()
+        )
 
     assert (best(True), best(False)) == (1, 0.5)
 
@@ -146,7 +151,11 @@ def test_it_matches_scoringrules(fair):
         ((1, 4, 2), {}, "at least two draws"),
         ((3, 4, 2), {"sigmas": "median"}, "improper"),
         ((3, 4, 2), {"kernel": kernels.Laplace("ladder")}, "improper"),
-        ((4, 3, 2), {}, r"x_gen has shape \(4, 3, 2\), but needs that of x, \(4, 2\), with the draws at dim=0"),
+        (
+            (4, 3, 2),
+            {},
+            r"x_gen has shape \(4, 3, 2\), but needs that of x, \(4, 2\), with the draws at dim=0",
+        ),
         ((4, 2), {}, "needs that of x"),
         ((3, 4, 2), {"dim": 3}, "dim=3"),
         ((3, 4, 2), {"batch_dims": 3}, "batch_dims=3"),

@@ -7,6 +7,7 @@ import torch
 
 import fastmmd
 from bench import rivals
+from fastmmd._engine.recorder import recording
 from fastmmd.kernels import Energy
 
 pytest.importorskip("triton")
@@ -45,6 +46,24 @@ def test_the_papers_call_is_five_launches_of_ours_that_fill_the_device(capabilit
 def test_few_rows_take_at_most_five_launches(loss, rows, features):
     work = count(loss, rows, features)
     assert len(work.launches) <= 5 and not work.torch_ops, work.names
+
+
+@pytest.mark.parametrize("shape", [(2, 200_000, 1), (50, 1000, 3), (8, 64, 50_000), (128, 10, 100)], ids=str)
+def test_a_score_reads_its_draws_where_they_lie(shape):
+    with recording() as events:
+        work = work_of(fastmmd.kernel_score, empty(*shape[1:]), empty(*shape, learns=True))
+    assert set(events) == {"triton-few-rows"} and len(work.launches) == 4 and not work.torch_ops
+    assert max(work.workspaces) <= 256e6
+
+
+def test_a_large_solve_leaves_torch_only_its_factor_and_substitutions():
+    assert count("cmmd", 300, 500).torch_ops == ["linalg_cholesky_ex", "cholesky_solve", "cholesky_solve"]
+
+
+@pytest.mark.parametrize("sigmas", [None, "ladder", "median"])
+def test_row_weights_need_no_op_of_torchs(sigmas):
+    loss = partial(fastmmd.mmd2, a_weights=empty(200), sigmas=sigmas)
+    assert not work_of(loss, empty(200, 30), empty(200, 30, learns=True)).torch_ops
 
 
 @pytest.mark.parametrize("both", [False, True], ids=["one gradient", "both"])

@@ -55,10 +55,7 @@ def test_drawn_sizes_in_each_regime(regime, seed, calls):
         (lambda a, b, y: fastmmd.mmd2(a, b, sigmas="ladder"), 1),
         (lambda a, b, y: fastmmd.mmd2(a, b, sigmas="median"), 1),
         (lambda a, b, y: fastmmd.hsic(a, b), 1),
-        (
-            lambda a, b, y: fastmmd.cmmd(a[:40], y[:40], b, draws=2, kernel=Energy()),
-            3,
-        ),  # K, the solve, the loss
+        (lambda a, b, y: fastmmd.cmmd(a[:40], y[:40], b, draws=2), 1),
     ],
 )
 def test_a_whole_loss_is_one_native_call(loss, count, calls):

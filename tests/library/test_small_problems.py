@@ -34,7 +34,9 @@ def drawn_batch(pick):
 def assert_each_problem(loss, exact, a, b, sizes):
     values, gradients = regimes.value_and_gradients(loss, a, b)
     for index, size in enumerate(sizes):
-        truth, true_gradients = regimes.value_and_gradients(partial(exact, index), a[index].double(), b[index].double())
+        truth, true_gradients = regimes.value_and_gradients(
+            partial(exact, index), a[index].double(), b[index].double()
+        )
         assert abs(values[index] - truth) <= 3e-5 * abs(truth) + 3e-7 * size
         for found, expected in zip(gradients, true_gradients, strict=True):
             assert (found[index] - expected).norm() <= 1e-4 * expected.norm() + 1e-12 * size
@@ -76,14 +78,16 @@ def test_drawn_batches_of_mmd2(seed, calls):
 def test_drawn_batches_of_scores(seed, calls):
     pick = random.Random(seed)
     a, b = drawn_batch(pick)
-    kernel = pick.choice([kernels.Energy(), kernels.Energy(0.5), kernels.Gaussian(3.0), kernels.Linear()])
+    kernel = pick.choice([kernels.Energy(), kernels.Energy(0.5), kernels.Gaussian(3.0), kernels.Polynomial()])
     options = {"kernel": kernel, "fair": pick.random() < 0.5}
 
     def loss(x, draws):
         return fastmmd.kernel_score(x[:, 0], draws.transpose(0, 1).contiguous(), **options)
 
     a = a[:, :1]
-    assert_each_problem(loss, lambda _, x, y: reference.kernel_score(x[0], y, **options), a, b, mean_sizes(a, b, kernel))
+    assert_each_problem(
+        loss, lambda _, x, y: reference.kernel_score(x[0], y, **options), a, b, mean_sizes(a, b, kernel)
+    )
     assert "cpu:lanes" in calls
 
 
@@ -95,7 +99,9 @@ def test_batches_of_cmmd(labels, features, draws, calls):
     y = torch.randint(2, (11, 4)) if labels else torch.randn(11, 4, 2)
     options = {"draws": draws, "sigmas": features**0.5, "ridge": 0.5}
     loss = partial(fastmmd.cmmd, batch_dims=1, **options)
-    assert_each_problem(lambda x, z: loss(x, y, z), lambda i, x, z: reference.cmmd(x, y[i], z, **options), a, b, [1] * 11)
+    assert_each_problem(
+        lambda x, z: loss(x, y, z), lambda i, x, z: reference.cmmd(x, y[i], z, **options), a, b, [1] * 11
+    )
     assert "cpu:lanes" in calls
 
 
@@ -107,11 +113,22 @@ def test_one_feature_under_the_energy_kernel_is_counted_exactly(dtype, calls):
     assert calls == ["cpu:shortcut", "cpu:lanes", "cpu"]
 
 
+@pytest.mark.parametrize("redone", [(0, 1, 3), (2, 5), (1, 2, 8), (3, 4, 5, 6)], ids=str)
+def test_any_problems_may_be_redone_together(redone, calls):
+    a, b = torch.randn(12, 1, 1), torch.randn(12, 1, 1) + 3
+    b[list(redone)] = a[list(redone)] + 1e-3
+    loss, exact = partial(fastmmd.mmd2, sigmas=2.0, batch_dims=1), partial(reference.mmd2, sigmas=2.0)
+    assert_each_problem(loss, lambda _, x, y: exact(x, y), a, b, [1e-3] * 12)
+    assert "cpu:float64" in calls
+
+
 def test_plain_problems_stay_in_float32_and_close_ones_do_not(calls):
     a, b = torch.randn(2, 40, 6, 5)
     loss = partial(fastmmd.mmd2, kernel=kernels.Energy(), batch_dims=1)
     loss(a, b.requires_grad_())
     assert calls == ["cpu:lanes", "cpu"]
     close, exact = a.flip(1) + 1e-4 * b.detach(), partial(reference.mmd2, sigmas=3.0)
-    assert_each_problem(partial(loss, kernel=kernels.Gaussian(3.0)), lambda _, x, y: exact(x, y), a, close, [1] * 40)
+    assert_each_problem(
+        partial(loss, kernel=kernels.Gaussian(3.0)), lambda _, x, y: exact(x, y), a, close, [1] * 40
+    )
     assert calls[2:] == ["cpu:float64", "cpu:lanes", "cpu"]

@@ -1,6 +1,7 @@
 """Runs each line of the table in docs/switching.md."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ EXPECTED = {
     "GeomLoss, energy": 1.75,
     "dcor": 3.5,
     "torchmetrics": 653.0,
+    "scoringrules, energy": 3.157222,
+    "scoringrules, CRPS": 2.0,
+    "scoringrules, Gaussian": 0.753725,
 }
 
 
@@ -29,6 +33,8 @@ def test_the_documented_line_gives_the_same_number(library, backend, device):
     a, b = torch.tensor([[0.0, 1.0], [2.0, 4.0]], device=device)
     names = {"a": a, "b": b, "blur": 1, "var": 1, "sigma": 1, "sigmas": [1], **vars(fastmmd.kernels)}
     names["mmd2"] = lambda *sets, **options: fastmmd.mmd2(*sets, **options, backend=backend)
+    names["kernel_score"] = partial(fastmmd.kernel_score, backend=backend)
+    names |= {"obs": a[None], "fct": torch.stack([b, b.flip(0)])[None]}
     assert float(stated) == EXPECTED[library]
     last_digit = 10.0 ** -len(stated.partition(".")[2])
     assert eval(line, names).item() == pytest.approx(EXPECTED[library], abs=last_digit)

@@ -285,9 +285,7 @@ def test_shares_of_padded_rows_are_torchs(shape, unbiased, device):
             assert relative_error(ours, expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "bad", [[1, -1, 1], [1, torch.nan, 1], [1, torch.inf, 1], [0, -1, 0]], ids=str
-)
+@pytest.mark.parametrize("bad", [[1, -1, 1], [1, torch.nan, 1], [1, torch.inf, 1], [0, -1, 0]], ids=str)
 def test_bad_weights_spoil_their_own_problem_alone(bad, device):
     a, b = torch.randn(2, 2, 3, 2, device=device)
     weights = torch.tensor([bad, [1.0, 2, 3]], device=device)

@@ -11,16 +11,27 @@ import torch
 from .. import task, tolerances, torch_compat
 from . import sources
 
-FUNCTIONS = ("configure", "pair_sum", "matrix", "margins", "rates", "dependence", "solve", "multiply")
+FUNCTIONS = (
+    "configure",
+    "pair_sum",
+    "conditioned",
+    "matrix",
+    "margins",
+    "rates",
+    "dependence",
+    "solve",
+    "multiply",
+)
 # In the order of `Tolerances` in native/arguments.h.
 TOLERANCES = struct.pack(
-    "22d",
+    "23d",
     *(tolerances.NEAR, tolerances.NEAR_FLOAT64, tolerances.HARMLESS, tolerances.CLUSTER, tolerances.NEARER),
     *(tolerances.LEAST_SIZE, tolerances.MOST_SIZE, tolerances.GRADIENT_BOUND, tolerances.TERM_ERROR),
     *(tolerances.VALUE_RELATIVE, tolerances.VALUE_ABSOLUTE, tolerances.VALUE_ERROR),
     *(tolerances.ALIKE, tolerances.ALIKE_DOT, tolerances.CENTRED_SHARE),
     *(tolerances.DIAGONAL_MASS, tolerances.DIAGONAL_GRADIENT, tolerances.MOST_ALIGNMENT),
-    *(tolerances.FLAT_SHARE, task.BLIND_BELOW, task.BLIND_ABOVE, task.TYPICAL_DISTANCE),
+    *(tolerances.FLAT_SHARE, tolerances.MOST_CONDITION),
+    *(task.BLIND_BELOW, task.BLIND_ABOVE, task.TYPICAL_DISTANCE),
 )
 
 

@@ -1,5 +1,6 @@
 """Each operation as one call to the C++ loops. The fields follow the structs in native/arguments.h."""
 
+import functools
 import itertools
 import math
 import struct
@@ -25,18 +26,21 @@ _SINGULAR, _NO_MEMORY = 16, 32
 
 
 def plan(request: Request) -> Run | None:
-    fields_of = _FIELDS.get(request.operation)
-    if library.loops is None or fields_of is None or request.has_implicit_weights:
+    name = request.operation
+    if request.has_implicit_weights:
+        # A batch's solves are better done together, before its sums.
+        alone = request.task.weights == "Conditions" and request.inputs.weights_0.shape[0] == 1
+        name = "conditioned" if alone else ""
+    if library.loops is None or name not in _FIELDS:
         return None
-    function = library.loops[request.operation]
+    function, fields_of = library.loops[name], _FIELDS[name]
     fixed, layout, places = _packed(fields_of(request.task, request.inputs, request.outputs))
     pack, in_order = struct.Struct(layout).pack, itemgetter(*places)
     on_host = [operand.place for operand in request.inputs if operand and operand.on_host]
 
-    def run(operands: list[Any]) -> None:
+    def run(operands: list[Any], addresses: list[Any]) -> None:
         for place in on_host:
-            operands[place] = _Doubles("d", operands[place])
-        addresses = [None if operand is None else operand.data_ptr() for operand in operands]
+            operands[place], addresses[place] = _in_memory(operands[place])
         status = function(pack(*in_order(fixed + addresses)), torch.get_num_threads())
         if status >= _SINGULAR or recorder.listeners:
             _report(status, request, operands)
@@ -44,9 +48,10 @@ def plan(request: Request) -> Run | None:
     return run
 
 
-class _Doubles(array):  # type: ignore[type-arg]
-    def data_ptr(self) -> int:
-        return self.buffer_info()[0]
+@functools.lru_cache(256)
+def _in_memory(numbers: tuple[float, ...]) -> tuple[Any, int]:
+    doubles = array("d", numbers)
+    return doubles, doubles.buffer_info()[0]
 
 
 def _packed(fields: Fields) -> tuple[list[bytes], str, list[int]]:
@@ -71,8 +76,9 @@ def _as_bytes(field: Any) -> bytes:
 def _report(status: int, request: Request, operands: Sequence[Any]) -> None:
     if status & _NO_MEMORY:
         raise MemoryError(f"fastmmd could not allocate memory for {request.operation}")
-    if status & _SINGULAR and operands[request.inputs.gram.place].isfinite().all():
-        raise ValueError(singular(float(operands[request.inputs.ridge.place][0])))
+    if status & _SINGULAR:
+        ridge = request.inputs.ridge if request.operation == "solve" else request.inputs.weights_2
+        raise ValueError(singular(float(operands[ridge.place][0])))
     for bit, event in _EVENTS.items():
         if status & bit:
             recorder.record(event)
@@ -91,7 +97,14 @@ def _profile(profile: Profile) -> Fields:
     ]
 
 
-def _sets(task: Task, a: Operand, b: Operand, rates: Operand, resolved: Operand | None, counted: Sequence[Any] = (None, None)) -> Fields:
+def _sets(
+    task: Task,
+    a: Operand,
+    b: Operand,
+    rates: Operand,
+    resolved: Operand | None,
+    counted: Sequence[Any] = (None, None),
+) -> Fields:
     return [
         *_profile(task.profile),
         *(a, None if task.blocks == "own" else b, *_numbers(rates), resolved),
@@ -105,7 +118,11 @@ def _weights(weights: BlockWeights) -> Fields:
     dense: Any = weights.matrix
     return [
         *weights,
-        *((0, 0, 0, 0) if dense is None else (*dense.steps()[-3:], dense.dtype is torch.float64)),
+        *(
+            (0, 0, 0, 0)
+            if dense is None
+            else (math.prod(dense.shape[-2:]), dense.shape[-1], 1, dense.dtype is torch.float64)
+        ),
     ]
 
 
@@ -121,6 +138,15 @@ def _pair_sum(task: Task, inputs: Any, outputs: Any) -> Fields:
         *(task.symmetric_weights, not task.float32_total, task.gradient_only),
         *(inputs.mix, inputs.distances, outputs.total, outputs.grad_a, outputs.grad_b),
     ]
+
+
+def _conditioned(task: Task, inputs: Any, outputs: Any) -> Fields:
+    y, rates, ridge = inputs.weight_fields[:3]
+    own, unweighted = (
+        Task(task.y_profile, task.backend, task.precision, "own"),
+        task._replace(weights="Uniform"),
+    )
+    return [*_pair_sum(unweighted, inputs, outputs), *_sets(own, y, y, rates, None), *_numbers(ridge)]
 
 
 def _dependence(task: Task, inputs: Any, outputs: Any) -> Fields:
@@ -158,5 +184,5 @@ def _multiply(task: Task, inputs: Any, outputs: Any) -> Fields:
 
 _FIELDS = {
     function.__name__[1:]: function
-    for function in (_pair_sum, _dependence, _matrix, _margins, _rates, _solve, _multiply)
+    for function in (_pair_sum, _conditioned, _dependence, _matrix, _margins, _rates, _solve, _multiply)
 }

@@ -147,7 +147,11 @@ class Problem:
     def _scale_step(self) -> int:
         if INTERPRETED:
             return power_of_two(self.features)
-        return MOST_SHORT_FEATURES if self.features <= MOST_SHORT_FEATURES else 16 * self.difference_tiles().warps
+        return (
+            MOST_SHORT_FEATURES
+            if self.features <= MOST_SHORT_FEATURES
+            else 16 * self.difference_tiles().warps
+        )
 
     def room_for_whole(self) -> Window:
         rows = self.all_rows

@@ -143,31 +143,29 @@ class Program:
                 self.compiled = [_compiled(launch) for launch in launches]
             self._pack()
 
-    def __call__(self, operands: list[Any]) -> None:
-        operands.append(
-            operands[0].new_empty(self.workspace_floats, dtype=torch.float32)
-            if self.workspace_floats
-            else None
-        )
+    def __call__(self, operands: list[Any], addresses: list[Any]) -> None:
+        floats = self.workspace_floats
+        operands.append(operands[0].new_empty(floats, dtype=torch.float32) if floats else None)
+        addresses.append(floats and operands[-1].data_ptr())
         if INTERPRETED:
             for launch in self.launches:
                 interpret(
                     launch, {name: _as_tensors(value, operands) for name, value in launch.arguments.items()}
                 )
         elif torch.cuda.current_device() == self.device.index:
-            self.replay(operands)
+            self.replay(operands, addresses)
         else:
             with torch.cuda.device(self.device):
-                self.replay(operands)
+                self.replay(operands, addresses)
         if recorder.listeners:
             for launch in self.launches:
                 recorder.record(f"triton:{launch.name}")
 
-    def replay(self, operands: list[Any]) -> None:
+    def replay(self, operands: list[Any], addresses: list[Any]) -> None:
         values = self.values.copy()
         values[0] = self.driver.get_current_stream(self.device.index)
         for place, slots in self.pointers:
-            start = operands[place].data_ptr()
+            start = addresses[place]
             for slot, offset in slots:
                 values[slot] = start + offset
         for slot, place, pack, unpack in self.numbers:

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..operands import Operand, Request, Run, sizes_of
 from ..task import Task
 from ..weights import Conditions, Dense, Groups, Labels, RankOne, Shared, Shares, weights_of
-from . import dependence
+from . import dependence, large_solve
 from .kernels.finish import Total
 from .kernels.layout import INTERPRETED, constant
 from .kernels.matrices import DirectMatrix, multiply_kernel, scale_kernel
@@ -53,8 +53,10 @@ def plan(route: str, request: Request) -> Run | None:
     if operation == "scale":
         return build(request, 1, _scale)
     kind, sizes = _problem_type(route, request, inputs.a), sizes_of(task, inputs.a, inputs.b)
-    if kind is None or operation == "margins" or (task.weights == "Conditions" and sizes.n > MOST_FEW_ROWS):
+    if kind is None or operation == "margins":
         return None
+    if task.weights == "Conditions" and sizes.n > MOST_FEW_ROWS:
+        return large_solve.plan(request, sizes.batch, _conditions_gram, partial(_pair_sum, kind=kind))
     if operation == "dependence":
         for_y = filter(None, (_problem_type(each, request, inputs.b) for each in request.routes))
         return build(
@@ -91,7 +93,9 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
     )
     problem, given = kind(builder, task, operands), weights_of(task, inputs.weight_fields)
     weight_sum, n = task.weight_sum(problem.n, problem.m), problem.n
-    gram = _conditions_gram(builder, given) if isinstance(given, Conditions) else None
+    gram = None
+    if isinstance(given, Conditions):
+        _, gram = _conditions_gram(builder, given, builder.allocate(n, n, dtype=torch.float64))
     # First, as all that follows reads the cleaned rows.
     shares = _shares(builder, given, problem) if isinstance(given, Shares) else None
     if shares or isinstance(given, RankOne):
@@ -113,14 +117,14 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
     problem.finish(weights, sums, NO_TOTAL if task.gradient_only else total)
 
 
-def _conditions_gram(builder: Builder, conditions: Any) -> DirectMatrix:
-    task = builder.request.task
-    own = Task(task.y_profile, task.backend, task.precision, "own")
-    problem = Problem(builder, own, Operands(conditions.y, conditions.y, conditions.rates))
-    rows = problem.all_rows
-    window = window_of(builder.allocate(len(rows), len(rows), dtype=torch.float64), rows, rows)
+def _conditions_gram(builder: Builder, conditions: Any, target: Buffer) -> tuple[Problem, DirectMatrix]:
+    task, (y, rates, _) = builder.request.task, conditions
+    problem = Problem(
+        builder, Task(task.y_profile, task.backend, task.precision, "own"), Operands(y, y, rates)
+    )
+    window = window_of(target, problem.all_rows, problem.all_rows)
     matrix = problem.direct_matrix(window, builder.tiles["conditions"])
-    return matrix._replace(rates=builder.numbers(conditions.rates))
+    return problem, matrix._replace(rates=builder.numbers(rates))
 
 
 def _shares(builder: Builder, given: Any, problem: Problem) -> Weights:

@@ -6,8 +6,8 @@
 // The thresholds of tolerances.py, and those of the "scale" rule in task.py.
 struct Tolerances {
     double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error, value_relative,
-        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment, flat_share,
-        blind_below, blind_above, typical_distance;
+        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment,
+        flat_share, most_condition, blind_below, blind_above, typical_distance;
 };
 inline Tolerances tolerances = {};
 
@@ -40,7 +40,8 @@ struct Sets {
 
     Index item_bytes() const { return float64 ? 8 : 4; }
     Index total_rows() const { return rows[0] + (data[1] ? rows[1] : 0); }
-    Index row_bytes(int side) const { return (side && draws_first ? batch : 1) * features * item_bytes(); }
+    Index row_stride(int side) const { return (side && draws_first ? batch : 1) * features; }
+    Index row_bytes(int side) const { return row_stride(side) * item_bytes(); }
     // Where a problem's row lies in a set, or in its gradient.
     Index offset(int side, Index problem, Index row = 0) const {
         return problem * (side && draws_first ? 1 : rows[side]) * features * item_bytes() + row * row_bytes(side);
@@ -70,7 +71,7 @@ struct PairSumCall {
     Sets sets;
     Weights weights[3];
     double scales[3];
-    double weight_sum;  // of all pairs; NaN if it is not known
+    double weight_sum;    // of all pairs; NaN if it is not known
     Index self_pairs[2];  // within each set
     Index per_bandwidth, nonnegative, guarded, symmetric_weights, float64_total, gradient_only;
     const double* mix;  // (batch, bandwidths) factors of the kernel's terms, or null
@@ -81,6 +82,13 @@ struct PairSumCall {
         if (nonnegative && value < 0) value = 0;
         float64_total ? ((double*)total)[index] = value : ((float*)total)[index] = value;
     }
+};
+
+// A pair sum whose weights are the W of these conditions.
+struct ConditionedCall {
+    PairSumCall sum;
+    Sets conditions;
+    Numbers ridge;
 };
 
 struct MatrixCall {

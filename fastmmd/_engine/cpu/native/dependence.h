@@ -136,7 +136,9 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
         cancels = false;
         effects.emplace_back();
         for (int side : {0, 1}) {
-            cancels |= criteria.inner[side] < tolerances.centred_share * uncentred.inner[side];
+            // A float32 result can spare more of float64's digits.
+            const double share = tolerances.centred_share * (Index(sizeof(T)) > call.sides[0].item_bytes() ? 1e-3 : 1);
+            cancels |= criteria.inner[side] < share * uncentred.inner[side];
             T* level = scratch.take<T>(sides[side]->rows.count);
             std::copy_n(criteria.margins[side], sides[side]->rows.count, level);
             effects.back()[side] = level;

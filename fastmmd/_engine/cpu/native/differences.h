@@ -6,13 +6,6 @@
 
 #include "lanes.h"
 
-// Calls visit(width, first) to cover `count` things in steps of WIDTH, and the rest in smaller powers of two.
-template <int WIDTH, class Visit>
-INLINE inline void in_steps(Index first, Index stop, Visit visit) {
-    for (; first + WIDTH <= stop; first += WIDTH) visit(std::integral_constant<int, WIDTH>(), first);
-    if constexpr (WIDTH > 1) in_steps<WIDTH / 2>(first, stop, visit);
-}
-
 // For short rows, the problems stay across the lanes.
 template <class T, class Stored, bool RADIAL>
 class AcrossProblems {
@@ -23,7 +16,8 @@ public:
         : call(call), z(scratch.take<V>(count * features)), pulls(scratch.zeros<V>(count * features + LANES<T>)) {}
 
     void write_arguments(const Group<T>& group, V* t) const {
-        for (int side = 0; side < (sets.data[1] ? 2 : 1); ++side) group.template gather<Stored>(sets, side, z + side * n * features);
+        for (int side = 0; side < (sets.data[1] ? 2 : 1); ++side)
+            group.template gather<Stored>(sets, side, z + side * n * features);
         in_steps<4>(0, features, [&, count = count, features = features](auto width, Index k) INLINE {
             constexpr int WIDTH = width;
             V* out = t;
@@ -91,13 +85,18 @@ public:
     static constexpr Index L = LANES<T>;
 
     AlongFeatures(const PairSumCall& call, Scratch& scratch)
-        : call(call), z(scratch.take<V>(count * stride)), matrix(scratch.take<T>(count * count)), sums(scratch.take<double>(entries)) {}
+        : call(call),
+          copies(scratch.take<T>(count * stride)),
+          z(scratch.take<const T*>(count)),
+          matrix(scratch.take<T>(count * count)),
+          sums(scratch.take<double>(entries)) {}
 
     void write_arguments(const Group<T>& group, V* t) const {
         for (Index lane = 0; lane < group.used; ++lane) {
             std::fill_n(sums, entries, 0);
-            for (Index k = 0; k < features; k += chunk * L) add_arguments(copy_chunk(group.problems[lane], k));
-            for (Index pair = 0; pair < entries; ++pair) lane ? void(t[pair][lane] = sums[pair]) : void(t[pair] = broadcast<T>(sums[pair]));
+            for (Index k = 0; k < features; k += chunk * L) add_arguments(take_chunk(group.problems[lane], k));
+            for (Index pair = 0; pair < entries; ++pair)
+                lane ? void(t[pair][lane] = sums[pair]) : void(t[pair] = broadcast<T>(sums[pair]));
         }
     }
 
@@ -109,7 +108,7 @@ public:
             }
             V squares[2] = {};
             for (Index k = 0; k < features; k += chunk * L) {
-                const Index vectors = copy_chunk(group.problems[lane], k);
+                const Index vectors = take_chunk(group.problems[lane], k);
                 for (Index i = call.gradients[0] ? 0 : n; i < (call.gradients[1] ? count : n); ++i) {
                     const int side = i >= n;
                     Stored* target = (Stored*)(call.gradients[side] + sets.offset(side, group.problems[lane], i - side * n));
@@ -126,19 +125,22 @@ private:
     const Index n = sets.rows[0], count = sets.total_rows(), features = sets.features;
     const Index pairs = count * (count - 1) / 2, entries = pairs + (RADIAL ? 0 : count);
     // So many vectors of every row stay in the first cache. An odd number of lines spreads them over it.
-    const Index chunk = std::clamp<Index>(24576 / VECTOR_BYTES / count / 8 * 8, 16, 64), stride = chunk + 64 / VECTOR_BYTES;
-    V* const z;  // (rows, stride)
+    const Index chunk = std::clamp<Index>(24576 / VECTOR_BYTES / count / 8 * 8, 16, 64), stride = chunk * L + 64 / sizeof(T);
+    T* const copies;
+    const T** const z;  // each row's chunk
     T* const matrix;
     double* const sums;
 
-    // Returns the number of vectors in a row.
-    Index copy_chunk(Index problem, Index first) const {
-        const Index length = std::min(chunk * L, features - first), whole = length / L;
+    // Returns the number of vectors in a row. A few rows cannot crowd each other out of the cache, and need no copy.
+    Index take_chunk(Index problem, Index first) const {
+        const Index length = std::min(chunk * L, features - first), whole = length / L * L;
         for (Index i = 0; i < count; ++i) {
             const Stored* row = (const Stored*)sets.set(i >= n, problem, i >= n ? i - n : i) + first;
-            V* target = z + i * stride;
-            for (Index v = 0; v < whole; ++v) target[v] = load<T>(row + v * L);
-            if (length % L) target[whole] = load<T>(row + whole * L, length % L);
+            T* target = copies + i * stride;
+            z[i] = sizeof(T) == sizeof(Stored) && count <= 8 && length % L == 0 ? (const T*)row : target;
+            if (z[i] != target) continue;
+            for (Index k = 0; k < whole; k += L) store<T>(target + k, load<T>(row + k));
+            if (length % L) store<T>(target + whole, load<T>(row + whole, length % L));
         }
         return ceil_div(length, L);
     }
@@ -146,12 +148,11 @@ private:
     template <int ROWS, int COLUMNS>
     INLINE void add_tile(Index top, Index left, Index vectors) const {
         V parts[ROWS][COLUMNS] = {};
-        const V *own = z + top * stride, *others = z + left * stride;
-        for (Index v = 0, stride = this->stride; v < vectors; ++v) UNROLL for (int j = 0; j < COLUMNS; ++j) {
-                const V other = others[j * stride + v];
+        for (Index k = 0; k < vectors * L; k += L) UNROLL for (int j = 0; j < COLUMNS; ++j) {
+                const V other = load<T>(z[left + j] + k);
                 UNROLL for (int i = 0; i < ROWS; ++i) {
-                    const V step = own[i * stride + v] - other;
-                    parts[i][j] += RADIAL ? step * step : own[i * stride + v] * other;
+                    const V own = load<T>(z[top + i] + k);
+                    parts[i][j] += RADIAL ? (own - other) * (own - other) : own * other;
                 }
             }
         UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -172,13 +173,14 @@ private:
     // Returns the squares of what it wrote.
     V write_row(Index i, Index vectors, Stored* target, Index available) const {
         V squares = {};
-        in_steps<REGISTERS / 4>(0, vectors, [&, count = count, stride = stride](auto width, Index first) INLINE {
+        in_steps<REGISTERS / 4>(0, vectors, [&, count = count](auto width, Index first) INLINE {
             constexpr int WIDTH = width;
             V own[WIDTH], pulls[WIDTH] = {};
-            const V* other = z + first;
-            UNROLL for (int v = 0; v < WIDTH; ++v) own[v] = other[i * stride + v];
-            for (const T *factor = matrix + i * count, *end = factor + count; factor < end; ++factor, other += stride)
-                UNROLL for (int v = 0; v < WIDTH; ++v) pulls[v] += *factor * (RADIAL ? own[v] - other[v] : other[v]);
+            UNROLL for (int v = 0; v < WIDTH; ++v) own[v] = load<T>(z[i] + (first + v) * L);
+            for (Index j = 0; j < count; ++j) UNROLL for (int v = 0; v < WIDTH; ++v) {
+                    const V other = load<T>(z[j] + (first + v) * L);
+                    pulls[v] += matrix[i * count + j] * (RADIAL ? own[v] - other : other);
+                }
             UNROLL for (int v = 0; v < WIDTH; ++v) {
                 store<T>(target + (first + v) * L, pulls[v], available - (first + v) * L);
                 squares += pulls[v] * pulls[v];

@@ -109,14 +109,16 @@ public:
         if (repairs_left < 0) return false;
         const Index count = patch.columns.count;
         if (!known.data && !rows.direct) multiply_residuals(patch, start, stop, t);
+        if (!known.data && rows.direct)
+            in_steps<4>(start, stop, [&](auto height, Index i) {
+                rows.radial ? by_features<true, height>(patch, i, t) : by_features<false, height>(patch, i, t);
+            });
         for (Index i = start; i < stop; ++i) {
             const Index from = patch.start<T>(i), row = patch.rows.first + i;
             T* out = &t(i, 0);
             if (known.data) {
                 const T* source = &known(row, patch.columns.first);
                 for (Index j = from; j < count; j += LANES<T>) store<T>(out + j, load<T>(source + j, count - j));
-            } else if (rows.direct) {
-                rows.radial ? by_features<true>(patch, i, out) : by_features<false>(patch, i, out);
             }
             if (rows.radial && !rows.direct && !finish_row(patch, i, out)) return false;
         }
@@ -149,19 +151,20 @@ private:
                 }
     }
 
-    template <bool RADIAL>
-    void by_features(const Patch& patch, Index i, T* out) const {
-        const T* own = rows.panel(patch.rows.first + i).data;
+    template <bool RADIAL, int ROWS>
+    void by_features(const Patch& patch, Index top, Matrix<T> t) const {
+        const T* own = rows.panel(patch.rows.first + top).data;
         const Index features = rows.features, count = patch.columns.count;
-        for (Index j = patch.start<T>(i) / PANEL<T> * PANEL<T>; j < count; j += PANEL<T>) {
+        for (Index j = patch.start<T>(top) / PANEL<T> * PANEL<T>; j < count; j += PANEL<T>) {
             const T* others = rows.panel(patch.columns.first + j).data;
-            Vector<T> sums[PANEL_VECTORS] = {};
-            for (Index k = 0; k < features; ++k) UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) {
-                    const Vector<T> other = load<T>(others + k * PANEL<T> + v * LANES<T>);
-                    const Vector<T> step = own[k * PANEL<T>] - other;
-                    sums[v] += RADIAL ? step * step : own[k * PANEL<T>] * other;
+            Vector<T> sums[ROWS][PANEL_VECTORS] = {};
+            for (Index k = 0; k < features * PANEL<T>; k += PANEL<T>)
+                UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) {
+                    const Vector<T> other = load<T>(others + k + v * LANES<T>), step = own[k + i] - other;
+                    sums[i][v] += RADIAL ? step * step : own[k + i] * other;
                 }
-            UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) store<T>(out + j + v * LANES<T>, sums[v]);
+            UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v)
+                store<T>(&t(top + i, j + v * LANES<T>), sums[i][v]);
         }
     }
 

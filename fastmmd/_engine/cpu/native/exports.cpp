@@ -18,39 +18,34 @@ Call unpack(const char* bytes) {
     return call;
 }
 
-// Calls solve(team, problem): many problems side by side, and a few each with all threads.
+// Calls solve(team, start, stop) for ranges of the problems: many ranges side by side, each of whole groups and a fair
+// amount of work. A `group` of 0 lets a few problems have all threads instead.
 template <class Solve>
-int each_problem(Index batch, double work, int threads, Solve solve) {
+int each_range(Index batch, double work, Index group, int threads, Solve solve) {
     Signals signals;
     Team team(signals, batch * work < LEAST_SHARED_WORK ? 1 : threads);
     std::atomic<int> status{0};
     team.lead([&] {
-        if (batch < 2 * team.threads)
-            for (Index problem = 0; problem < batch; ++problem) status |= solve(team, problem);
-        else
-            team.for_each(batch, [&](Index problem) {
-                Team alone(signals, 1);
-                status |= solve(alone, problem);
-            });
-    });
-    return status | (signals.out_of_memory ? NO_MEMORY : 0);
-}
-
-// Calls solve(alone, start, stop) for ranges of small problems, each of whole groups and a fair amount of work.
-template <class Solve>
-int each_range(const Sets& sets, Index group, int threads, Solve solve) {
-    const double work = work_of(sets) + 64 * sets.total_rows();
-    const Index step = group * std::clamp<Index>(4 * LEAST_SHARED_WORK / work / group, 1, ceil_div(sets.batch, 8 * group));
-    Signals signals;
-    Team team(signals, sets.batch * work < LEAST_SHARED_WORK ? 1 : threads);
-    std::atomic<int> status{USED_LANES};
-    team.lead([&] {
-        team.for_ranges(sets.batch, step, [&](Index start, Index stop) {
+        if (batch < 2 * team.threads && !group) return void(status = solve(team, 0, batch));
+        group = std::max<Index>(group, 1);
+        const Index groups =
+            std::clamp<Index>(4 * LEAST_SHARED_WORK / work / group, 1, ceil_div(batch, 4 * team.threads * group));
+        team.for_ranges(batch, groups * group, [&](Index start, Index stop) {
             Team alone(signals, 1);
             status |= solve(alone, start, stop);
         });
     });
     return status | (signals.out_of_memory ? NO_MEMORY : 0);
+}
+
+// Calls solve(team, problem).
+template <class Solve>
+int each_problem(Index batch, double work, int threads, Solve solve) {
+    return each_range(batch, work, 0, threads, [&](Team& team, Index start, Index stop) {
+        int status = 0;
+        for (Index problem = start; problem < stop; ++problem) status |= solve(team, problem);
+        return status;
+    });
 }
 
 int sum_pairs(Team& team, const PairSumCall& call, Index problem) {
@@ -67,6 +62,35 @@ int sum_pairs(Team& team, const PairSumCall& call, Index problem) {
         call.sets, [&](auto zero, bool clustered) { return PairSum<decltype(zero)>(team, call, problem, clustered).run(); });
 }
 
+void prefer_large_pages_for_gradients(const PairSumCall& call) {
+    const Sets& sets = call.sets;
+    for (int side : {0, 1})
+        prefer_large_pages(call.gradients[side], sets.batch * sets.rows[side] * sets.features * sets.item_bytes());
+}
+
+int sum_batch(const PairSumCall& call, int threads) {
+    const Sets& sets = call.sets;
+    prefer_large_pages_for_gradients(call);
+    const double pass = 8. * sets.total_rows() * (sets.features + 4), work = work_of(sets) + pass;
+    auto in_lanes = [&](double work, auto in_float32, auto in_float64) {
+        return each_range(sets.batch, work, LANES<float>, threads, [&](Team&, Index start, Index stop) {
+            return (sets.float64 ? in_float64 : in_float32)(call, start, stop), USED_LANES | USED_SHORTCUT;
+        });
+    };
+    if (is_linear_mmd(call) && suits_linear_lanes(sets))
+        return in_lanes(pass, linear_mmd_in_lanes<float>, linear_mmd_in_lanes<double>);
+    if (is_linear_mmd(call))
+        return each_problem(sets.batch, pass, threads, [&](Team& team, Index problem) {
+            return (sets.float64 ? linear_mmd<double> : linear_mmd<float>)(team, call, problem), USED_SHORTCUT;
+        });
+    if (suits_ranks(call)) return in_lanes(work / 4, sum_by_ranks<float>, sum_by_ranks<double>);
+    if (suits_small_sums(call))
+        return each_range(
+            sets.batch, work, SmallSums<float>::group_size(sets), threads,
+            [&](Team& alone, Index start, Index stop) { return USED_LANES | sum_small_problems(alone, call, start, stop); });
+    return each_problem(sets.batch, work, threads, [&](Team& team, Index problem) { return sum_pairs(team, call, problem); });
+}
+
 }  // namespace
 
 #define EXPORT extern "C" __attribute__((visibility("default"))) int
@@ -79,20 +103,25 @@ EXPORT fastmmd_configure(const char* bytes, int) {
     return 0;
 }
 
-EXPORT fastmmd_pair_sum(const char* bytes, int threads) {
-    const auto call = unpack<PairSumCall>(bytes);
-    for (int side : {0, 1})
-        prefer_large_pages(call.gradients[side],
-                           call.sets.batch * call.sets.rows[side] * call.sets.features * call.sets.item_bytes());
-    if (suits_ranks(call))
-        return each_range(call.sets, LANES<float>, threads, [&](Team&, Index start, Index stop) {
-            return (call.sets.float64 ? sum_by_ranks<double> : sum_by_ranks<float>)(call, start, stop), USED_SHORTCUT;
+EXPORT fastmmd_pair_sum(const char* bytes, int threads) { return sum_batch(unpack<PairSumCall>(bytes), threads); }
+
+// One problem, from its conditions to its loss.
+EXPORT fastmmd_conditioned(const char* bytes, int threads) {
+    const auto call = unpack<ConditionedCall>(bytes);
+    const Index n = call.conditions.rows[0];
+    prefer_large_pages_for_gradients(call.sum);
+    const double work = work_of(call.conditions) + 2. * n * n * n + work_of(call.sum.sets);
+    return each_problem(1, work, threads, [&](Team& team, Index) -> int {
+        Scratch scratch;
+        double *gram = scratch.take<double>(n * n), *weights = scratch.take<double>(n * n);
+        cheapest_first(call.conditions, [&](auto, bool clustered) {
+            return write_matrix<double, double>(team, {call.conditions, (char*)gram}, 0, clustered);
         });
-    if (suits_small_sums(call))
-        return each_range(call.sets, SmallSums<float>::group_size(call.sets), threads,
-                          [&](Team& alone, Index start, Index stop) { return sum_small_problems(alone, call, start, stop); });
-    return each_problem(call.sets.batch, work_of(call.sets), threads,
-                        [&](Team& team, Index problem) { return sum_pairs(team, call, problem); });
+        if (!ridge_solve(team, gram, n, *call.ridge.data, nullptr, n, weights)) return SINGULAR;
+        PairSumCall solved = call.sum;
+        for (Weights& block : solved.weights) block = {nullptr, nullptr, nullptr, nullptr, (char*)weights, 0, n, 1, true};
+        return sum_pairs(team, solved, 0);
+    });
 }
 
 EXPORT fastmmd_matrix(const char* bytes, int threads) {

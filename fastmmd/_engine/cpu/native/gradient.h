@@ -143,16 +143,8 @@ private:
             const Matrix<T> out = rows.strip(row_products, k).from(own.first, 0);
             multiply_coefficients(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0),
                                   width, out, add);
-            for (const NearPair<T>& pair : near) {
-                const Index i = of_columns ? pair.column : pair.row, j = of_columns ? pair.row : pair.column;
-                if (i < start || i >= stop) continue;
-                const char *from = rows.source(own.part, own.local_first + i),
-                           *to = rows.source(other.part, other.local_first + j);
-                for (Index at = 0; at < width; at += LANES<T>)
-                    store<T>(&out(i, at),
-                             load<T>(&out(i, at)) + pair.coefficient * (rows.read(to, k + at) - rows.read(from, k + at)));
-            }
         });
+        if (!near.empty()) add_near_pairs(own, other, of_columns);
         if (!rows.radial) return;
         if (rows.anchors == 1) return add_margins(team, patch, coefficients, of_columns, row_sums + own.first);
         team.for_ranges(own.count, 48, [&](Index start, Index stop) {
@@ -166,45 +158,89 @@ private:
         });
     }
 
-    // For few features. The loops take a panel of columns at a time, whose ends C holds as zeros.
-    void add_by_features(const Patch& patch, Matrix<T> coefficients, bool of_columns) {
-        constexpr Index P = PANEL<T>;
-        const Index n = patch.rows.count, m = patch.columns.count;
-        const T radial = rows.radial;
-        team.for_ranges(of_columns ? m : n, 64, [&](Index start, Index stop) {
-            for (Index k = 0; k < rows.features; ++k) {
-                T others[ROW_ROOM];
-                const Span other = of_columns ? patch.rows : patch.columns;
-                for (Index j = 0; j < other.count; j += LANES<T>)
-                    store<T>(others + j, load<T>(&rows.panel(other.first + j)(k, 0)));
-                double* sums = row_sums + k * rows.count + (of_columns ? patch.columns : patch.rows).first;
-                if (!of_columns) {
-                    for (Index i = start; i < stop; ++i) {
-                        const T own = radial * rows.panel(patch.rows.first + i)(k, 0);
-                        Vector<T> parts[2] = {};
-                        for (Index j = patch.start<T>(i); j < m; j += LANES<T>) {
-                            parts[0] += load<T>(&coefficients(i, j)) * (own - load<T>(others + j));
-                            std::swap(parts[0], parts[1]);
-                        }
-                        sums[i] += sum_lanes<T>(parts[0] + parts[1]);
-                    }
-                    continue;
-                }
-                for (Index j = start; j < stop; j += LANES<T>) {
-                    const Vector<T> own = radial * load<T>(&rows.panel(patch.columns.first + j)(k, 0));
-                    const Index last = patch.diagonal() ? std::min(n, j + LANES<T>) : n;
-                    for (Index top = 0; top < last; top += 128) {
-                        Vector<T> parts[4] = {};
-                        for (Index i = top; i < std::min(last, top + 128); i += 4)
-                            UNROLL for (Index turn = 0; turn < 4; ++turn) if (i + turn < last) parts[turn] +=
-                                load<T>(&coefficients(i + turn, j)) * (own - others[i + turn]);
-                        const Vector<T> sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-                        for (Index lane = 0; lane < LANES<T>; ++lane) sums[j + lane] += sum[lane];
-                    }
-                }
+    // By their exact differences. A task takes some features, and some rows if those are too few to share out.
+    void add_near_pairs(Span own, Span other, bool of_columns) {
+        constexpr Index WIDTH = 256;
+        const Index chunks = ceil_div(rows.features, WIDTH), height = ceil_div(own.count, chunks > 1 ? 1 : team.threads);
+        const char *own_rows = rows.source(own.part, own.local_first), *other_rows = rows.source(other.part, other.local_first);
+        const Index own_step = rows.sets.row_bytes(own.part > 0), other_step = rows.sets.row_bytes(other.part > 0);
+        team.for_each(chunks * ceil_div(own.count, height), [&](Index task) {
+            const Index start = task / chunks * height, first = task % chunks * WIDTH,
+                        stop = std::min(rows.features, first + WIDTH);
+            const Matrix<T> strip = rows.strip(row_products, first).from(own.first, 0);
+            const Index strip_step = PANEL<T> * rows.count;
+            for (const NearPair<T> pair : near) {
+                const Index i = of_columns ? pair.column : pair.row, j = of_columns ? pair.row : pair.column;
+                if (i < start || i >= start + height) continue;
+                const char *from = own_rows + i * own_step, *to = other_rows + j * other_step;
+                T* out = &strip(i, 0);
+                for (Index k = first; k < stop; k += PANEL<T>, out += strip_step)
+                    UNROLL for (Index at = 0; at < PANEL<T>; at += LANES<T>) if (k + at < stop) store<T>(
+                        out + at, load<T>(out + at) + pair.coefficient * (rows.read(to, k + at) - rows.read(from, k + at)));
             }
         });
-        static_assert(64 % P == 0);
+    }
+
+    // For few features. The loops take whole vectors of columns, whose ends C holds as zeros.
+    void add_by_features(const Patch& patch, Matrix<T> coefficients, bool of_columns) {
+        team.for_ranges((of_columns ? patch.columns : patch.rows).count, 64, [&](Index start, Index stop) {
+            in_steps<4>(0, rows.features, [&](auto width, Index k) {
+                of_columns ? add_to_columns<width>(patch, coefficients, start, stop, k)
+                           : add_to_rows<width>(patch, coefficients, start, stop, k);
+            });
+        });
+    }
+
+    template <int WIDTH>
+    void add_to_rows(const Patch& patch, Matrix<T> coefficients, Index start, Index stop, Index k) const {
+        constexpr Index P = PANEL<T>;
+        const Index m = patch.columns.count, panel_step = P * rows.features;
+        for (Index i = start; i < stop; ++i) {
+            T own[WIDTH];
+            Vector<T> parts[WIDTH][2] = {};
+            UNROLL for (int at = 0; at < WIDTH; ++at) own[at] = rows.radial * rows.panel(patch.rows.first + i)(k + at, 0);
+            const Index from = patch.start<T>(i) / P * P;
+            const T *others = &rows.panel(patch.columns.first + from)(k, 0), *row = &coefficients(i, 0);
+            for (Index j = from; j < m; j += P, others += panel_step) UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) {
+                    if (v && j + v * LANES<T> >= m) continue;
+                    const Vector<T> coefficient = load<T>(row + j + v * LANES<T>);
+                    UNROLL for (int at = 0; at < WIDTH; ++at) parts[at][v % 2] +=
+                        coefficient * (own[at] - load<T>(others + at * P + v * LANES<T>));
+                }
+            UNROLL for (int at = 0; at < WIDTH; ++at) row_sums[(k + at) * rows.count + patch.rows.first + i] +=
+                sum_lanes<T>(parts[at][0] + parts[at][1]);
+        }
+    }
+
+    template <int WIDTH>
+    void add_to_columns(const Patch& patch, Matrix<T> coefficients, Index start, Index stop, Index k) const {
+        constexpr Index P = PANEL<T>, RUN = 64;  // Short runs keep the float32 sums accurate.
+        const Index n = patch.rows.count, panel_step = P * rows.features, down = coefficients.row_stride;
+        for (Index j = start; j < stop; j += LANES<T>) {
+            Vector<T> own[WIDTH];
+            UNROLL for (int at = 0; at < WIDTH; ++at) own[at] =
+                T(rows.radial) * load<T>(&rows.panel(patch.columns.first + j)(k + at, 0));
+            const Index last = patch.diagonal() ? std::min(n, j + LANES<T>) : n;
+            const T *others = &rows.panel(patch.rows.first)(k, 0), *column = &coefficients(0, j);
+            for (Index top = 0; top < last; top += RUN) {
+                Vector<T> parts[WIDTH][2] = {};
+                for (Index first = top; first < std::min(last, top + RUN); first += P, others += panel_step)
+                    for (Index i = 0, height = std::min(P, last - first); i < height; i += 2)
+                        UNROLL for (Index turn = 0; turn < 2; ++turn) {
+                            if (turn && i + turn == height) continue;
+                            const Vector<T> coefficient = load<T>(column + (first + i + turn) * down);
+                            UNROLL for (int at = 0; at < WIDTH; ++at) parts[at][turn] +=
+                                coefficient * (own[at] - others[at * P + i + turn]);
+                        }
+                UNROLL for (int at = 0; at < WIDTH; ++at) {
+                    const Vector<T> sum = parts[at][0] + parts[at][1];
+                    double* sums = row_sums + (k + at) * rows.count + patch.columns.first + j;
+                    UNROLL for (Index lane = 0; lane < LANES<T>; lane += LANES<double>)
+                        store<double>(sums + lane, load<double>(sums + lane) + load<double>((const T*)&sum + lane));
+                }
+            }
+        }
+        static_assert(RUN % P == 0);
     }
 
     // Adds Σ_h sum_h (c_h − c_own) to the row products of some rows, and leaves each row's whole sum in its first.

@@ -3,22 +3,48 @@
 
 #include "arguments.h"
 
+// A float64 number for each lane of a vector of T.
+template <class T>
+struct Wide {
+    static constexpr Index PARTS = LANES<T> / LANES<double>;
+    Vector<double> parts[PARTS] = {};
+
+    INLINE static Vector<double> part_of(const Vector<T>& values, Index part) {
+        return load<double>((const T*)&values + part * LANES<double>);
+    }
+    double operator[](Index lane) const { return parts[lane / LANES<double>][lane % LANES<double>]; }
+    void set(Index lane, double value) { parts[lane / LANES<double>][lane % LANES<double>] = value; }
+    INLINE Vector<T> rounded() const {
+        T numbers[LANES<T>];
+        UNROLL for (Index part = 0; part < PARTS; ++part) store<double>(numbers + part * LANES<double>, parts[part]);
+        return load<T>(numbers);
+    }
+};
+
 // Which problem each lane has. Lanes beyond `used` repeat the last one.
 template <class T>
 struct Group {
     static constexpr Index L = LANES<T>;
-    Index problems[L], used;
+    Index problems[L], used;  // in rising order
+    bool consecutive;
 
     template <class Problem>
     Group(Index used, Problem problem) : used(used) {
         for (Index lane = 0; lane < L; ++lane) problems[lane] = problem(std::min(lane, used - 1));
+        consecutive = used == L && problems[L - 1] == problems[0] + L - 1;
+    }
+
+    Wide<T> first_rates(const Sets& sets) const {
+        Wide<T> rates;
+        for (Index lane = 0; lane < L; ++lane) rates.set(lane, *sets.rates.of(problems[lane]));
+        return rates;
     }
 
     // Reads a set into a vector for each of its (rows, features).
     template <class Stored>
     void gather(const Sets& sets, int side, Vector<T>* out) const {
         each_run<const Stored>(sets, side, sets.data[side], [&](auto starts, Index shift, Index first, Index length) INLINE {
-            if (length == 1 && starts[L - 1] == starts[0] + L - 1) return void(out[first] = load<T>(starts[0] + shift));
+            if (length == 1 && consecutive) return void(out[first] = load<T>(starts[0] + shift));
             for (Index k = 0; k < length; k += L) {
                 Vector<T> square[L];
                 UNROLL for (Index lane = 0; lane < L; ++lane) square[lane] = load<T>(starts[lane] + shift + k, length - k);
@@ -32,7 +58,7 @@ struct Group {
     template <class Stored>
     void scatter(const Sets& sets, int side, const Vector<T>* values, char* target) const {
         each_run<Stored>(sets, side, target, [&](auto starts, Index shift, Index first, Index length) INLINE {
-            if (length == 1 && starts[L - 1] == starts[0] + L - 1) return store<T>(starts[0] + shift, values[first]);
+            if (length == 1 && consecutive) return store<T>(starts[0] + shift, values[first]);
             for (Index k = 0; k < length; k += L) {
                 Vector<T> square[L];
                 UNROLL for (Index at = 0; at < L; ++at) square[at] = values[first + k + at];
@@ -55,23 +81,5 @@ private:
             for (Index k = 0; k < L * features; k += 16) __builtin_prefetch(starts[0] + row * stride + 2 * L * features + k);
             visit(starts, row * stride, row * features, features);
         }
-    }
-};
-
-// A float64 number for each lane of a vector of T.
-template <class T>
-struct Wide {
-    static constexpr Index PARTS = LANES<T> / LANES<double>;
-    Vector<double> parts[PARTS] = {};
-
-    INLINE static Vector<double> part_of(const Vector<T>& values, Index part) {
-        return load<double>((const T*)&values + part * LANES<double>);
-    }
-    double operator[](Index lane) const { return parts[lane / LANES<double>][lane % LANES<double>]; }
-    void set(Index lane, double value) { parts[lane / LANES<double>][lane % LANES<double>] = value; }
-    INLINE Vector<T> rounded() const {
-        T numbers[LANES<T>];
-        UNROLL for (Index part = 0; part < PARTS; ++part) store<double>(numbers + part * LANES<double>, parts[part]);
-        return load<T>(numbers);
     }
 };

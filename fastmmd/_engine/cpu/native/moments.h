@@ -3,28 +3,38 @@
 
 #include "arguments.h"
 
+// For a pass over a set's numbers. Small sets are one task, and are spared the division.
+inline Index rows_to_a_task(Index rows, Index features) {
+    constexpr Index NUMBERS = 32768, MOST_TASKS = 16;
+    return rows * features <= NUMBERS ? rows : round_up(std::max(ceil_div(rows, MOST_TASKS), ceil_div(NUMBERS, features)), 8);
+}
+
 struct Moments {
     double *sums, *squares;  // with room for whole vectors
 
     template <class Stored>
     Moments(Team& team, Scratch& scratch, Matrix<const Stored> rows, Index count, Index features, const Stored* origin) {
-        constexpr Index STEP = LANES<double>, RUN = 8, MOST_SHARES = 16;
-        const Index padded = round_up(features, STEP);
-        const Index height = round_up(std::max(ceil_div(count, MOST_SHARES), ceil_div(32768, features)), RUN);
-        const Index shares = ceil_div(count, height);
-        sums = scratch.zeros<double>(2 * padded * shares), squares = sums + padded;
-        team.for_ranges(count, height, [&](Index start, Index stop) {
-            double* own = sums + start / height * 2 * padded;
-            for (Index top = start; top < stop; top += RUN)
-                for (Index k = 0; k < features; k += STEP) {
-                    const Vector<double> zero = load<double>(origin + k, features - k);
-                    Vector<double> sum = load<double>(own + k), square = load<double>(own + padded + k);
-                    for (Index i = top; i < std::min(stop, top + RUN); ++i) {
-                        const Vector<double> step = load<double>(&rows(i, k), features - k) - zero;
+        constexpr Index STEP = LANES<double>, RUN = 8;
+        const Index padded = round_up(features, STEP), height = rows_to_a_task(count, features);
+        const Index shares = height == count ? 1 : ceil_div(count, height);
+        sums = scratch.take<double>(2 * padded * shares), squares = sums + padded;
+        team.for_ranges(count, height, [=, sums = sums](Index start, Index stop) {
+            double* own = start ? sums + start / height * 2 * padded : sums;
+            for (Index top = start; top < stop; top += RUN) {
+                const Stored *first = &rows(top, 0), *end = first + std::min(RUN, stop - top) * rows.row_stride;
+                auto add = [&](Index k, Index available) INLINE {
+                    const Vector<double> zero = load<double>(origin + k, available);
+                    Vector<double> sum = {}, square = {};
+                    for (const Stored* row = first; row < end; row += rows.row_stride) {
+                        const Vector<double> step = load<double>(row + k, available) - zero;
                         sum += step, square += step * step;
                     }
+                    if (top > start) sum += load<double>(own + k), square += load<double>(own + padded + k);
                     store<double>(own + k, sum), store<double>(own + padded + k, square);
-                }
+                };
+                for (Index k = 0; k + STEP <= features; k += STEP) add(k, STEP);
+                if (features % STEP) add(padded - STEP, features % STEP);
+            }
         });
         for (Index share = 1; share < shares; ++share)
             for (Index k = 0; k < 2 * padded; ++k) sums[k] += sums[share * 2 * padded + k];
@@ -34,7 +44,7 @@ struct Moments {
 // Of one of two sets, about the first row of the first.
 inline Moments moments_of(Team& team, Scratch& scratch, const Sets& sets, int side, Index problem) {
     const char *rows = sets.set(side, problem), *origin = sets.set(0, problem);
-    const Index stride = sets.row_bytes(side) / sets.item_bytes(), count = sets.rows[side];
+    const Index stride = sets.row_stride(side), count = sets.rows[side];
     if (sets.float64) return {team, scratch, {(const double*)rows, stride}, count, sets.features, (const double*)origin};
     return {team, scratch, {(const float*)rows, stride}, count, sets.features, (const float*)origin};
 }

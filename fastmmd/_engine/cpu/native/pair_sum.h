@@ -163,7 +163,9 @@ private:
         trim_row(patch, i, t, T(1));
         Vector<T> sizes = {}, weights = {}, alike = {};
         for (Index output = 0; output < outputs; ++output) {
+            row_totals[i * outputs + output] = 0;
             mixtures[output](t + from, count - from, values + from, wants_slopes ? slopes + from : nullptr);
+            if (call.gradient_only) continue;
             trim_row(patch, i, values, own_factor);
             Vector<double> sums[2] = {};
             for (Index j = from; j < count; j += LANES<T>) {
@@ -183,7 +185,8 @@ private:
         const T share = (1 - tolerances.alike_dot) / 2;
         const bool radial = rows.radial;
         const Index first = patch.diagonal() ? i + 1 : 0;
-        for (Index j = from; j < count; j += LANES<T>) {
+        const bool guards_repeats = !call.gradient_only || call.scales[AA];  // A lone block has no self-pairs to weigh them by.
+        for (Index j = from; guards_repeats && j < count; j += LANES<T>) {
             Mask<T> equal = radial ? load<T>(t + j) <= reach : load<T>(t + j) >= share * (own_norm + load<T>(norms + j));
             if (KIND != UNIFORM) weights += magnitude<T>(load<T>(w + j));
             if (!any_lane(equal)) continue;

@@ -8,7 +8,8 @@ inline bool suits_ranks(const PairSumCall& call) {
     constexpr Index MOST_ROWS_ALONE = 64;  // A few larger problems would leave lanes and threads idle.
     const Sets& sets = call.sets;
     const Profile& profile = sets.profile;
-    const bool absolute = !std::strcmp(profile.formula, "energy") && profile.exponent == 0.5 && !profile.order && !profile.squared;
+    const bool absolute =
+        !std::strcmp(profile.formula, "energy") && profile.exponent == 0.5 && !profile.order && !profile.squared;
     const bool uniform = !call.weights[AB].left && !call.weights[AB].dense && call.scales[BB] && sets.draws == 1;
     return absolute && uniform && sets.features == 1 && !call.mix && (sets.batch >= 4 || sets.total_rows() <= MOST_ROWS_ALONE);
 }
@@ -48,12 +49,12 @@ void sum_by_ranks(const PairSumCall& call, Index start, Index stop) {
         count_less<T>(z, n, within, z, n, within), count_less<T>(z + n, m, within + n, z + n, m, within + n);
         count_less<T>(z, n, between, z + n, m, between + n), count_less<T>(z + n, m, between + n, z, n, between);
 
-        Wide<T> totals, roots;
-        for (Index lane = 0; lane < LANES<T>; ++lane) roots.set(lane, *sets.rates.of(group.problems[lane]));
+        Wide<T> totals, roots = group.first_rates(sets);
         for (auto& part : roots.parts) part = root(part);
         const Vector<T> origin = z[0];
         for (Index i = 0; i < count; ++i) {
-            const Vector<T> own = __builtin_convertvector(within[i], Vector<T>), other = __builtin_convertvector(between[i], Vector<T>);
+            const Vector<T> own = __builtin_convertvector(within[i], Vector<T>),
+                            other = __builtin_convertvector(between[i], Vector<T>);
             Wide<T> gradient;
             UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
                 const auto wide = [&](const Vector<T>& values) INLINE { return Wide<T>::part_of(values, part); };

@@ -8,6 +8,23 @@
 #include "arguments.h"
 
 constexpr Index MOST_ANCHORS = 48;
+// So few features are quicker by differences than by products, or than by products with anchors.
+constexpr Index MOST_DIRECT_FEATURES = 8, MOST_DIRECT_CLUSTERED = 24;
+
+template <class T, class Stored>
+T squared_distance(const Stored* first, const Stored* second, Index features) {
+    Vector<T> sums[4] = {};
+    Index k = 0;
+    for (; k + 4 * LANES<T> <= features; k += 4 * LANES<T>) UNROLL for (Index v = 0; v < 4; ++v) {
+            const Vector<T> step = load<T>(first + k + v * LANES<T>) - load<T>(second + k + v * LANES<T>);
+            sums[v] += step * step;
+        }
+    for (; k < features; k += LANES<T>) {
+        const Vector<T> step = load<T>(first + k, features - k) - load<T>(second + k, features - k);
+        sums[0] += step * step;
+    }
+    return sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
 
 // Consecutive rows. `first` counts through all parts, each of which starts on a new panel.
 struct Span {
@@ -20,9 +37,8 @@ public:
     static constexpr Index P = PANEL<T>;
     const Sets& sets;
     const Index problem, features = sets.features;
-    // So few features are quicker by differences, which are also exact.
-    const bool radial = sets.profile.radial, direct = features <= std::max<Index>(4, LANES<T> / 2);
-    std::vector<Span> parts;  // the first set, then each draw of the second
+    const bool radial = sets.profile.radial, direct;  // by differences, which are exact and need no anchors
+    std::vector<Span> parts;                          // the first set, then each draw of the second
     Index count = 0, anchors = 1;
     const Index padded_features = round_up(features, LANES<T>), strip_width = std::min(P, padded_features);
 
@@ -35,7 +51,7 @@ public:
 
     // A kernel of the dot product is centred only for a caller that has no use for the rows' mean.
     Rows(Team& team, Scratch& scratch, const Sets& sets, Index problem, bool for_gradient, bool clustered, bool centred)
-        : sets(sets), problem(problem) {
+        : sets(sets), problem(problem), direct(features <= (clustered ? MOST_DIRECT_CLUSTERED : MOST_DIRECT_FEATURES)) {
         for (Index part = 0; part < (sets.data[1] ? 1 + sets.draws : 1); ++part) {
             parts.push_back({part, count, 0, part ? sets.rows[1] / sets.draws : sets.rows[0]});
             count += round_up(parts.back().count, P);
@@ -79,12 +95,9 @@ public:
     }
 
     T direct_distance(const char* first, const char* second) const {
-        Vector<T> sums[2] = {};
-        for (Index k = 0; k < features; k += 2 * LANES<T>) UNROLL for (Index half = 0; half < 2; ++half) {
-                const Vector<T> step = read(first, k + half * LANES<T>) - read(second, k + half * LANES<T>);
-                sums[half] += step * step;
-            }
-        return sum_lanes<T>(sums[0] + sums[1]);
+        if constexpr (sizeof(T) == 8)
+            if (sets.float64) return squared_distance<T>((const double*)first, (const double*)second, features);
+        return squared_distance<T>((const float*)first, (const float*)second, features);
     }
 
 private:

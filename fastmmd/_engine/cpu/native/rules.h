@@ -11,21 +11,6 @@ inline Index counted_rows(const Sets& sets, int side, Index problem) {
     return weights ? rows - std::count(weights + problem * rows, weights + (problem + 1) * rows, 0.0) : rows;
 }
 
-template <class T, class Stored>
-double squared_distance(const Stored* first, const Stored* second, Index features) {
-    Vector<T> sums[4] = {};
-    Index k = 0;
-    for (; k + 4 * LANES<T> <= features; k += 4 * LANES<T>) UNROLL for (Index v = 0; v < 4; ++v) {
-            const Vector<T> step = load<T>(first + k + v * LANES<T>) - load<T>(second + k + v * LANES<T>);
-            sums[v] += step * step;
-        }
-    for (; k < features; k += LANES<T>) {
-        const Vector<T> step = load<T>(first + k, features - k) - load<T>(second + k, features - k);
-        sums[0] += step * step;
-    }
-    return sum_lanes<T>((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
-
 // The square of the power of two by which blind bandwidths are moved, as `spreads.squared_scale` defines it.
 template <class Stored>
 double squared_scale(const Sets& sets, Index problem) {

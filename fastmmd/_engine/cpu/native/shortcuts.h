@@ -2,7 +2,9 @@
 #pragma once
 
 #include "mixture.h"
+#include "lanes.h"
 #include "moments.h"
+#include "rows.h"
 
 inline bool shares_dense_weights(const PairSumCall& call) {
     const Weights* weights = call.weights;
@@ -24,33 +26,38 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
     double *diagonal = scratch.take<double>(n), kept = 0, dropped = 0;
     call.weights[AB].with_dense(problem, [&](auto weights) {
         for (Index i = 0; i < n; ++i) kept += std::abs(diagonal[i] = weights(i, i));
-        for (Index i = 0; i < n && dropped <= tolerances.diagonal_mass * kept; ++i)
-            for (Index j = 0; j < n; ++j) dropped += i == j ? 0 : std::abs(weights(i, j));
+        for (Index i = 0; i < n && dropped <= tolerances.diagonal_mass * kept; ++i) {
+            Vector<double> sum = {};
+            for (Index j = 0; j < n; j += LANES<double>)
+                sum += lane_numbers<double>() == double(i - j) ? 0 : magnitude<double>(load<double>(&weights(i, j), n - j));
+            dropped += sum_lanes<double>(sum);
+        }
     });
     if (!(dropped <= tolerances.diagonal_mass * kept)) return false;
 
     const float *a = (const float*)sets.set(0, problem), *b = (const float*)sets.set(1, problem);
     const double* rates = sets.rates.of(problem);
     const Mixture<double> mixture(sets.profile, rates, sets.bandwidths);
-    double *t = scratch.zeros<double>(n + 64), *values = scratch.take<double>(n + 64), *factors = scratch.take<double>(n + 64);
-    const Index step = ceil_div(8192, features);
-    team.for_ranges(n, step, [&](Index start, Index stop) {
+    double *t = scratch.take<double>(n), *terms = scratch.take<double>(n), *factors = scratch.take<double>(n);
+    // A few rows at a time, which are still in cache for their gradient. If that is refused, a sweep writes it again.
+    constexpr Index ROWS = Mixture<double>::GROUP * LANES<double>;
+    team.for_ranges(n, std::min(ROWS, ceil_div(16384, features)), [&](Index start, Index stop) {
+        double own[ROWS] = {}, values[ROWS], slopes[ROWS];
+        for (Index i = start; i < stop; ++i)
+            t[i] = own[i - start] = squared_distance<float>(a + i * features, b + i * features, features);
+        mixture(own, stop - start, values, slopes);
         for (Index i = start; i < stop; ++i) {
-            Vector<double> sum = {};
-            for (Index k = i * features, end = k + features; k < end; k += LANES<double>) {
-                const Vector<double> difference = load<double>(b + k, end - k) - load<double>(a + k, end - k);
-                sum += difference * difference;
+            terms[i] = 2 * diagonal[i] * (sets.bandwidths - values[i - start]), factors[i] = -4 * diagonal[i] * slopes[i - start];
+            for (int side : {0, 1}) {
+                float *gradient = (float*)call.gradients[side], factor = side ? factors[i] : -factors[i];
+                for (Index k = i * features, end = k + features; gradient && k < end; k += LANES<float>)
+                    store<float>(gradient + problem * n * features + k,
+                                 factor * (load<float>(b + k, end - k) - load<float>(a + k, end - k)), end - k);
             }
-            t[i] = sum_lanes<double>(sum);
         }
     });
-    mixture(t, n, values, factors);
     double total = 0, squares = 0, strongest = 0;
-    for (Index i = 0; i < n; ++i) {
-        total += 2 * diagonal[i] * (sets.bandwidths - values[i]) + 0 * t[i];
-        factors[i] *= -4 * diagonal[i];
-        squares += factors[i] * factors[i] * t[i];
-    }
+    for (Index i = 0; i < n; ++i) total += terms[i] + 0 * t[i], squares += factors[i] * factors[i] * t[i];
     // No pair adds more than its weight times this, which bounds the gradient that is dropped.
     for (Index index = 0; index < sets.bandwidths; ++index)
         strongest += 4 * std::sqrt(rates[index]) * (1 + std::abs(sets.profile.exponent));
@@ -60,54 +67,94 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
         (learns && dropped * strongest > tolerances.diagonal_gradient * std::sqrt(squares)))
         return false;
     call.set_total(problem, total);
-    for (int side : {0, 1})
-        if (float* gradient = (float*)call.gradients[side])
-            team.for_ranges(n, step, [&](Index start, Index stop) {
-                for (Index i = start; i < stop; ++i) {
-                    const float factor = side ? factors[i] : -factors[i];
-                    for (Index k = i * features; k < (i + 1) * features; ++k)
-                        gradient[problem * n * features + k] = factor * (b[k] - a[k]);
-                }
-            });
     return true;
 }
 
 // With the linear kernel, MMD² depends on the sums of the rows and of their squares alone.
+inline bool is_linear_mmd(const PairSumCall& call) {
+    const bool uniform = !call.weights[AB].dense && !call.weights[AB].left;
+    return is_linear(call.sets.profile) && uniform && call.scales[BB] && call.weight_sum == 0 && !call.mix;
+}
+
 template <class T>
-bool linear_mmd(Team& team, const PairSumCall& call, Index problem) {
+void linear_mmd(Team& team, const PairSumCall& call, Index problem) {
     const Sets& sets = call.sets;
-    if (!is_linear(sets.profile) || call.weights[AB].dense || call.weights[AB].left || !call.scales[BB] || call.weight_sum != 0)
-        return false;
     const Index features = sets.features;
     const double rate = *sets.rates.of(problem), left_out[] = {1. * !call.self_pairs[0], 1. * !call.self_pairs[1]};
     Scratch scratch;
     // The weights sum to zero, so the origin does not matter.
     const Moments moments[] = {moments_of(team, scratch, sets, 0, problem), moments_of(team, scratch, sets, 1, problem)};
     const T* origin = (const T*)sets.set(0, problem);
-    double total = 0;
-    for (Index k = 0; k < features; ++k) {
-        total += call.scales[AB] * moments[0].sums[k] * moments[1].sums[k];
-        for (int side : {0, 1})
-            total += call.scales[side] * (moments[side].sums[k] * moments[side].sums[k] - left_out[side] * moments[side].squares[k]);
-    }
+    T* const shared[] = {scratch.take<T>(features), scratch.take<T>(features)};  // by all rows' gradients
+    Vector<double> totals = {};
+    for (Index k = 0; k < features; k += LANES<double>)
+        for (int side : {0, 1}) {
+            const Vector<double> own = load<double>(moments[side].sums + k), other = load<double>(moments[1 - side].sums + k);
+            const Vector<double> pull = 2 * call.scales[side] * own + call.scales[AB] * other;
+            totals += pull * own / 2 - call.scales[side] * left_out[side] * load<double>(moments[side].squares + k);
+            store<double>(shared[side] + k, rate * pull);
+        }
+    const double total = sum_lanes<double>(totals);
     call.set_total(problem, rate * total + 0 * total);
     for (int side : {0, 1}) {
         if (!call.gradients[side]) continue;
-        T *gradient = (T*)(call.gradients[side] + sets.offset(side, problem)), *shared = scratch.take<T>(features);
+        T* gradient = (T*)(call.gradients[side] + sets.offset(side, problem));
         const T *rows = (const T*)sets.set(side, problem), own = 2 * rate * call.scales[side] * left_out[side];
-        const Index stride = sets.row_bytes(side) / sizeof(T);
-        for (Index k = 0; k < features; ++k)
-            shared[k] = rate * (2 * call.scales[side] * moments[side].sums[k] + call.scales[AB] * moments[1 - side].sums[k]);
-        team.for_ranges(sets.rows[side], ceil_div(32768, features), [&](Index start, Index stop) {
+        const Index stride = sets.row_stride(side);
+        team.for_ranges(sets.rows[side], rows_to_a_task(sets.rows[side], features), [=](Index start, Index stop) {
             for (Index at = start * stride; at < stop * stride; at += stride)
                 for (Index k = 0; k < features; k += LANES<T>) {
-                    Vector<T> step = load<T>(shared + k, features - k);
+                    Vector<T> step = load<T>(shared[side] + k);
                     if (own) step -= own * (load<T>(rows + at + k, features - k) - load<T>(origin + k, features - k));
                     store<T>(gradient + at + k, step, features - k);
                 }
         });
     }
-    return true;
+}
+
+inline bool suits_linear_lanes(const Sets& sets) {
+    return sets.batch >= 4 && sets.features <= 24 && sets.total_rows() * sets.features <= 4096;
+}
+
+// The same for a range of problems with short rows, one in each lane.
+template <class T>
+void linear_mmd_in_lanes(const PairSumCall& call, Index start, Index stop) {
+    const Sets& sets = call.sets;
+    const Index n = sets.rows[0], count = sets.total_rows(), features = sets.features;
+    Scratch scratch;
+    Vector<T>* const z = scratch.zeros<Vector<T>>(count * features + LANES<T>);
+    for (; start < stop; start += LANES<T>) {
+        const Group<T> group(std::min(LANES<T>, stop - start), [&](Index lane) { return start + lane; });
+        for (int side : {0, 1}) group.template gather<T>(sets, side, z + side * n * features);
+        const Wide<T> rates = group.first_rates(sets);
+        Wide<T> totals;
+        for (Index k = 0; k < features; ++k) {
+            const Vector<T> origin = z[k];
+            Wide<T> sums[2], shared;
+            for (int side : {0, 1})
+                for (Index i = side * n, left_out = !call.self_pairs[side]; i < (side ? count : n); ++i)
+                    UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
+                        const Vector<double> step = Wide<T>::part_of(z[i * features + k], part) - Wide<T>::part_of(origin, part);
+                        sums[side].parts[part] += step;
+                        if (left_out) totals.parts[part] -= call.scales[side] * step * step;
+                    }
+            for (int side : {0, 1}) {
+                UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
+                    const Vector<double> pull =
+                        2 * call.scales[side] * sums[side].parts[part] + call.scales[AB] * sums[1 - side].parts[part];
+                    totals.parts[part] += pull * sums[side].parts[part] / 2, shared.parts[part] = rates.parts[part] * pull;
+                }
+                const Vector<T> pull = shared.rounded(),
+                                own = T(2 * call.scales[side] * !call.self_pairs[side]) * rates.rounded();
+                for (Index i = side * n; call.gradients[side] && i < (side ? count : n); ++i)
+                    z[i * features + k] = pull - own * (z[i * features + k] - origin);
+            }
+        }
+        for (Index lane = 0; lane < group.used; ++lane)
+            call.set_total(start + lane, rates[lane] * totals[lane] + 0 * totals[lane]);
+        for (int side : {0, 1})
+            if (call.gradients[side]) group.template scatter<T>(sets, side, z + side * n * features, call.gradients[side]);
+    }
 }
 
 // With the linear kernel and shared weights, CMMD² is tr(Dᵀ W D) for the differences D of paired rows.
@@ -164,6 +211,6 @@ bool linear_cmmd(Team& team, const PairSumCall& call, Index problem) {
 
 inline bool take_shortcut(Team& team, const PairSumCall& call, Index problem) {
     if (call.mix || call.per_bandwidth) return false;
-    if (call.sets.float64) return linear_mmd<double>(team, call, problem) || linear_cmmd<double>(team, call, problem);
-    return paired_rows(team, call, problem) || linear_mmd<float>(team, call, problem) || linear_cmmd<float>(team, call, problem);
+    if (call.sets.float64) return linear_cmmd<double>(team, call, problem);
+    return paired_rows(team, call, problem) || linear_cmmd<float>(team, call, problem);
 }

@@ -6,14 +6,18 @@
 #include "mixture.h"
 #include "rules.h"
 
-constexpr Index MOST_SHORT_FEATURES = 24;
+// Whether a group's rows are quicker across the lanes than along them.
+inline bool has_short_rows(const Sets& sets) {
+    return sets.features <= 24 || (sets.batch >= 4 && sets.total_rows() * sets.features <= 384);
+}
 
 inline bool suits_small_sums(const PairSumCall& call) {
     const Sets& sets = call.sets;
     const Index rows = sets.total_rows();
     if (call.per_bandwidth || call.gradient_only || !call.scales[AA] || rows < 2) return false;
-    if (const char* forced = getenv("FORCE")) { if (*forced == '0') return false; } else
-    if (rows > (sets.batch < 4 ? 12 : sets.features <= MOST_SHORT_FEATURES ? 128 : 64)) return false;
+    // With more rows, a sweep of products is quicker, and sooner so for a kernel that is worked in float64 here.
+    const Index most_rows = sets.features <= 12 ? 128 : has_short_rows(sets) ? 96 : sets.features <= 256 ? 56 : 40;
+    if (rows > (sets.batch < 4 ? 12 : sets.profile.radial ? most_rows : most_rows / 2)) return false;
     // The lanes share one mixture, so the problems' rates may differ only by a factor.
     const double* first = sets.rates.of(0);
     for (Index problem = 0; problem < (sets.rates.stride ? sets.batch : 1); ++problem)
@@ -53,7 +57,7 @@ public:
             return doubtful;
         };
         auto with = [&](auto radial) {
-            if (sets.features <= MOST_SHORT_FEATURES) return by(AcrossProblems<T, Stored, radial>(call, scratch), L);
+            if (has_short_rows(sets)) return by(AcrossProblems<T, Stored, radial>(call, scratch), L);
             return by(AlongFeatures<T, Stored, radial>(call, scratch), group_size(sets));
         };
         if constexpr (sizeof(T) == 8)
@@ -88,7 +92,9 @@ private:
 
     Place place_of(Index row) const {
         const Index part_rows = sets.rows[1] / sets.draws;
-        return row < n ? Place{0, row} : sets.draws == 1 ? Place{1, row - n} : Place{1 + (row - n) / part_rows, (row - n) % part_rows};
+        return row < n           ? Place{0, row}
+               : sets.draws == 1 ? Place{1, row - n}
+                                 : Place{1 + (row - n) / part_rows, (row - n) % part_rows};
     }
     static BlockKind kind_of(Place left, Place right) { return left.part ? BB : right.part ? AB : AA; }
 
@@ -235,7 +241,8 @@ private:
         const T share = std::pow(tolerances.term_error / tolerances.gradient_bound * std::max(1., count / 64.), 2);
         const V repeats = tally.self > 0 ? repeated / tally.self : 1;
         for (int side : {0, 1})
-            if (call.gradients[side]) accurate &= share * repeats * (2 * tally.squares[side] + tally.squares[AB]) <= norms[side] * factors;
+            if (call.gradients[side])
+                accurate &= share * repeats * (2 * tally.squares[side] + tally.squares[AB]) <= norms[side] * factors;
         return accurate | (tally.weight == 0);
     }
 };
@@ -247,9 +254,9 @@ inline int sum_small_problems(Team& alone, const PairSumCall& call, Index start,
     if (sets.float64) return SmallSums<double>(alone, call).run<double>(stop - start, in_order), USED_FLOAT64;
     std::vector<Index> doubtful;
     const auto [least, most] = std::minmax_element(sets.rates.of(0), sets.rates.of(0) + sets.bandwidths);
-    // The guard knows distances alone, and lanes that would stay idle make float64 cost nothing.
+    // The guard knows kernels of the distance alone, and lanes that would stay idle make float64 cost nothing.
     if (sets.profile.radial && *least >= tolerances.least_size && *most <= tolerances.most_size &&
-        (sets.batch > LANES<double> || sets.features > MOST_SHORT_FEATURES))
+        (sets.batch > LANES<double> || !has_short_rows(sets)))
         doubtful = SmallSums<float>(alone, call).run<float>(stop - start, in_order);
     else
         for (Index problem = start; problem < stop; ++problem) doubtful.push_back(problem);

@@ -1,7 +1,7 @@
 // The ridge solve of one system, in float64: a Cholesky factorisation and substitutions, a panel at a time.
 #pragma once
 
-#include "multiply.h"
+#include "arguments.h"
 
 // A matrix stored as panels of columns, so that each panel is contiguous.
 struct Panels {
@@ -43,12 +43,45 @@ void substitute(Matrix<double> factor, Matrix<double> x, Index width, Index top,
     }
 }
 
-// Writes A · rhs for A = (K + ridge · I)⁻¹, or A K A if `rhs` is null. False if the factorisation fails.
+// W = A − ridge · A² takes half the work of A K A, but errs as the square of K's size over the ridge, or as its inverse.
+inline bool suits_inverse(const double* gram, Index n, double ridge) {
+    double largest = 0;
+    for (Index i = 0; i < n; ++i) {
+        Vector<double> sum = {};
+        for (Index j = 0; j < n; j += LANES<double>) sum += magnitude<double>(load<double>(gram + i * n + j, n - j));
+        largest = std::max(largest, sum_lanes<double>(sum));
+    }
+    return largest < tolerances.most_condition * ridge && ridge < tolerances.most_condition * largest;
+}
+
+// The lower half of that W, from the lower half of A, which it completes.
+inline void weights_from_inverse(Team& team, const Panels& inverse, double ridge, const Panels& result, Index step) {
+    constexpr Index P = Panels::P, DEPTH = 256;
+    const Index n = inverse.rows;
+    team.for_ranges(n, P, [&](Index start, Index stop) {
+        for (Index row = 0; row < start; row += P)
+            copy_matrix(inverse.at(row).from(start, 0).transposed(), P, stop - start, inverse.at(start).from(row, 0));
+    });
+    team.for_ranges(n, step, [&](Index start, Index stop) {
+        for (Index k = 0; k < n && !team.signals.should_stop(); k += DEPTH)
+            for (Index top = start; top < n; top += P)
+                for (Index column = start; column < stop && column <= top; column += P)
+                    multiply_panel(inverse.at(top).from(k, 0).transposed(), inverse.at(column).from(k, 0), inverse.width(top),
+                                   inverse.width(column), std::min(DEPTH, n - k), result.at(column).from(top, 0),
+                                   k ? Write::ADD : Write::SET);
+        for (Index column = start; column < stop; column += P)
+            for (Index at = column * P; at < n * P; ++at)
+                result.at(column).data[at] = inverse.at(column).data[at] - ridge * result.at(column).data[at];
+    });
+}
+
+// Writes A · rhs for A = (K + ridge · I)⁻¹, or A K A if `rhs` is null. False if a finite K cannot be factored.
 inline bool ridge_solve(Team& team, double* gram, Index n, double ridge, double* rhs, Index width, double* out) {
     constexpr Index P = Panels::P, GROUP = 4 * P;  // Panels that go together share each read of the factor.
     Scratch scratch;
     const Panels upper(scratch, n, n), lower(scratch, n, n), x(scratch, n, width);
     upper.fill(team, {gram, n});
+    const bool by_inverse = !rhs && suits_inverse(gram, n, ridge);
     bool failed = false;
     for (Index top = 0; top < n && !failed; top += P) {  // K + ridge · I = UᵀU
         const Matrix<double> own = upper.at(top);
@@ -62,29 +95,45 @@ inline bool ridge_solve(Team& team, double* gram, Index n, double ridge, double*
                        [&](Index i) { return own(i, i - top); });
         });
     }
-    if (failed) return std::fill_n(out, n * width, NAN), false;
+    if (failed)
+        return std::fill_n(out, n * width, NAN), !std::all_of(gram, gram + n * n, [](double k) { return std::isfinite(k); });
     lower.fill_transposed(team, upper, true);
 
-    // A symmetric result is needed only on and below its diagonal.
-    auto solve = [&](const Panels& columns, bool symmetric) {
-        team.for_ranges(width, n < 512 ? P : GROUP, [&](Index start, Index stop) {
+    // A symmetric result is needed only on and below its diagonal. The identity stays zero above it on the way forward.
+    enum Shape { ANY, SYMMETRIC, IDENTITY };
+    const Index step = n < 512 ? P : GROUP;
+    auto solve = [&](const Panels& columns, Shape shape) {
+        team.for_ranges(width, step, [&](Index start, Index stop) {
             auto sweep = [&](Index top, bool forward) {
                 const Matrix<double> factor = (forward ? upper : lower).at(top).transposed();
                 const Index bottom = top + upper.width(top);
-                for (Index column = start; column < stop && (forward || !symmetric || column <= top); column += P)
-                    substitute(factor, columns.at(column), columns.width(column), top, bottom, forward ? 0 : bottom,
+                const bool whole = forward ? shape != IDENTITY : shape == ANY;
+                for (Index column = start; column < stop && (whole || column <= top); column += P)
+                    substitute(factor, columns.at(column), columns.width(column), top, bottom,
+                               !forward ? bottom
+                               : whole  ? 0
+                                        : column,
                                forward ? top : n, forward, [&](Index i) { return factor(i - top, i); });
             };
             for (Index top = 0; top < n && !team.signals.should_stop(); top += P) sweep(top, true);
             for (Index top = (n - 1) / P * P; top >= 0 && !team.signals.should_stop(); top -= P) sweep(top, false);
         });
     };
-    x.fill(team, {rhs ? rhs : gram, width});
-    solve(x, false);
-    const Panels result = rhs ? x : Panels(scratch, n, n);
-    if (!rhs) {  // Solving twice from one side keeps the null space of K exact, which a tiny ridge needs.
-        result.fill_transposed(team, x, false);
-        solve(result, true);
+    const Panels result = rhs ? x : by_inverse ? upper : Panels(scratch, n, n);
+    if (by_inverse) {
+        team.for_ranges(n, P, [&](Index start, Index stop) {
+            std::fill_n(&x.at(start)(start, 0), (n - start) * P, 0);
+            for (Index i = start; i < stop; ++i) x.at(start)(i, i - start) = 1;
+        });
+        solve(x, IDENTITY);
+        weights_from_inverse(team, x, ridge, result, step);
+    } else {
+        x.fill(team, {rhs ? rhs : gram, width});
+        solve(x, ANY);
+        if (!rhs) {  // Solving twice from one side keeps the null space of K exact, which a tiny ridge needs.
+            result.fill_transposed(team, x, false);
+            solve(result, SYMMETRIC);
+        }
     }
     team.for_ranges(width, P, [&](Index start, Index stop) {
         const Matrix<double> panel = result.at(start);

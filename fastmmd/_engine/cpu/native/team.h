@@ -92,6 +92,8 @@ public:
     // Calls task(start, stop) for consecutive ranges of at most `step`.
     template <class Task>
     void for_ranges(Index count, Index step, Task task) {
+        // A look at the clock would cost a small problem as much as its work.
+        if (0 < count && count <= step) return task(0, count);
         for_each(ceil_div(count, step), [&](Index index) { task(index * step, std::min(count, (index + 1) * step)); });
     }
 

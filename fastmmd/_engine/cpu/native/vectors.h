@@ -43,6 +43,13 @@ constexpr Index LANES = VECTOR_BYTES / sizeof(T);
 constexpr Index ceil_div(Index count, Index step) { return (count + step - 1) / step; }
 constexpr Index round_up(Index count, Index multiple) { return ceil_div(count, multiple) * multiple; }
 
+// Calls visit(width, first) to cover a range in steps of WIDTH, and the rest in smaller powers of two.
+template <int WIDTH, class Visit>
+INLINE inline void in_steps(Index first, Index stop, Visit visit) {
+    for (; first + WIDTH <= stop; first += WIDTH) visit(std::integral_constant<int, WIDTH>(), first);
+    if constexpr (WIDTH > 1) in_steps<WIDTH / 2>(first, stop, visit);
+}
+
 template <class T>
 INLINE inline Vector<T> broadcast(T value) {
     return value - Vector<T>{};
@@ -155,6 +162,16 @@ template <>
 INLINE inline Vector<float> load<float, float>(const float* source, Index available) {
     if (available >= 8) return _mm256_loadu_ps(source);
     return _mm256_maskload_ps(source, __m256i(lane_numbers<float>() < float(available)));
+}
+template <>
+INLINE inline void store<float, float>(float* target, Vector<float> values, Index available) {
+    if (available >= 8) return void(*reinterpret_cast<VectorOf<float, 32>::unaligned*>(target) = values);
+    // AMD's masked stores are slow.
+    __m128 part = _mm256_castps256_ps128(values);
+    if (available <= 0) return;
+    if (available & 4) _mm_storeu_ps(target, part), part = _mm256_extractf128_ps(values, 1), target += 4;
+    if (available & 2) std::memcpy(target, &part, 8), part = _mm_movehl_ps(part, part), target += 2;
+    if (available & 1) *target = part[0];
 }
 #else
 inline Vector<float> root(Vector<float> x) { return vsqrtq_f32(x); }

@@ -34,9 +34,11 @@ def shares_kernel(
 ) -> None:  # fmt: skip
     """`Shares.explicit`. Every program adds up the weights for itself, which spares a launch."""
     problem, block = problem_and_program(programs)
-    lanes, sizes = tl.arange(0, COLUMNS), ()
-    for side in tl.static_range(2):
-        sizes += (sizes_of(given[side], problem * counts[side], counts[side], lanes, own_shares is None),)
+    lanes = tl.arange(0, COLUMNS)
+    sizes = (
+        sizes_of(given[0], problem * counts[0], counts[0], lanes, own_shares is None),
+        sizes_of(given[1], problem * counts[1], counts[1], lanes, own_shares is None),
+    )
     lacks_pairs = (sizes[0][2] == 0) | (sizes[1][2] == 0)
     for side in tl.static_range(2):
         count, first = counts[side], problem * counts[side]

@@ -74,6 +74,19 @@ def solved(
 
 
 @triton.jit
+def shift_kernel(
+    gram_ptr: tl.tensor, shifted_ptr: tl.tensor, ridges: Numbers, n: tl.tensor, programs: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """K + ridge·I, for a solve that is left to torch."""
+    problem, program = problem_and_program(programs)
+    places = program * COLUMNS + tl.arange(0, COLUMNS)
+    gram = tl.load(gram_ptr + problem * n * n + places, places < n * n, 0.0)
+    ridge = tl.where(places % (n + 1) == 0, number_of(ridges, problem, 1, 0), 0.0)
+    tl.store(shifted_ptr + problem * n * n + places, gram + ridge, places < n * n)
+
+
+@triton.jit
 def solve_kernel(
     gram_ptr: tl.tensor, rhs_ptr: tl.tensor, result_ptr: tl.tensor, ridges: Numbers, n: tl.tensor,
     width: tl.tensor, programs: tl.tensor, N: tl.constexpr, FACTOR: tl.constexpr,
