@@ -56,7 +56,7 @@ def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
         torch.zeros_like(rows, dtype=torch.float64) if wanted else None
         for rows, wanted in zip(parts, [task.grad_a] + [task.grad_b] * task.draws, strict=False)
     ]
-    centre = _centre(profile, a)
+    centre = _centre(profile, a if a.shape[1] >= b.shape[1] else b)  # A lone row may be an outlier.
     for block in task.each_block(a.shape[1], b.shape[1]):
         own = block.left == block.right
         for rows, columns, left, right, t in _tiles(

@@ -122,6 +122,22 @@ def test_any_problems_may_be_redone_together(redone, calls):
     assert "cpu:float64" in calls
 
 
+@pytest.mark.parametrize("features", [3, 30])
+@pytest.mark.parametrize("fair", [False, True])
+def test_the_linear_kernel_needs_only_sums(fair, features, calls):
+    a, b, options = (
+        torch.randn(13, 1, features),
+        torch.randn(13, 5, features),
+        {"kernel": kernels.Linear(), "fair": fair},
+    )
+
+    def loss(x, draws):
+        return fastmmd.kernel_score(x[:, 0], draws.transpose(0, 1).contiguous(), **options)
+
+    assert_each_problem(loss, lambda _, x, y: reference.kernel_score(x[0], y, **options), a, b, [1] * 13)
+    assert calls == ["cpu:shortcut", *["cpu:lanes"] * (features == 3), "cpu"]
+
+
 def test_plain_problems_stay_in_float32_and_close_ones_do_not(calls):
     a, b = torch.randn(2, 40, 6, 5)
     loss = partial(fastmmd.mmd2, kernel=kernels.Energy(), batch_dims=1)

@@ -15,9 +15,19 @@ struct Wide {
     double operator[](Index lane) const { return parts[lane / LANES<double>][lane % LANES<double>]; }
     void set(Index lane, double value) { parts[lane / LANES<double>][lane % LANES<double>] = value; }
     INLINE Vector<T> rounded() const {
-        T numbers[LANES<T>];
-        UNROLL for (Index part = 0; part < PARTS; ++part) store<double>(numbers + part * LANES<double>, parts[part]);
-        return load<T>(numbers);
+        if constexpr (PARTS == 1)
+            return parts[0];
+        else
+            return joined(parts[0], parts[1], std::make_index_sequence<LANES<double>>());
+    }
+
+private:
+    // In registers, as reading a whole vector from two stored halves would stall.
+    template <std::size_t... LANE>
+    INLINE static Vector<T> joined(Vector<double> first, Vector<double> second, std::index_sequence<LANE...>) {
+        using Half = Vector<T, VECTOR_BYTES / 2>;
+        const Half low = __builtin_convertvector(first, Half), high = __builtin_convertvector(second, Half);
+        return Vector<T>{low[LANE]..., high[LANE]...};
     }
 };
 

@@ -130,23 +130,28 @@ void linear_mmd_in_lanes(const PairSumCall& call, Index start, Index stop) {
         Wide<T> totals;
         for (Index k = 0; k < features; ++k) {
             const Vector<T> origin = z[k];
-            Wide<T> sums[2], shared;
-            for (int side : {0, 1})
-                for (Index i = side * n, left_out = !call.self_pairs[side]; i < (side ? count : n); ++i)
-                    UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
+            auto sum_of = [&](int side) INLINE {
+                Wide<T> sum, squares;
+                for (Index i = side * n; i < (side ? count : n); ++i) UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
                         const Vector<double> step = Wide<T>::part_of(z[i * features + k], part) - Wide<T>::part_of(origin, part);
-                        sums[side].parts[part] += step;
-                        if (left_out) totals.parts[part] -= call.scales[side] * step * step;
+                        sum.parts[part] += step, squares.parts[part] += step * step;
                     }
-            for (int side : {0, 1}) {
+                const double left_out = call.scales[side] * !call.self_pairs[side];
+                UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) totals.parts[part] -= left_out * squares.parts[part];
+                return sum;
+            };
+            const Wide<T> sums[] = {sum_of(0), sum_of(1)};
+            UNROLL for (int side = 0; side < 2; ++side) {
+                Wide<T> shared;
                 UNROLL for (Index part = 0; part < Wide<T>::PARTS; ++part) {
                     const Vector<double> pull =
                         2 * call.scales[side] * sums[side].parts[part] + call.scales[AB] * sums[1 - side].parts[part];
                     totals.parts[part] += pull * sums[side].parts[part] / 2, shared.parts[part] = rates.parts[part] * pull;
                 }
+                if (!call.gradients[side]) continue;
                 const Vector<T> pull = shared.rounded(),
                                 own = T(2 * call.scales[side] * !call.self_pairs[side]) * rates.rounded();
-                for (Index i = side * n; call.gradients[side] && i < (side ? count : n); ++i)
+                for (Index i = side * n; i < (side ? count : n); ++i)
                     z[i * features + k] = pull - own * (z[i * features + k] - origin);
             }
         }

@@ -146,6 +146,24 @@ INLINE inline void store<float, float>(float* target, Vector<float> values, Inde
     _mm512_mask_storeu_ps(target, (1 << std::max<Index>(available, 0)) - 1, values);
 }
 #elif defined(__AVX2__)
+// AVX2 interleaves only within each half of a vector, so the halves change places once, at the end.
+template <>
+INLINE inline void transpose<float>(Vector<float> (&square)[8]) {
+    __m256 pairs[8], fours[8];
+    UNROLL for (int row = 0; row < 8; row += 2) {
+        pairs[row] = _mm256_unpacklo_ps(square[row], square[row + 1]);
+        pairs[row + 1] = _mm256_unpackhi_ps(square[row], square[row + 1]);
+    }
+    UNROLL for (int at = 0; at < 8; at += 2) {
+        const int first = at / 4 * 4 + at / 2 % 2;
+        fours[at] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+        fours[at + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+    }
+    UNROLL for (int row = 0; row < 4; ++row) {
+        square[row] = _mm256_insertf128_ps(fours[row], _mm256_castps256_ps128(fours[row + 4]), 1);
+        square[row + 4] = _mm256_blend_ps(fours[row + 4], _mm256_castps128_ps256(_mm256_extractf128_ps(fours[row], 1)), 0x0f);
+    }
+}
 inline Vector<float> root(Vector<float> x) { return _mm256_sqrt_ps(x); }
 inline Vector<double> root(Vector<double> x) { return _mm256_sqrt_pd(x); }
 template <class Lanes>
