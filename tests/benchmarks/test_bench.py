@@ -53,8 +53,9 @@ def test_the_rivals_of_drawn_problems_compute_the_same_thing(monkeypatch):
     assert [case.name for case in cases] != [case.name for case in draw.draw(1, 48, CPU, most_rows=40)]
     for case in cases:
         inputs = tuple(tensor.double() for tensor in case.inputs(0))
-        for ours, theirs in zip(case.call(case.ours, inputs), case.call(case.textbook, inputs), strict=True):
-            assert (ours - theirs).norm() <= 0.01 * ours.norm(), case.name
+        for rival in case.textbook, *case.formulas.values():
+            for ours, theirs in zip(case.call(case.ours, inputs), case.call(rival, inputs), strict=True):
+                assert (ours - theirs).norm() <= 0.01 * ours.norm(), case.name
 
 
 def test_a_rival_with_a_wrong_result_is_marked(monkeypatch):
