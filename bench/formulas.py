@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastmmd import kernels
 
-from .rivals import LEAST_EXPONENT, cmmd_weights, squared_distances
+from .rivals import LEAST_EXPONENT, gram, squared_distances
 
 MEDIAN_ROWS = 4096  # fastmmd samples this many too
 
@@ -119,7 +119,10 @@ class Textbook(NamedTuple):
 
     def cmmd_with_two_draws(self, x: Tensor, y: Tensor, x_gen: Tensor) -> Tensor:
         real, between, first, second = self.grams([x, *x_gen.chunk(2)], [(0, 0), (1, 2), (0, 1), (0, 2)])
-        return (cmmd_weights(y, ridge=1.0) * (real + between - first - second)).sum()
+        # With a ridge of 1, W = A − A² is accurate in float64, and less work than two solves.
+        shifted = gram(y.double(), y.double(), (1.0,)) + torch.eye(len(y), device=y.device)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(shifted)[0])
+        return ((inverse - inverse @ inverse).to(x.dtype) * (real + between - first - second)).sum()
 
 
 def sorted_crps(x: Tensor, x_gen: Tensor) -> Tensor:

@@ -85,9 +85,9 @@ class _Served:
         def noting(request):
             run = plan(request)
 
-            def noted(operands):
+            def noted(operands, addresses):
                 self.operands = operands  # The route turns their tuples into arrays.
-                run(operands)
+                run(operands, addresses)
 
             return run and noted
 
@@ -112,4 +112,4 @@ class _Served:
 def _memory_of(operand):
     if isinstance(operand, torch.Tensor):
         return operand.untyped_storage().data_ptr(), operand.untyped_storage().nbytes()
-    return operand.data_ptr(), 8 * len(operand)
+    return operand.buffer_info()[0], 8 * len(operand)

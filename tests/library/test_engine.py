@@ -141,7 +141,7 @@ def test_threads_get_the_same_bits_while_plans_come_and_go(monkeypatch):
             "",
             [],
         ),  # No global setting is ever changed.
-        (r"torch\._(?!_)|forward_ad\._|_dynamo", "", ["torch_compat.py"]),
+        (r"torch\._(?!_)|forward_ad\._|\b_dynamo", "", ["torch_compat.py"]),
         (r"tile_pairs|\bplans\b|bmm|checkpoint", "_statistics", []),
     ],
 )

@@ -73,6 +73,14 @@ def test_ties_as_in_rainfall(features, backend, device):
     assert_scores(partial(fastmmd.kernel_score, backend=backend), x, x_gen, device)
 
 
+@pytest.mark.parametrize("features", [1, 12])
+def test_a_batch_past_the_workspace_goes_in_rounds(features, monkeypatch, events, device):
+    monkeypatch.setattr(pytest.importorskip("fastmmd._engine.triton.program"), "WORKSPACE_BYTES", 8000)
+    x, x_gen = torch.randn(7, features), torch.randn(3, 7, features)
+    assert_scores(partial(fastmmd.kernel_score, backend="triton"), x, x_gen, device)
+    assert events.count("triton:finish") > 1
+
+
 @pytest.mark.parametrize("batch_dims", [0, 1, 2, 3])
 @pytest.mark.parametrize("dim", [0, 1, 2, -1])
 def test_the_draws_may_lie_on_any_axis(dim, batch_dims):

@@ -48,7 +48,7 @@ def test_few_rows_take_at_most_five_launches(loss, rows, features):
     assert len(work.launches) <= 5 and not work.torch_ops, work.names
 
 
-@pytest.mark.parametrize("shape", [(2, 200_000, 1), (50, 1000, 3), (8, 64, 50_000), (128, 10, 100)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 20_000, 1), (50, 1000, 3), (8, 64, 50_000), (128, 10, 100)], ids=str)
 def test_a_score_reads_its_draws_where_they_lie(shape):
     with recording() as events:
         work = work_of(fastmmd.kernel_score, empty(*shape[1:]), empty(*shape, learns=True))

@@ -61,8 +61,8 @@ def test_the_accuracy_tests_see_a_fault_in_each_route(route, fault, monkeypatch)
             return plan_on(candidate, request)
         run = plan_on(candidate, request)
 
-        def with_fault(operands):
-            run(operands)
+        def with_fault(operands, addresses):
+            run(operands, addresses)
             if request.task.grad_b:
                 struck.append(FAULTS[fault](operands))
 

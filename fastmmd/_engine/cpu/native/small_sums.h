@@ -37,7 +37,7 @@ public:
         each_entry([&](Index entry, Index i, Index j) {
             const Place left = place_of(i), right = place_of(j);
             const BlockKind kind = kind_of(left, right);
-            const bool left_out = (i == j && !call.self_pairs[kind]) || (kind == BB && sets.draws > 1 && left.part == right.part);
+            const bool left_out = (i == j && !call.self_pairs[i >= n]) || (kind == BB && sets.draws > 1 && left.part == right.part);
             // A pair within a set stands for both of its orders.
             scales[entry] = left_out ? 0 : call.scales[kind] * (kind == AB || i == j ? 1 : 2);
         });
