@@ -78,7 +78,7 @@ def draw_case(
     elif op == "cmmd":
         ours = partial(fastmmd.cmmd, draws=2)
         rival = textbook.cmmd_with_two_draws
-        flops = 15 * pairs * features + 22 * rows**3 // 3  # Float64 counts twice.
+        flops = 15 * pairs * features + 4 * rows**3  # Float64 counts twice.
     elif op == "cached cmmd":
         ours = partial(_cached_cmmd, kernel=kernel)
         rival = textbook.cached_cmmd
