@@ -129,7 +129,7 @@ def sorted_crps(x: Tensor, x_gen: Tensor) -> Tensor:
     """The fair energy score of one feature, in k log k steps."""
     draws = len(x_gen)
     ordered = (x_gen - x)[:, :, 0].T.contiguous().sort(1).values
-    signs = torch.arange(1.0 - draws, draws, 2, device=x.device)
+    signs = torch.arange(1 - draws, draws, 2, device=x.device, dtype=x.dtype)
     return ordered.abs().mean(1) - ordered @ signs / (draws * (draws - 1))
 
 

@@ -105,7 +105,9 @@ class _Served:
             server.stdin.write(struct.pack("2q", start, size) + ctypes.string_at(start, size))
         server.stdin.flush()
         for start, size in memory.items():
-            ctypes.memmove(start, server.stdout.read(size), size)
+            returned = server.stdout.read(size)
+            assert len(returned) == size, "the loops crashed"  # Other tests share the plans' numbers.
+            ctypes.memmove(start, returned, size)
         return struct.unpack("q", server.stdout.read(8))[0]
 
 

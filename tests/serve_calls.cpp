@@ -10,8 +10,9 @@ bool receive(T* target, Index count) {
 }
 
 int main() {
-    int (*const functions[])(const char*, int) = {fastmmd_configure, fastmmd_pair_sum,   fastmmd_matrix, fastmmd_margins,
-                                                  fastmmd_rates,     fastmmd_dependence, fastmmd_solve,  fastmmd_multiply};
+    int (*const functions[])(const char*, int) = {fastmmd_configure,  fastmmd_pair_sum, fastmmd_conditioned,
+                                                  fastmmd_matrix,     fastmmd_margins,  fastmmd_rates,
+                                                  fastmmd_dependence, fastmmd_solve,    fastmmd_multiply};
     struct {
         Index function, threads, argument_bytes, buffers;
     } header;
