@@ -215,3 +215,16 @@ def test_each_group_may_have_its_own_bandwidth():
     found = fastmmd.mmd2(a, b, sigmas=sigmas, batch_dims=1)
     torch.testing.assert_close(found, fastmmd.mmd2(a, b, sigmas="median", batch_dims=1))
     assert found.mean().item() == pytest.approx(0.042, abs=0.001)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("levels", [2, 3, 10, 10_000])
+@pytest.mark.parametrize("rows", [2, 3, 4, 7, 18, 65, 130])
+def test_the_median_is_exact_among_ties_and_zeros(rows, levels, dtype):
+    points = torch.randint(levels, (12, rows, 1)).to(dtype)
+    for found, own in zip(fastmmd.median_sigma(points, batch_dims=1), points, strict=True):
+        distances = torch.pdist(own.double())
+        expected = distances.quantile(0.5) or (
+            distances[distances > 0].quantile(0.5) if distances.any() else 1
+        )
+        assert found.item() == pytest.approx(float(expected), rel=1e-6)

@@ -3,6 +3,7 @@
 
 #include "distances.h"
 #include "moments.h"
+#include "selection.h"
 
 // Sweeps all pairs of rows once, and keeps their t for later sweeps.
 template <class T>
@@ -73,7 +74,7 @@ private:
 
     // A sample brackets the two ranks, so that only the values near them need to be ordered.
     double mean_root(Index lower, Index upper, Index count) const {
-        std::vector<T> sample(count < 400 ? 0 : Index(std::pow(count, 0.62)));
+        std::vector<T> sample(count < 4000 ? 0 : Index(std::pow(count, 0.62)));
         std::uint64_t state = 1;
         for (T& value : sample) {
             state = state * 6364136223846793005u + 1442695040888963407u;
@@ -92,10 +93,8 @@ private:
                 if (margin < INFINITY) continue;
                 return NAN;
             }
-            const auto first = inside.begin() + (lower - below);
-            std::nth_element(inside.begin(), first, inside.end());
-            const T second = upper == lower ? *first : *std::min_element(first + 1, inside.end());
-            return (std::sqrt(double(*first)) + std::sqrt(double(second))) / 2;
+            inside.resize(inside.size() + LANES<T>);
+            return mean_root_at(inside.data(), inside.size() - LANES<T>, lower - below, upper - below);
         }
     }
 };
@@ -132,9 +131,11 @@ struct Prepared {
     double largest_rate;
     int status = sizeof(T) == 8 ? USED_FLOAT64 : 0;
 
-    Prepared(Team& team, Scratch& scratch, const Sets& sets, Index problem, bool for_gradient, bool clustered,
-             bool centred = false)
-        : rows(team, scratch, sets, problem, for_gradient, clustered && sets.profile.radial, centred),
+    // `kept` is the (batch, n, m) matrix of t that an earlier call kept. It serves if it has this precision.
+    Prepared(Team& team, Scratch& scratch, const Sets& sets, Index problem, bool clustered, Packing packing = {},
+             char* kept = nullptr)
+        : rows(team, scratch, sets, problem, clustered && sets.profile.radial,
+               {packing.for_gradient, packing.centred, kept && sets.item_bytes() == sizeof(T)}),
           distances(rows, !clustered),
           rates(sets.rates.of(problem), sets.rates.of(problem) + sets.bandwidths) {
         require_float32_range(rows.largest_norm);
@@ -153,10 +154,6 @@ struct Prepared {
             require_float32_range(
                 std::pow(rows.largest_norm * largest_rate + profile.offset, profile.exponent * (1 + profile.squared)));
         distances.forgive_for(profile, largest_rate);
-    }
-
-    // Takes t from the (batch, n, m) matrix that an earlier call kept, if there is one in this precision.
-    void reuse(char* kept) {
         const Span columns = rows.parts.back();
         if (kept && rows.sets.item_bytes() == sizeof(T))
             distances.known = {(T*)kept + rows.problem * rows.sets.rows[0] * columns.count - columns.first, columns.count};
@@ -185,7 +182,7 @@ private:
         Sets pooled = rows.sets;
         pooled.draws = 1;
         Scratch scratch;
-        const Rows<T> all(team, scratch, pooled, rows.problem, false, clustered, false);
+        const Rows<T> all(team, scratch, pooled, rows.problem, clustered, {});
         Distances<T> between(all, !clustered);
         return median_square(team, scratch, between);
     }

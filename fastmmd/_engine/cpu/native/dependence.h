@@ -56,8 +56,8 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
     Matrix<T> buffers[2];
     for (int side : {0, 1}) {
         const Sets& sets = call.sides[side];
-        auto& prepared = sides[side].emplace(team, scratch, sets, problem, call.gradients[side] != nullptr, clustered,
-                                             is_linear(sets.profile));
+        auto& prepared = sides[side].emplace(team, scratch, sets, problem, clustered,
+                                             Packing{call.gradients[side] != nullptr, is_linear(sets.profile)});
         if (learns && n <= MOST_KEPT_ROWS && sets.features > 48 && !prepared.distances.known.data)
             keep_distances(team, scratch, prepared.distances);
         mixtures.emplace_back(sets.profile, prepared.rates.data(), sets.bandwidths, nullptr, prepared.is_flat());
@@ -99,30 +99,37 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
         });
     };
 
-    const Matrix<double> row_sums{scratch.take<double>(PATCH_SIDE * 3), 3};
+    // For each row of a patch, the three inner products and both margins; for each band, both grams' column sums.
+    const Matrix<double> row_sums{scratch.take<double>(PATCH_SIDE * 5), 5};
+    const Index side_rows = std::min(n, PATCH_SIDE), width = round_up(side_rows, LANES<T>);
+    const Matrix<double> column_sums{scratch.take<double>(ceil_div(side_rows, BAND_ROWS) * 2 * width), 2 * width};
     Criteria criteria;
     auto add_row = [&](const Patch& patch, Index i, auto& values, auto&) {
         const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
         for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
-        Vector<double> sums[3] = {};
-        for (Index j = patch.start<T>(i); j < patch.columns.count; j += LANES<T>) {
-            for (int side : {0, 1}) store<T>(&buffers[side](i, j), load<T>(values[side] + j));
-            UNROLL for (Index at = 0; at < LANES<T>; at += STEP) {
-                const Vector<double> first = load<double>(values[0] + j + at), second = load<double>(values[1] + j + at);
-                sums[0] += first * first, sums[1] += second * second, sums[2] += first * second;
-            }
+        double *const of_x = &column_sums(i / BAND_ROWS, 0), *const of_y = of_x + width;
+        if (i % BAND_ROWS == 0) std::fill_n(of_x, 2 * width, 0);
+        Vector<double> sums[5] = {};
+        for (Index j = patch.start<T>(i), count = patch.columns.count; j < count; j += STEP) {
+            const Vector<double> first = load<double>(values[0] + j), second = load<double>(values[1] + j);
+            sums[0] += first * first, sums[1] += second * second, sums[2] += first * second, sums[3] += first, sums[4] += second;
+            store<double>(of_x + j, load<double>(of_x + j) + first), store<double>(of_y + j, load<double>(of_y + j) + second);
         }
         // Every entry is counted twice. The diagonal's were halved on both sides, which is once too often.
         const double diagonal[3] = {x * x, y * y, x * y};
-        for (int pair = 0; pair < 3; ++pair)
-            row_sums(i, pair) = 2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
+        UNROLL for (int pair = 0; pair < 3; ++pair) row_sums(i, pair) =
+            2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
+        row_sums(i, 3) = sum_lanes<double>(sums[3]), row_sums(i, 4) = sum_lanes<double>(sums[4]);
     };
     auto add_patch = [&](const Patch& patch) {
-        for (Index i = 0; i < patch.rows.count; ++i)
+        for (Index i = 0; i < patch.rows.count; ++i) {
             for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
-        for (int side : {0, 1}) {
-            add_margins(team, patch, buffers[side], false, criteria.margins[side] + patch.rows.first);
-            add_margins(team, patch, buffers[side], true, criteria.margins[side] + patch.columns.first);
+            for (int side : {0, 1}) {
+                criteria.margins[side][patch.rows.first + i] += row_sums(i, 3 + side);
+                double* const columns = criteria.margins[side] + patch.columns.first;
+                for (Index j = 0; i % BAND_ROWS == 0 && j < patch.columns.count; ++j)
+                    columns[j] += column_sums(i / BAND_ROWS, side * width + j);
+            }
         }
     };
     // The sums of uncentred products lose twice the digits that centring takes. Where that matters, a second sweep

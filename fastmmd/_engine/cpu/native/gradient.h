@@ -5,28 +5,37 @@
 #pragma once
 
 #include "distances.h"
+#include "lanes.h"
 
-// Adds the sums of a patch's rows, or with `of_columns` those of its columns, in float64.
-template <class T>
+// Adds the sums of a patch's rows, or with `of_columns` those of its columns. Runs of RUN numbers are summed as they
+// are, and the runs in float64.
+template <Index RUN, class T>
 void add_margins(Team& team, const Patch& patch, Matrix<T> values, bool of_columns, double* sums) {
-    constexpr Index STEP = LANES<double>;
     const Index n = patch.rows.count, m = patch.columns.count;
     team.for_ranges(of_columns ? m : n, 128, [&](Index start, Index stop) {
         if (!of_columns) {
             for (Index i = start; i < stop; ++i) {
-                Vector<double> parts[2] = {};
-                for (Index j = patch.start<T>(i); j < m; j += LANES<T>)
-                    UNROLL for (Index half = 0; half < LANES<T> / STEP; ++half) parts[half] +=
-                        load<double>(&values(i, j + half * STEP));
-                sums[i] += sum_lanes<double>(parts[0] + parts[1]);
+                Wide<T> total;
+                for (Index j = patch.start<T>(i); j < m; j += RUN * LANES<T>) {
+                    Vector<T> run = {};
+                    UNROLL for (Index at = 0; at < RUN * LANES<T>; at += LANES<T>) if (j + at < m) run +=
+                        load<T>(&values(i, j + at));
+                    total.add(run);
+                }
+                sums[i] += total.sum();
             }
             return;
         }
-        Vector<double> parts[128 / STEP] = {};
-        for (Index i = 0; i < (patch.diagonal() ? stop : n); ++i)
-            for (Index j = std::max(start, patch.start<T>(i)); j < stop; j += STEP)
-                parts[(j - start) / STEP] += load<double>(&values(i, j));
-        for (Index j = start; j < stop; ++j) sums[j] += parts[(j - start) / STEP][j % STEP];
+        Wide<T> totals[128 / LANES<T>];
+        const Index height = patch.diagonal() ? stop : n;
+        for (Index i = 0; i < height; i += RUN)
+            for (Index j = std::max(start, patch.start<T>(i)); j < stop; j += LANES<T>) {
+                Vector<T> run = {};
+                const Index last = patch.diagonal() ? std::min(height, j + LANES<T>) : height;
+                UNROLL for (Index row = 0; row < RUN; ++row) if (i + row < last) run += load<T>(&values(i + row, j));
+                totals[(j - start) / LANES<T>].add(run);
+            }
+        for (Index j = start; j < stop; ++j) sums[j] += totals[(j - start) / LANES<T>][j % LANES<T>];
     });
 }
 
@@ -86,15 +95,17 @@ public:
         double total = 0;
         for (const Span& part : rows.parts) {
             if ((part.part > 0) != side) continue;
-            const Index step = std::max<Index>(8, 8192 / rows.features / 8 * 8);
+            const Index step = std::max(FINISHED_ROWS, 8192 / rows.features / FINISHED_ROWS * FINISHED_ROWS);
             std::vector<double> squares(ceil_div(part.count, step));
             team.for_ranges(part.count, step, [&](Index start, Index stop) {
                 if (rows.anchors > 1) add_anchor_row_products(part.first + start, stop - start);
-                for (Index local = start; local < stop; ++local) {
-                    const Index offset = rows.source(part.part, local) - rows.sets.data[side];
+                for (Index local = start; local < stop; local += FINISHED_ROWS) {
+                    char* target = targets[side] + (rows.source(part.part, local) - rows.sets.data[side]);
+                    const Index first = part.first + local, count = std::min(FINISHED_ROWS, stop - local);
+                    const Index stride = rows.sets.row_stride(side);
                     squares[start / step] += rows.sets.float64
-                                                 ? finish_row(part.first + local, factor, (double*)(targets[side] + offset))
-                                                 : finish_row(part.first + local, factor, (float*)(targets[side] + offset));
+                                                 ? finish_rows<double>(first, count, factor, {(double*)target, stride})
+                                                 : finish_rows<float>(first, count, factor, {(float*)target, stride});
                 }
             });
             for (double square : squares) total += square;
@@ -103,6 +114,8 @@ public:
     }
 
 private:
+    static constexpr Index FINISHED_ROWS = 16;  // at once, so that a strip is read in runs
+
     Team& team;
     const Distances<T>& distances;
     const Rows<T>& rows = distances.rows;
@@ -146,7 +159,7 @@ private:
         });
         if (!near.empty()) add_near_pairs(own, other, of_columns);
         if (!rows.radial) return;
-        if (rows.anchors == 1) return add_margins(team, patch, coefficients, of_columns, row_sums + own.first);
+        if (rows.anchors == 1) return add_margins<8>(team, patch, coefficients, of_columns, row_sums + own.first);
         team.for_ranges(own.count, 48, [&](Index start, Index stop) {
             T sums[48][MOST_ANCHORS];
             const Matrix<T> out{sums[0] - start * MOST_ANCHORS, MOST_ANCHORS};
@@ -266,26 +279,34 @@ private:
     }
 
     template <class Stored>
-    double finish_row(Index row, double factor, Stored* target) const {
+    double finish_rows(Index first, Index count, double factor, Matrix<Stored> target) const {
         const Index features = rows.features;
         if (!rows.radial) factor = -factor;  // The sums hold −Σ C z_j.
         if (rows.direct) {
             double square = 0;
-            for (Index k = 0; k < features; ++k) {
-                const double sum = row_sums[k * rows.count + row];
-                target[k] = factor * sum, square += sum * sum;
-            }
+            for (Index i = 0; i < count; ++i)
+                for (Index k = 0; k < features; ++k) {
+                    const double sum = row_sums[k * rows.count + first + i];
+                    target(i, k) = factor * sum, square += sum * sum;
+                }
             return square;
         }
-        Vector<T> squares = {};
-        const T row_sum = row_sums[row], scale = factor;
-        for (Index k = 0; k < features; k += LANES<T>) {
-            const Vector<T> sum =
-                row_sum * load<T>(&rows.strip(rows.strips, k)(row, 0)) - load<T>(&rows.strip(row_products, k)(row, 0));
-            store<T>(target + k, scale * sum, features - k);
-            squares += sum * sum;
+        Vector<T> squares[PANEL_VECTORS] = {};
+        T sums[FINISHED_ROWS];
+        std::copy_n(row_sums + first, count, sums);
+        const T scale = factor;
+        for (Index k = 0; k < features; k += PANEL<T>) {
+            const Matrix<T> own = rows.strip(rows.strips, k).from(first, 0), pulls = rows.strip(row_products, k).from(first, 0);
+            for (Index i = 0; i < count; ++i)
+                UNROLL for (Index v = 0; v < PANEL_VECTORS; ++v) if (const Index at = v * LANES<T>; k + at < features) {
+                    const Vector<T> sum = sums[i] * load<T>(&own(i, at)) - load<T>(&pulls(i, at));
+                    store<T>(&target(i, k + at), scale * sum, features - k - at);
+                    squares[v] += sum * sum;
+                }
         }
-        return sum_lanes<T>(squares);
+        double total = 0;
+        for (const Vector<T>& part : squares) total += sum_lanes<T>(part);
+        return total;
     }
 };
 

@@ -11,13 +11,12 @@ int write_matrix(Team& team, const MatrixCall& call, Index problem, bool cluster
     // Short dot products have tails so heavy that the largest entries' rounding shows beside the mean entry.
     if (sizeof(T) == 4 && !sets.profile.radial && sets.features < 8) throw NeedsFloat64();
     Scratch scratch;
-    Prepared<T> prepared(team, scratch, sets, problem, false, clustered);
+    Prepared<T> prepared(team, scratch, sets, problem, clustered, {}, call.known);
     const Rows<T>& rows = prepared.rows;
     const Mixture<T> mixture(sets.profile, prepared.rates.data(), sets.bandwidths);
     const Index last = rows.parts.size() - 1, m = rows.parts[last].count, offset = problem * sets.rows[0] * m;
     const Matrix<T> buffer = patch_buffer(scratch, rows);
     const Matrix<Stored> result{(Stored*)call.values + offset, m}, kept{(Stored*)call.distances + offset, m};
-    prepared.reuse(call.known);
     const Block blocks[] = {{0, last}};
     each_patch<T>(rows.parts, blocks, [&](const Patch& patch, Block) {
         const Index top = patch.rows.local_first, left = patch.columns.local_first, count = patch.columns.count;
@@ -55,7 +54,7 @@ template <class T>
 int write_margins(Team& team, const MarginsCall& call, Index problem, bool clustered) {
     const Sets& sets = call.sets;
     Scratch scratch;
-    Prepared<T> prepared(team, scratch, sets, problem, false, clustered);
+    Prepared<T> prepared(team, scratch, sets, problem, clustered);
     const Rows<T>& rows = prepared.rows;
     const Mixture<T> mixture(sets.profile, prepared.rates.data(), sets.bandwidths);
     const Matrix<T> buffer = patch_buffer(scratch, rows);
@@ -76,8 +75,8 @@ int write_margins(Team& team, const MarginsCall& call, Index problem, bool clust
                 trim_row(patch, i, &buffer(i, 0), T(call.self_pairs ? 0.5 : 0));
             }
         });
-        add_margins(team, patch, buffer, false, sums[0] + patch.rows.local_first);
-        add_margins(team, patch, buffer, true, sums[1] + patch.columns.local_first);
+        add_margins<1>(team, patch, buffer, false, sums[0] + patch.rows.local_first);
+        add_margins<1>(team, patch, buffer, true, sums[1] + patch.columns.local_first);
     });
     return prepared.publish_rates();
 }

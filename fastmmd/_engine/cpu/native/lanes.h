@@ -12,6 +12,8 @@ struct Wide {
     INLINE static Vector<double> part_of(const Vector<T>& values, Index part) {
         return load<double>((const T*)&values + part * LANES<double>);
     }
+    INLINE void add(Vector<T> values) { UNROLL for (Index part = 0; part < PARTS; ++part) parts[part] += part_of(values, part); }
+    INLINE double sum() const { return sum_lanes<double>(PARTS == 1 ? parts[0] : parts[0] + parts[PARTS - 1]); }
     double operator[](Index lane) const { return parts[lane / LANES<double>][lane % LANES<double>]; }
     void set(Index lane, double value) { parts[lane / LANES<double>][lane % LANES<double>] = value; }
     INLINE Vector<T> rounded() const {

@@ -17,13 +17,12 @@ public:
         : team(team),
           call(call),
           problem(problem),
-          prepared(team, scratch, call.sets, problem, call.gradients[0] || call.gradients[1], clustered),
+          prepared(team, scratch, call.sets, problem, clustered, {call.gradients[0] || call.gradients[1]}, call.distances),
           gradient(team, scratch, prepared.distances, call.gradients) {
         const Sets& sets = call.sets;
         for (Index output = 0; output < outputs; ++output)
             mixtures.emplace_back(sets.profile, &prepared.rates[output], call.per_bandwidth ? 1 : sets.bandwidths,
                                   call.mix ? call.mix + problem * sets.bandwidths : nullptr, shifted);
-        prepared.reuse(call.distances);
     }
 
     int run() {

@@ -31,6 +31,12 @@ struct Span {
     Index part, first, local_first, count;
 };
 
+struct Packing {
+    bool for_gradient = false;
+    bool centred = false;  // A kernel of the dot product is centred only for a caller that has no use for the rows' mean.
+    bool distances_known = false;
+};
+
 template <class T>
 class Rows {
 public:
@@ -42,39 +48,41 @@ public:
     Index count = 0, anchors = 1;
     const Index padded_features = round_up(features, LANES<T>), strip_width = std::min(P, padded_features);
 
-    T *columns, *strips = nullptr;  // the residuals, in the layouts of `panel` and `strip`
+    T *columns = nullptr, *strips = nullptr;  // the residuals, in the layouts of `panel` and `strip`
     T *norms, *column_offsets, *row_offsets, *one_hot;
     Matrix<T> points, moved;  // the anchors, and the anchors less the centre
     std::int32_t* anchor_of;
     double typical_norm, largest_norm = 0;
     bool finite = true;
 
-    // A kernel of the dot product is centred only for a caller that has no use for the rows' mean.
-    Rows(Team& team, Scratch& scratch, const Sets& sets, Index problem, bool for_gradient, bool clustered, bool centred)
+    Rows(Team& team, Scratch& scratch, const Sets& sets, Index problem, bool clustered, Packing packing)
         : sets(sets), problem(problem), direct(features <= (clustered ? MOST_DIRECT_CLUSTERED : MOST_DIRECT_FEATURES)) {
         for (Index part = 0; part < (sets.data[1] ? 1 + sets.draws : 1); ++part) {
             parts.push_back({part, count, 0, part ? sets.rows[1] / sets.draws : sets.rows[0]});
             count += round_up(parts.back().count, P);
         }
         points = {scratch.zeros<T>((clustered ? MOST_ANCHORS : 1) * padded_features), padded_features};
-        if (radial || centred) find_centre(team);
+        if (radial || packing.centred) find_centre(team);
         if (clustered && !direct) find_anchors(scratch);  // HSIC asks for both sides, though only one may need them.
-        columns = scratch.take<T>(count * features);
-        if (for_gradient && !direct) strips = scratch.take<T>(count * round_up(features, strip_width));
+        if (!packing.distances_known || direct || anchors > 1) columns = scratch.take<T>(count * features);
+        if (packing.for_gradient && !direct) strips = scratch.take<T>(count * round_up(features, strip_width));
         norms = column_offsets = scratch.zeros<T>(count);
         anchor_of = scratch.zeros<std::int32_t>(count);
         if (anchors > 1)
             for (T** table : {&column_offsets, &row_offsets, &one_hot}) *table = scratch.zeros<T>(count * anchors);
         T* distances_to_centre = anchors > 1 ? scratch.zeros<T>(count) : norms;
-        const Index step = features >= 256 && anchors == 1 ? LANES<T> : P;
-        for (const Span& part : parts)
-            team.for_ranges(part.count, std::max(step, 8192 / features / P * P), [&](Index start, Index stop) {
-                for (Index local = start; local < stop; local += step) {
-                    const Span span{part.part, part.first + local, local, std::min(step, stop - local)};
-                    pack(span, distances_to_centre);
-                    if (anchors > 1) move_to_anchors(span, distances_to_centre);
-                }
-            });
+        // Threads that wrote to the same lines of a panel would take them from each other.
+        const Index step = anchors == 1 ? std::min<Index>(P, 64 / sizeof(T)) : P;
+        team.for_ranges(count, std::max(step, 8192 / features / P * P), [&](Index start, Index stop) {
+            for (Index first = start; first < stop; first += step) {
+                const Index later_rows = round_up(parts.back().count, P), in_first = round_up(parts[0].count, P);
+                const Span& part = parts[first < in_first ? 0 : 1 + (first - in_first) / later_rows];
+                const Span span{part.part, first, first - part.first, std::min(step, part.first + part.count - first)};
+                if (span.count <= 0) continue;
+                columns ? pack(span, distances_to_centre) : pack_strips(span);
+                if (anchors > 1) move_to_anchors(span, distances_to_centre);
+            }
+        });
         measure(distances_to_centre);
     }
 
@@ -88,10 +96,11 @@ public:
     }
     // The row at a place among all real rows.
     const char* source(Index place) const { return place < sets.rows[0] ? source(0, place) : source(1, place - sets.rows[0]); }
-    INLINE Vector<T> read(const char* row, Index feature) const {
+    INLINE Vector<T> read(const char* row, Index feature, bool whole = false) const {
+        const Index available = whole ? LANES<T> : features - feature;
         if constexpr (sizeof(T) == 8)
-            if (sets.float64) return load<T>((const double*)row + feature, features - feature);
-        return load<T>((const float*)row + feature, features - feature);
+            if (sets.float64) return load<T>((const double*)row + feature, available);
+        return load<T>((const float*)row + feature, available);
     }
 
     T direct_distance(const char* first, const char* second) const {
@@ -115,12 +124,15 @@ private:
         const char* sample[48];
         for (Index index = 0; index < 3 * each; ++index) sample[index] = scattered(index);
         team.for_ranges(features, 1024, [&](Index start, Index stop) {
-            for (Index k = start; k < stop; k += LANES<T>) {
-                Vector<T> means[3] = {};
-                for (Index group = 0; group < 3; ++group) {
-                    for (Index index = 0; index < each; ++index) means[group] += read(sample[group * each + index], k);
-                    means[group] = means[group] * 0 == 0 ? means[group] / T(each) : 0;
+            Vector<T> sums[1024 / LANES<T>][3];
+            for (Index index = 0; index < 3 * each; ++index)  // row by row, as memory is quickest
+                for (Index k = start, group = index / each, added = index % each; k < stop; k += LANES<T>) {
+                    Vector<T>& sum = sums[(k - start) / LANES<T>][group];
+                    sum = added ? sum + read(sample[index], k) : read(sample[index], k);
                 }
+            for (Index k = start; k < stop; k += LANES<T>) {
+                auto& means = sums[(k - start) / LANES<T>];
+                for (Vector<T>& mean : means) mean = mean * 0 == 0 ? mean / T(each) : 0;
                 const auto ordered = means[0] < means[1];
                 const Vector<T> low = ordered ? means[0] : means[1], high = ordered ? means[1] : means[0];
                 store<T>(&points(0, k), means[2] < low ? low : means[2] > high ? high : means[2]);
@@ -174,32 +186,56 @@ private:
 
     // Writes the residuals of rows within one panel, and their squared lengths.
     void pack(Span span, T* lengths) {
-        for (Index top = 0; top < span.count; top += LANES<T>) {
-            const Index first = span.first + top, present = std::min(LANES<T>, span.count - top);
-            const Index row_bytes = sets.row_bytes(span.part > 0);
-            const char* row = source(span.part, span.local_first + top);
-            const Matrix<T> target = panel(first);
-            Vector<T> total = {};
-            for (Index k = 0; k < features; k += LANES<T>) {
-                Vector<T> square[LANES<T>], sum = {};
-                UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) {
-                    square[lane] = Vector<T>{};
-                    if (lane >= present) continue;
-                    square[lane] = read(row + lane * row_bytes, k);
-                    if (!(direct && radial)) square[lane] -= load<T>(&points(anchor_of[first + lane], k));
-                    if (strips) store<T>(&strip(strips, k)(first + lane, 0), square[lane]);
-                }
-                transpose<T>(square);
-                UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) {
-                    if (k + lane >= features) continue;
-                    store<T>(&target(k + lane, 0), square[lane]);
-                    if (direct && radial) square[lane] -= points(0, k + lane);
-                    sum += square[lane] * square[lane];
-                }
-                total += sum;
+        const Index row_bytes = sets.row_bytes(span.part > 0), width = features;
+        const char* const rows = source(span.part, span.local_first);
+        const bool moves = !(direct && radial);
+        const T* origins[P];
+        for (Index i = 0; i < span.count; ++i) origins[i] = &points(anchor_of[span.first + i], 0);
+        Vector<T> totals[PANEL_VECTORS] = {};
+        // A whole square needs none of the checks, which cost as much as the copy.
+        auto pack_square = [&](auto whole, Index top, Index k) INLINE {
+            Vector<T> square[LANES<T>], sum = {};
+            T* const own_strip = strips ? &strip(strips, k)(span.first + top, 0) : nullptr;
+            T* const target = &panel(span.first + top)(k, 0);
+            const Index down = strip_width;
+            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) {
+                square[lane] = Vector<T>{};
+                if (!whole && top + lane >= span.count) continue;
+                square[lane] = read(rows + (top + lane) * row_bytes, k, whole);
+                if (whole || moves) square[lane] -= load<T>(origins[top + lane] + k);
             }
-            store<T>(lengths + first, total);
-        }
+            if (own_strip) UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) store<T>(own_strip + lane * down, square[lane]);
+            transpose<T>(square);
+            UNROLL for (Index lane = 0; lane < LANES<T>; ++lane) {
+                if (!whole && k + lane >= width) continue;
+                store<T>(target + lane * P, square[lane]);
+                if (!whole && !moves) square[lane] -= points(0, k + lane);
+                sum += square[lane] * square[lane];
+            }
+            totals[top / LANES<T>] += sum;
+        };
+        for (Index k = 0; k < width; k += LANES<T>)
+            for (Index top = 0; top < span.count; top += LANES<T>)
+                if (moves && k + LANES<T> <= width && top + LANES<T> <= span.count)
+                    pack_square(std::true_type(), top, k);
+                else
+                    pack_square(std::false_type(), top, k);
+        for (Index top = 0; top < span.count; top += LANES<T>) store<T>(lengths + span.first + top, totals[top / LANES<T>]);
+    }
+
+    // The same for rows around the centre whose distances are known, which need no panel.
+    void pack_strips(Span span) {
+        const Index row_bytes = sets.row_bytes(span.part > 0);
+        const char* const rows = source(span.part, span.local_first);
+        Vector<T> squares[P] = {};
+        for (Index first = 0; first < features; first += P)
+            for (Index i = 0; i < span.count; ++i)
+                UNROLL for (Index at = 0; at < P; at += LANES<T>) if (const Index k = first + at; k < features) {
+                    const Vector<T> residual = read(rows + i * row_bytes, k) - load<T>(&points(0, k));
+                    if (strips) store<T>(&strip(strips, first)(span.first + i, at), residual);
+                    squares[i] += residual * residual;
+                }
+        for (Index i = 0; i < span.count; ++i) norms[span.first + i] = sum_lanes<T>(squares[i]);
     }
 
     // Gives each row of a panel, which is packed around the centre, to its nearest anchor, and packs it again.

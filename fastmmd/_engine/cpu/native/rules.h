@@ -49,7 +49,7 @@ double squared_scale(const Sets& sets, Index problem) {
 inline int write_rates(Team& team, const Sets& sets, Index problem) {
     return cheapest_first(sets, [&](auto zero, bool clustered) {
         Scratch scratch;
-        return Prepared<decltype(zero)>(team, scratch, sets, problem, false, clustered).publish_rates();
+        return Prepared<decltype(zero)>(team, scratch, sets, problem, clustered).publish_rates();
     });
 }
 

@@ -37,7 +37,8 @@ public:
         each_entry([&](Index entry, Index i, Index j) {
             const Place left = place_of(i), right = place_of(j);
             const BlockKind kind = kind_of(left, right);
-            const bool left_out = (i == j && !call.self_pairs[i >= n]) || (kind == BB && sets.draws > 1 && left.part == right.part);
+            const bool left_out =
+                (i == j && !call.self_pairs[i >= n]) || (kind == BB && sets.draws > 1 && left.part == right.part);
             // A pair within a set stands for both of its orders.
             scales[entry] = left_out ? 0 : call.scales[kind] * (kind == AB || i == j ? 1 : 2);
         });
@@ -169,10 +170,7 @@ private:
         Index zeros = 0;
         for (Index pair = 0; pair < pairs; ++pair) zeros += (squares[pair] = t[pair][lane] > 0 ? t[pair][lane] : 0) == 0;
         const Index skipped = zeros > pairs / 2 && zeros < pairs ? zeros : 0;
-        T* const upper = squares + (skipped + pairs) / 2;
-        std::nth_element(squares, upper, squares + pairs);
-        const double lower = (skipped + pairs) % 2 ? *upper : *std::max_element(squares, upper);
-        return std::pow((std::sqrt(lower) + std::sqrt(double(*upper))) / 2, 2);
+        return std::pow(mean_root_at(squares, pairs, (skipped + pairs - 1) / 2, (skipped + pairs) / 2), 2);
     }
 
     void write_weights(const Group<T>& group) const {
