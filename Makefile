@@ -12,6 +12,7 @@ test: .venv/.test
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # Installs nothing: it uses the torch of .venv if there is one, and else that of $(PYTHON).

@@ -37,7 +37,7 @@ NATIVE_LOOPS = [
 
 setup(
     name="fastmmd",
-    version="0.2.0",
+    version=runpy.run_path("fastmmd/_version.py")["__version__"],
     description="Fast, accurate MMD, conditional MMD and kernel entropy for PyTorch",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -82,6 +82,6 @@ setup(
             "pytest",
             "pytest-xdist",
         ],
-        "lint": ["ruff", "mypy"],
+        "lint": ["ruff", "mypy", "import-linter>=2.2"],
     },
 )

@@ -53,11 +53,11 @@ def _jobs(args: argparse.Namespace, device: torch.device, peak: dict[str, float]
     return [job for job in jobs if re.search(args.only, job[0])]
 
 
-def _merged(known: Any, measured: Any, section: str) -> Any:
+def _merged(earlier: Any, measured: Any, section: str) -> Any:
     """A record that is measured again keeps its place."""
     if section == "loss_curves":
         return measured
-    records = known + ([measured] if isinstance(measured, dict) else measured)
+    records = earlier + ([measured] if isinstance(measured, dict) else measured)
     return list({tuple(map(record.get, ("name", "preset", "loop"))): record for record in records}.values())
 
 

@@ -243,4 +243,4 @@ class Catalogue:
             self.precision_recall(10_000, target=2),
         ]
         first = self.gpu_targets() if self.device.type == "cuda" else []
-        return first + [case for case in cases if case.name not in {known.name for known in first}]
+        return first + [case for case in cases if case.name not in {earlier.name for earlier in first}]

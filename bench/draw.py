@@ -1,5 +1,4 @@
-"""Problems drawn at random, from which the headline comes. No one tunes for a problem that is not drawn
-yet."""
+"""The headline's problems. They are drawn at random, so that no one can tune for them."""
 
 import itertools
 import math
@@ -18,10 +17,8 @@ from . import formulas, inputs, regimes, rivals
 from .case import Case
 from .formulas import Textbook
 
-SINGLE_OPS, BATCH_OPS = (
-    ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram"),
-    ("batched mmd2", "kernel_score"),
-)
+SINGLE_OPS = ("mmd2", "cmmd", "cached cmmd", "hsic", "cka", "gram")
+BATCH_OPS = ("batched mmd2", "kernel_score")
 OPS = SINGLE_OPS + BATCH_OPS
 WITH_BANDWIDTHS = (kernels.Gaussian, kernels.Laplace, kernels.Matern, kernels.RationalQuadratic)
 KERNELS: tuple[Any, ...] = (*WITH_BANDWIDTHS, kernels.Energy, kernels.Polynomial, kernels.Linear)
@@ -112,8 +109,7 @@ def draw_batch(
     images: Path | None,
     most_numbers: int = MOST_NUMBERS,
 ) -> Case:
-    """Sizes are drawn again until they fit. Half the scores take their default kernel, and half of those are
-    the CRPS."""
+    """Sizes are drawn until they fit. Half the scores take their default kernel, and a quarter the CRPS."""
     scored = op == "kernel_score"
     kind, data = source.choice(KERNELS), source.choice(inputs.KINDS)
     bandwidths = source.choice(BANDWIDTHS[:2] if scored else BANDWIDTHS)
@@ -142,9 +138,13 @@ def draw_batch(
     too_large = "differences" in others and batch * (n + m) ** 2 * features > 8 * MOST_NUMBERS
     label = f"{op}, {kind.__name__}" + (f", {bandwidths}" if kind in WITH_BANDWIDTHS else "")
     return Case(
-        *(label, m, features, data, make),
-        partial(getattr(fastmmd, name), kernel=textbook.kernel, batch_dims=1),
-        getattr(textbook, name),
+        op=label,
+        rows=m,
+        features=features,
+        data=data,
+        inputs=make,
+        ours=partial(getattr(fastmmd, name), kernel=textbook.kernel, batch_dims=1),
+        textbook=getattr(textbook, name),
         flops=batch * features * ((n + m) ** 2 + 2 * m * (n + m)) * (not textbook.linear),
         gradient=True,
         target=TARGET,

@@ -205,9 +205,9 @@ class _Nothing(torch.autograd.Function):
 
 def _step(loss: Callable[..., Tensor], tensors: list[Tensor]) -> Step:
     """The upstream gradient is made once, so that its fill is nobody's launch."""
-    learning = tensors[-1] = tensors[-1].detach().requires_grad_()
+    leaf = tensors[-1] = tensors[-1].detach().requires_grad_()
     upstream = torch.ones_like(loss(*tensors))
-    return lambda: torch.autograd.grad(loss(*tensors), learning, upstream)
+    return lambda: torch.autograd.grad(loss(*tensors), leaf, upstream)
 
 
 def _least_microseconds(step: Step) -> float:

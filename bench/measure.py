@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fastmmd._engine.ops import multiply
-from fastmmd._inputs import Options
+from fastmmd._engine.task import Options
 from fastmmd._machine import device_name
 
 PACKAGES = (
@@ -82,7 +82,7 @@ def ceilings(device: torch.device) -> dict[str, float]:
     target = torch.empty_like(source)
     products: list[Callable[[], Any]] = [
         lambda: matrix @ matrix,
-        lambda: multiply(matrix[None], matrix[None], Options("auto", "float32")),
+        lambda: multiply(matrix[None], matrix[None], Options()),
     ]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         products.append(lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""))

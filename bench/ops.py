@@ -86,7 +86,7 @@ def run_case(
     times = {name: result["ms"] for name, result in results.items() if name in rivals}
     rival = case.versus if case.versus in times else min(times, key=times.__getitem__, default=None)
     ratio = rival and times[rival] / results["fastmmd"]["ms"]
-    facts: dict[str, Any] = {
+    record: dict[str, Any] = {
         "name": case.name,
         "target": case.target,
         "most_ms": case.most_ms,
@@ -95,10 +95,14 @@ def run_case(
         "flops": case.flops,
         "size": case.rows**2 * case.features * (case.batch[0] if case.batch else 1),
     }
-    facts |= {"most_megabytes": case.most_megabytes, "gradient": case.gradient, "routes": sorted(set(routes))}
+    record |= {
+        "most_megabytes": case.most_megabytes,
+        "gradient": case.gradient,
+        "routes": sorted(set(routes)),
+    }
     if (megabytes := results["fastmmd"]["megabytes"]) is not None:
-        facts["workspace"] = max(0.0, megabytes - sum(4 * tensor.numel() for tensor in truth) / 1e6)
-    return facts | {"results": results, "left_out": left_out, "rival": rival, "ratio": ratio}
+        record["workspace"] = max(0.0, megabytes - sum(4 * tensor.numel() for tensor in truth) / 1e6)
+    return record | {"results": results, "left_out": left_out, "rival": rival, "ratio": ratio}
 
 
 def scaling(device: torch.device, rows: int, searched_rows: int = 50_000) -> list[dict[str, Any]]:

@@ -1,5 +1,4 @@
-"""Weights a biased sample to match a target, which corrects the mean of an outcome that only the sample
-has."""
+"""Weights a biased sample to match a target, and so corrects the mean of an outcome seen in the sample."""
 
 import torch
 

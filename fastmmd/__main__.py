@@ -2,12 +2,13 @@
 
 import gc
 import sys
+from functools import partial
 
-import torch
+from tqdm import tqdm
 
-from . import _progress
 from ._cli import check, drift, rank, score
-from ._failures import Parser, one_line_errors, print_any_character
+from ._cli.toolkit import Parser, one_line_errors, pick_device, print_any_character
+from ._engine.recorder import tracking
 
 COMMANDS = {"score": score, "test": drift, "rank": rank, "check": check}
 
@@ -19,14 +20,12 @@ def main(argv: list[str] | None = None) -> None:
     for name, module in COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-        command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+        command.add_argument("--device", help="default: cuda if there is one")
     args = parser.parse_args(argv)
+    bar = partial(tqdm, desc=args.command, leave=False, delay=2, mininterval=0.5)
     try:
-        torch.empty(0, device=args.device)
-    except (RuntimeError, AssertionError, ImportError):
-        sys.exit(f"error: --device {args.device} is not available here")
-    try:
-        with one_line_errors("eval", "use fewer rows, or a smaller --size"), _progress.shown(args.command):
+        with one_line_errors("eval", "use fewer rows, or a smaller --size"), tracking(bar):
+            args.device = str(pick_device(args.device))
             COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,12 +1,75 @@
-"""Data frames at the door: as their values for the losses, and encoded as a table for the tests."""
+"""Data frames at the door: their columns matched by name, and their numbers as arrays."""
 
-import warnings
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ._tables.table import Table, as_pandas, matched_columns, pooled_table
+MOST_COLUMNS = 5000
+
+
+def as_pandas(frame: Any) -> Any:
+    frame = frame.collect() if type(frame).__name__ == "LazyFrame" else frame
+    frame = frame.to_pandas() if type(frame).__module__.startswith("polars") else frame
+    return frame.to_frame("value") if frame.ndim == 1 else frame
+
+
+def column_key(name: Any) -> str:
+    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+
+
+def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
+    frame = as_pandas(frame)
+    if 0 in frame.shape:
+        raise ValueError(
+            f"{owner} is empty, with shape {frame.shape}; it needs at least one row and one column"
+        )
+    check_width(owner, frame.shape[1])
+    keys = [column_key(name) for name in frame.columns]
+    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(f"{owner} has more than one column named {repeated[0]!r}; rename one")
+    return {key: series for key, (_, series) in zip(keys, frame.items(), strict=True)}
+
+
+def check_width(owner: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise ValueError(
+            f"{owner} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for a table; pass its "
+            "numbers as an array"
+        )
+
+
+def matched_columns(named: dict[str, Any], ignored: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+    """For each column's key, its series in each set. All sets must have the same columns."""
+    frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
+    check_named(ignored, frames, "ignore")
+    skipped = set(map(column_key, ignored))
+    first, columns = next(iter(frames.items()))
+    for owner in frames:
+        for has, lacks in ((first, owner), (owner, first)):
+            # A column without a name is a saved index, which only one of two files may have.
+            extra = [
+                key
+                for key in frames[has]
+                if key not in frames[lacks] and key not in skipped and not key.startswith("unnamed")
+            ]
+            if extra:
+                listed = ", ".join(repr(str(frames[has][key].name)) for key in extra)
+                raise ValueError(
+                    f"{has} has the columns {listed}, which {lacks} lacks; rename them, or leave them out"
+                )
+    shared = [key for key in columns if key not in skipped and all(key in frame for frame in frames.values())]
+    if not shared:
+        raise ValueError("no column is left to compare")
+    return {key: {owner: frame[key] for owner, frame in frames.items()} for key in shared}
+
+
+def check_named(names: Sequence[str], frames: dict[str, dict[str, Any]], purpose: str) -> None:
+    for name in names:
+        if not any(column_key(name) in frame for frame in frames.values()):
+            raise ValueError(f"there is no column {name!r} to {purpose}")
 
 
 def is_frame(value: Any) -> bool:
@@ -49,25 +112,3 @@ def with_matched_columns(named: dict[str, Any]) -> dict[str, Any]:
         name: pd.concat([series[name].reset_index(drop=True) for series in matched.values()], axis=1)
         for name in frames
     }
-
-
-def encoded_table(named: dict[str, Any], ignored: Sequence[str] = ()) -> Table | None:
-    """None if the sets are arrays."""
-    frames = [name for name, value in named.items() if is_frame(value)]
-    if frames and len(frames) < len(named):
-        raise TypeError(
-            f"{frames[0]} is a data frame, so {' and '.join(named)} must all be frames, with the same columns"
-        )
-    return pooled_table(named, ignored) if frames else None
-
-
-def warn_of_partly_compared(table: Table | None) -> None:
-    if table is not None and table.partly_compared:
-        listed = "; ".join(f"{name!r} ({why})" for name, why in table.partly_compared.items())
-        warnings.warn(f"fastmmd leaves out the values of these columns: {listed}", stacklevel=3)
-
-
-def as_rows(**named: Any) -> dict[str, Any]:
-    """Arrays as they are, and frames encoded as tensors."""
-    warn_of_partly_compared(table := encoded_table(named))
-    return named if table is None else dict(zip(named, table.rows(), strict=True))

@@ -9,22 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._engine.torch_compat import is_transformed
+from ._checks import check_count
+from ._engine.operands import flat
+from ._engine.task import Options
 from ._frames import frame_values, is_frame, with_matched_columns
 
 Array = Tensor | np.ndarray | Sequence[Any]
 Seed = int | torch.Generator | None
 
-DENSE_ENTRIES = 1 << 30
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)  # float32 would round these
 
 
-class Options(NamedTuple):
-    backend: str
-    precision: str
-
-
-_DEFAULTS = Options("auto", "float32")
+_DEFAULTS = Options()
 
 
 def check_options(backend: str, precision: str) -> Options:
@@ -49,11 +45,6 @@ class Layout(NamedTuple):
         if result.shape != (shape := (*batch_shape, *shape)):
             result = result.reshape(shape)
         return result if result.dtype is dtype and result.device == device else result.to(device, dtype)
-
-
-def can_sync(tensor: Tensor) -> bool:
-    """Whether its values can be looked at without synchronising or breaking a graph."""
-    return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or is_transformed())
 
 
 def as_tensor(name: str, value: Array) -> Tensor:
@@ -142,13 +133,6 @@ def working_sets(
     return [for_backend(tensor).to(working) for tensor in tensors], layout
 
 
-def flat(rows: Tensor, batch_dims: int) -> Tensor:
-    """A set as (batch, rows, features)."""
-    if batch_dims == 1 and rows.ndim == 3:
-        return rows
-    return rows.reshape(math.prod(rows.shape[:batch_dims]), rows.shape[batch_dims], -1)
-
-
 def one_or_two_sets(batch_dims: int, a: Array, b: Array | None) -> tuple[list[Tensor], Layout]:
     return sample_sets(batch_dims, a=a) if b is None else sample_sets(batch_dims, a=a, b=b)
 
@@ -193,40 +177,14 @@ def weights_for(name: str, value: Array, owner: str, layout: Layout, *shape: int
     return tensor.expand(full).reshape(-1, *shape) if layout.batch_shape else tensor.unsqueeze(0)
 
 
-def checked(tensor: Tensor, valid: Tensor, message: str) -> Tensor:
-    """Raise unless `valid`; where a look would synchronise or break a graph, give NaN instead."""
-    if not can_sync(tensor):
-        return torch.where(valid, tensor, math.nan)
-    if not valid.all():
-        raise ValueError(f"{message}, got {tensor.detach()[~valid.expand_as(tensor)][0].item():g}")
-    return tensor
-
-
-def check_positive(name: str, value: Any) -> float:
-    # Looking at the type first spares plain numbers the slow abstract check.
-    if type(value) not in (int, float) and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-        raise TypeError(f"{name} must be a positive number, got {value!r}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
-    return float(value)
-
-
-def check_count(name: str, value: Any, least: int) -> None:
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
-
-
 def random_source(seed: Any) -> torch.Generator | None:
     """None stands for torch's global generator."""
     if seed is None:
         return None
-    if isinstance(
-        seed, torch.Generator
-    ):  # Draws are made on the CPU, so another device's generator gives the seed.
+    if isinstance(seed, torch.Generator):
         if seed.device.type == "cpu":
             return seed
+        # Draws are made on the CPU, so another device's generator gives the seed.
         seed = int(torch.randint(1 << 62, (), generator=seed, device=seed.device))
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer or a torch.Generator, got {seed!r}")
@@ -242,10 +200,3 @@ def check_finite(**named: Tensor) -> None:
     for name, tensor in named.items():
         if not all(math.isfinite(extreme) for extreme in tensor.detach().aminmax()):
             raise ValueError(f"{name} holds NaN or infinity; it must be finite")
-
-
-def check_dense(what: str, entries: int, advice: str, limit: int = DENSE_ENTRIES) -> None:
-    if entries > limit:
-        raise ValueError(
-            f"{what} needs a dense matrix of {entries:,} entries, past the limit of {limit:,}; {advice}"
-        )

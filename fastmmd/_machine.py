@@ -1,12 +1,16 @@
-"""Facts about this machine and this install."""
+"""This machine and this install: their names, their cache, and the tuning saved for them."""
 
 import importlib.metadata
+import json
 import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from ._version import __version__
 
 
 def cache_folder() -> Path:
@@ -19,20 +23,34 @@ def device_name(device: torch.device) -> str:
     model = platform.processor()
     if (info := Path("/proc/cpuinfo")).exists():
         with info.open() as lines:
-            facts = dict(reversed(re.findall(r"(model name|cpu family|model)\s*: (.*)", lines.read(1000))))
-        model = facts.get("model name", model)
-        if not re.search(r"\d{3}", model) and "cpu family" in facts:  # Virtual machines hide the part number.
-            model += f" family {facts['cpu family']} model {facts['model']}"
+            fields = dict(reversed(re.findall(r"(model name|cpu family|model)\s*: (.*)", lines.read(1000))))
+        model = fields.get("model name", model)
+        if (
+            not re.search(r"\d{3}", model) and "cpu family" in fields
+        ):  # Virtual machines hide the part number.
+            model += f" family {fields['cpu family']} model {fields['model']}"
     model = re.sub(r"\((R|TM)\)| Processor", "", model)
     return f"{model} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def versions() -> dict[str, str]:
-    from . import __version__
-
     triton = next(iter(importlib.metadata.distributions(name="triton")), None)
     return {
         "fastmmd": __version__,
         "torch": str(torch.__version__),
         "triton": triton.version if triton else "none",
     }
+
+
+def tuning_file(device: torch.device) -> Path:
+    """Its name holds the device and the versions, so that a tuning is never used for others."""
+    words = [device_name(device), *versions().values()]
+    return cache_folder() / f"tiles {' '.join(words)}.json".replace(" ", "-").replace("/", "-")
+
+
+def saved_tuning(device: torch.device) -> Any:
+    """What `python -m fastmmd check --tune` saved, unchecked. A missing or damaged file holds nothing."""
+    try:
+        return json.loads(tuning_file(device).read_bytes())
+    except (OSError, ValueError):
+        return {}

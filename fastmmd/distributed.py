@@ -16,22 +16,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._engine.derivatives import explicit_weights
+from ._engine.operands import flat
 from ._engine.ops import AnyKernel, pair_sum, resolved
-from ._engine.task import AB, Block, Task
+from ._engine.task import AB, Block, Options, Task
 from ._engine.weights import UNIFORM, AnyWeights, counted_rows
-from ._inputs import (
-    Array,
-    Options,
-    as_tensor,
-    check_options,
-    flat,
-    sample_sets,
-    unflattened_sets,
-)
-from ._statistics.bandwidths import LOSS_KERNEL, chosen_kernel
-from ._statistics.cmmd import Conditioning, cmmd_by, default_kernel, default_ridge, stacked_draws
-from ._statistics.diversity import mean_square_by
-from ._statistics.mmd import mmd2_by, without_negative_rounding
+from ._inputs import Array, as_tensor, check_options, sample_sets, unflattened_sets
+from ._losses.bandwidths import LOSS_KERNEL, chosen_kernel
+from ._losses.cmmd import Conditioning, cmmd_by, default_kernel, default_ridge, stacked_draws
+from ._losses.mmd import mmd2_by, without_negative_rounding
+from ._scoring.diversity import mean_square_by
 from .kernels import Kernel, Sigmas
 
 __all__ = ["cmmd", "mmd2", "rke"]
@@ -173,12 +166,8 @@ def rke(
     """
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=_gather(group, batch_dims, a_shard=a_shard)[0]["a_shard"])
-    return (
-        0
-        - mean_square_by(
-            functools.partial(_shared_pair_sum, group), sets, layout, sigma, kernel, options
-        ).log()
-    )
+    summed = functools.partial(_shared_pair_sum, group)
+    return 0 - mean_square_by(summed, sets, layout, sigma, kernel, options).log()
 
 
 def _first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -279,24 +268,26 @@ def _gather(group: Group, axis: int, **named: Array | None) -> tuple[dict[str, T
     All ranks see all shapes first, so a mismatch raises everywhere and hangs nowhere.
     """
     shards = {name: as_tensor(name, value) for name, value in named.items() if value is not None}
-    facts = {
+    signatures = {
         name: (tuple(s.shape), str(s.dtype), s.requires_grad and torch.is_grad_enabled())
         for name, s in shards.items()
     }
-    reports, counts = _from_every_rank(group, facts), []
+    reports, counts = _from_every_rank(group, signatures), []
     for name in named:
         seen = [report.get(name) for report in reports]
         if not any(seen):
             continue
         kinds = {
-            fact and (len(fact[0]) > axis, fact[0][:axis], fact[0][axis + 1 :], fact[1]) for fact in seen
+            signature
+            and (len(signature[0]) > axis, signature[0][:axis], signature[0][axis + 1 :], signature[1])
+            for signature in seen
         }
         if len(kinds) > 1 or len(seen[0][0]) <= axis:
             raise ValueError(
                 f"the shards of {name} may differ only in their rows, got {[f and f[:2] for f in seen]}"
             )
         counts.append([shape[axis] for shape, _, _ in seen])
-        if any(learns for _, _, learns in seen) and not shards[name].requires_grad:
+        if any(needs_grad for _, _, needs_grad in seen) and not shards[name].requires_grad:
             shards[name] = shards[name].detach().requires_grad_()  # The other ranks need this one's pairs.
     joined = _Join.apply(group, axis, counts, *shards.values())
     return dict(zip(shards, joined, strict=True)), dict(zip(shards, counts, strict=True))
@@ -333,7 +324,7 @@ def _shared_pair_sum(
     **settings: Any,
 ) -> Tensor:
     """`pair_sum`, with its tiles divided among the ranks."""
-    task = Task(kernel.profile, *options, blocks, **settings)
+    task = Task(kernel.profile, options, blocks=blocks, **settings)
     a, b, weights = explicit_weights(task, flat(a, batch_dims), flat(b, batch_dims), given)
     kernel = resolved(kernel, [a] if blocks == "own" else [a, b], options, counted_rows(weights))
     parts = task.parts(a, b)

@@ -1,5 +1,4 @@
-"""Features of images and sentences for scoring. The networks need the `eval` extra, and load only when asked
-for."""
+"""Features of images and sentences. The networks need the `eval` extra, and load on first use."""
 
 import contextlib
 import hashlib
@@ -77,10 +76,8 @@ class _SentenceEncoder:
     @torch.no_grad()
     def __call__(self, texts: list[str]) -> np.ndarray:
         tokenizer, model = self._parts
-        order, rows = (
-            np.argsort([len(text) for text in texts], kind="stable"),
-            [],
-        )  # Like lengths need little padding.
+        order = np.argsort([len(text) for text in texts], kind="stable")  # Like lengths need little padding.
+        rows = []
         for first in tqdm(range(0, len(texts), 64), desc="text", leave=False, delay=1, unit_scale=64):
             batch = [texts[index] for index in order[first : first + 64]]
             tokens = tokenizer(
@@ -100,8 +97,7 @@ class Extractor:
     Network features are cached by the images' content under `FASTMMD_CACHE` (default `~/.cache/fastmmd`).
 
     Args:
-        name: "pixels" (scaled to [−1, 1]), "dinov2", "inception" (torch-fidelity's 2,048 features) or a
-            model's folder.
+        name: "pixels" (scaled to [−1, 1]), "dinov2", "inception" (torch-fidelity's) or a model's folder.
         model: In place of DINOv2, the name or folder of any image encoder that transformers can load. A model
             of images and text, such as CLIP, gives its image embedding at unit length.
         device: Where the network runs; by default a GPU if there is one.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._inputs import check_count, check_positive
+from ._checks import check_count, check_positive
 
 __all__ = [
     "Energy",
@@ -42,9 +42,8 @@ class Kernel:
 class _WithBandwidths(Kernel):
     sigmas: Sigmas
 
-    _fixed: ClassVar[tuple["_Profile", tuple[float, ...]] | None] = (
-        None  # with the rates, if they are plain numbers
-    )
+    # The profile and the rates, if the bandwidths are plain numbers.
+    _fixed: ClassVar[tuple["_Profile", tuple[float, ...]] | None] = None
 
     def __post_init__(self) -> None:
         sigmas = _checked_bandwidths("sigmas", self.sigmas)
@@ -238,8 +237,7 @@ class Radial(Kernel):
 
     Args:
         profile: An elementwise torch function. It is given float64 squared distances, on the data's device.
-            Gradients reach the tensors that it closes over. A pair at distance 0 may meet a cusp, as with
-            `t.sqrt()`.
+            Gradients reach the tensors that it closes over. It may have a cusp at 0, as `t.sqrt()` has.
 
     Raises:
         TypeError: If `profile` cannot be called. A result of another shape raises ValueError on use.
@@ -312,21 +310,20 @@ class _Profile(NamedTuple):
     def terms(self, u: Tensor, order: int) -> "_Terms":
         return _FORMULAS[self.formula].derivative(self, u, order)
 
-    def evaluate(self, t: Tensor, rates: Tensor, mix: Tensor | None = None) -> Tensor:
-        """The kernel, or its derivative in t, for (batch, n, m) values of t. `mix` scales each bandwidth's
-        term."""
+    def evaluate(self, t: Tensor, rates: Tensor, bandwidth_weights: Tensor | None = None) -> Tensor:
+        """The kernel, or its derivative in t, for (batch, n, m) values of t."""
         if not self.squared:
-            return self._mixture(t, rates, self.order, mix)
-        if mix is not None:  # The squares are mixed, and not the terms that are squared.
+            return self._mixture(t, rates, self.order, bandwidth_weights)
+        if bandwidth_weights is not None:  # The squares are weighted, and not the terms that are squared.
             return sum(
                 self.evaluate(t, rate) * factor[:, :, None]
-                for rate, factor in zip(rates.split(1, 1), mix.split(1, 1), strict=True)
+                for rate, factor in zip(rates.split(1, 1), bandwidth_weights.split(1, 1), strict=True)
             )  # type: ignore[return-value]
         each = [self._mixture(t, rates, order, None) for order in range(self.order + 1)]
         leibniz = (math.comb(self.order, k) * each[k] * each[-1 - k] for k in range(len(each)))
         return functools.reduce(Tensor.add_, leibniz)
 
-    def _mixture(self, t: Tensor, rates: Tensor, order: int, mix: Tensor | None) -> Tensor:
+    def _mixture(self, t: Tensor, rates: Tensor, order: int, bandwidth_weights: Tensor | None) -> Tensor:
         def term(index: int) -> Tensor:
             rate = rates[:, index, None, None].to(t.dtype)
             values, decay = self.terms(t * rate, order)
@@ -335,7 +332,9 @@ class _Profile(NamedTuple):
                 values = decayed.mul_(values) if isinstance(values, Tensor) or values != 1 else decayed
             if order:
                 values *= rate**order
-            return values if mix is None else values.mul_(mix[:, index, None, None])
+            return (
+                values if bandwidth_weights is None else values.mul_(bandwidth_weights[:, index, None, None])
+            )
 
         total = functools.reduce(Tensor.add_, map(term, range(rates.shape[1])))
         if order and self.radial:  # A cusp adds nothing to a derivative.
@@ -344,8 +343,7 @@ class _Profile(NamedTuple):
 
 
 class _CustomProfile(NamedTuple):
-    """Stands in for a `_Profile`. No route knows it, so the engine applies it to tiles of squared
-    distances."""
+    """Stands in for a `_Profile`. No route knows it, so it is applied to tiles of squared distances."""
 
     function: Callable[[Tensor], Tensor]
     squared: bool = False
@@ -367,9 +365,9 @@ class _CustomProfile(NamedTuple):
                 f"profile must be elementwise, but turned a tensor of shape {tuple(t.shape)} into "
                 f"{getattr(values, 'shape', values)}"
             )
-        at_zero, near, farther = self.function(torch.stack([0 * step + 1e-100, step, 2 * step]))
+        at_zero, one_step, two_steps = self.function(torch.stack([0 * step + 1e-100, step, 2 * step]))
         # A smooth profile's slope at zero matters to the second derivatives of equal rows.
-        slope, other = (near - at_zero) / step, (farther - at_zero) / (2 * step)
+        slope, other = (one_step - at_zero) / step, (two_steps - at_zero) / (2 * step)
         slope = torch.where((slope - other).abs() < 0.01 * slope.abs(), 2 * slope - other, 0).detach()
         values = torch.where(t == 0, at_zero + slope * t, values)
         return (values.square() if self.squared else values).to(t.dtype)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ._engine.ops import BoundKernel, pair_sum
 from ._inputs import Array, as_tensor, check_options, sample_sets
-from ._statistics.bandwidths import LOSS_KERNEL, bind, chosen_kernel
-from ._statistics.diversity import mode_count
-from ._statistics.estimates import Estimate, kid
-from ._statistics.mmd import check_two_rows, mmd2, without_negative_rounding
+from ._losses.bandwidths import LOSS_KERNEL, bind, chosen_kernel
+from ._losses.mmd import check_two_rows, mmd2, without_negative_rounding
+from ._scoring.diversity import mode_count
+from ._scoring.estimates import Estimate, kid
 from .kernels import Kernel, Sigmas
 
 try:
@@ -140,8 +140,7 @@ class _RowMetric(Metric):
 
 
 class MMD(_RowMetric):
-    """`fastmmd.mmd2` between all rows given to `update` as `a` and all given as `b`, each of shape (rows,
-    ...).
+    """`fastmmd.mmd2` between all rows given to `update` as `a` and as `b`, in batches of (rows, ...).
 
     Calling the metric adds a batch and returns that batch's own value, or NaN if it is too small to have one.
 
@@ -153,8 +152,7 @@ class MMD(_RowMetric):
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
-            rows.
+        ValueError: From `update`, if the number of features changes; from `compute`, without rows.
 
     Example:
         >>> metric = fastmmd.metrics.MMD(reference=torch.tensor([2.0, 4.0]), sigmas=1)
@@ -202,12 +200,12 @@ class MMD(_RowMetric):
             blocks = "own" if left is right else "cross"
             return pair_sum(bound, left, right, options, blocks, average=True, self_pairs=not unbiased)
 
-        known = self._reference_term
-        if known is None or kernel is LOSS_KERNEL:  # The default looks at both sets, as it does in `mmd2`.
+        cached = self._reference_term
+        if cached is None or kernel is LOSS_KERNEL:  # The default looks at both sets, as it does in `mmd2`.
             bound = bind(kernel, [a, reference] if kernel is LOSS_KERNEL else [reference], options)
-            if known is None or not torch.equal(bound.rates.cpu(), known[0].rates.cpu()):
-                self._reference_term = known = bound, mean(bound, reference, reference)
-        bound, fixed = known
+            if cached is None or not torch.equal(bound.rates.cpu(), cached[0].rates.cpu()):
+                self._reference_term = cached = bound, mean(bound, reference, reference)
+        bound, fixed = cached
         bound = bound._replace(rates=bound.rates.to(a.device))
         total = mean(bound, a, a) + fixed.to(a.device) - 2 * mean(bound, a, reference)
         return layout.restore(total if unbiased else without_negative_rounding(total))
@@ -228,8 +226,7 @@ class _TrackedEstimate(Estimate):
 
 
 class KID(_RowMetric):
-    """`fastmmd.kid` of all features given to `update` as `a` and as `b`. It computes an `Estimate` of two
-    tensors.
+    """`fastmmd.kid` of all features given to `update` as `a` and as `b`, as an `Estimate` of two tensors.
 
     Args:
         reference: A fixed set of features in place of `b`, of shape (m, ...).
@@ -237,8 +234,7 @@ class KID(_RowMetric):
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
-            rows.
+        ValueError: From `update`, if the number of features changes; from `compute`, without rows.
 
     Example:
         >>> metric = fastmmd.metrics.KID()
@@ -283,8 +279,7 @@ class ModeCount(_RowMetric):
         **metric_options: For `torchmetrics.Metric`.
 
     Raises:
-        ValueError: From `update`, for rows with other features than before; from `compute`, if there are no
-            rows.
+        ValueError: From `update`, if the number of features changes; from `compute`, without rows.
 
     Example:
         >>> metric = fastmmd.metrics.ModeCount(sigma=1)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import kernels
-from ._statistics.bandwidths import PAPER_SIGMAS
+from ._losses.bandwidths import PAPER_SIGMAS
 from .kernels import Kernel
 
 Bandwidths = float | Sequence[float] | Tensor

@@ -6,7 +6,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from fastmmd._failures import Parser, one_line_errors, print_any_character
+from fastmmd._cli.toolkit import Parser, one_line_errors, print_any_character
 
 from . import Config, evaluate, interpolate, sample, train
 from ._config import DATASETS, FIELDS, flag

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmmd._kernel_names import KERNEL_HELP, named_kernel
+from fastmmd._cli.toolkit import KERNEL_HELP, named_kernel
 from fastmmd._readers.pixels import RANGES
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
@@ -153,15 +153,6 @@ FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def pick_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"--device {name} is not available here; try --device cpu") from None
-    return device
 
 
 def seed_number(seed: int | torch.Generator) -> int:

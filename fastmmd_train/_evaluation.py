@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate as resize
 
 import fastmmd
-from fastmmd._statistics.estimates import CONFIDENCE
+from fastmmd._scoring.estimates import CONFIDENCE
 from fastmmd.features import Extractor, ModelUnavailable
 
 from ._config import seed_number
@@ -203,10 +203,9 @@ def markdown(report: dict[str, Any]) -> str:
         "# Evaluation",
         f"Step {report['step']:,}: {report['count']:,} samples against {report['held_out']:,} held-out "
         "images. Scores depend on these counts, and ± is a 95% interval. Training images show what real "
-        "data scores, and "
-        "grey blur shows "
-        "which scores can be won without good pictures: in pixels, it often has the best RRKE and precision. "
-        "Go by the Fréchet distance, KID and recall in a network's features.",
+        "data scores, and grey blur shows which scores can be won without good pictures: in pixels, it "
+        "often has the best RRKE and precision. Go by the Fréchet distance, KID and recall in a network's "
+        "features.",
     ]
     if report["count"] > RRKE_ROWS:
         parts.append(f"RRKE is taken on seeded subsets of {RRKE_ROWS:,} rows.")

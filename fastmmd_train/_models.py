@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastmmd._engine.cpu import library
 from fastmmd._engine.ops import multiply
-from fastmmd._inputs import Options
+from fastmmd._engine.task import Options
 
 WIDE_LAYER = 512 * 512  # input times output channels
 

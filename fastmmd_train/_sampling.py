@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ._config import pick_device, resumed
+from fastmmd._cli.toolkit import pick_device
+
+from ._config import resumed
 from ._datasets import to_bytes
 from ._models import Decoder, random_source
 from ._recipes import recipe_for

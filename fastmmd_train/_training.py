@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from fastmmd._failures import check_fits_memory
+from fastmmd._cli.toolkit import check_fits_memory, pick_device
 
 from . import _run_folder as files
-from ._config import Config, given_settings, pick_device, resolve, resumed
+from ._config import Config, given_settings, resolve, resumed
 from ._datasets import Dataset, load_dataset
 from ._loop import Clock, Loop
 from ._partition import partition
@@ -103,9 +103,8 @@ def _checked_facts(config: Config, dataset: Dataset, saved: Checkpoint | None, r
     expected = saved.data if saved else ranks.on_first(lambda: facts)
     if facts != expected:
         raise ValueError(
-            f"the data set in {config.data or config.dataset} is not this run's: its images or "
-            f"labels have changed "
-            f"(shape {expected['shape']}, now {facts['shape']})"
+            f"the data set in {config.data or config.dataset} is not this run's: its images or labels have "
+            f"changed (shape {expected['shape']}, now {facts['shape']})"
         )
     with torch.device("meta"):
         unfitted = Partition(torch.empty(0, config.code_dim), None, torch.empty(0))

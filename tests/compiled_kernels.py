@@ -93,7 +93,8 @@ def measure(ours, exact, *inputs, weight=1.0, barriers=True, gradient=True):
         "float64 instructions": report.float64_instructions,
         "kernels": [launch.name for launch, *_ in ran],
         "formulas": sorted(
-            {each.name.value for launch, *_ in ran if (each := launch.arguments.get("formula"))}
+            {each.formula.name.value for launch, *_ in ran if (each := launch.arguments.get("sweep"))}
+            | {each.name.value for launch, *_ in ran if (each := launch.arguments.get("formula"))}
         ),
         "compilations": sorted({compiled.hash for _, compiled, _ in ran}),
     }
@@ -213,7 +214,7 @@ def long_rows():
         "hsic": measure(lambda z: hsic(z, y), lambda z: reference.hsic(z, y, **kernels), x, weight=0.01)
     }
     left, right = torch.randn(1, 70, 50), torch.randn(1, 50, 9)
-    product = partial(fastmmd._engine.ops.multiply, options=fastmmd._inputs.Options("auto", "float32"))
+    product = partial(fastmmd._engine.ops.multiply, options=fastmmd._engine.task.Options())
     return results | {"multiply": measure(product, torch.matmul, left, right, weight=30, gradient=False)}
 
 

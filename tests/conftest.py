@@ -41,8 +41,7 @@ def kernels_on_numpy():
 
 @pytest.fixture
 def interpreter(kernels_on_numpy, monkeypatch):
-    """Triton's own interpreter. It patches the language again at every helper call; once a launch is
-    enough."""
+    """Triton's own interpreter, which here patches the language once a launch and not at every call."""
     if kernels_on_numpy is None:
         pytest.skip("the kernels are not interpreted here")
     monkeypatch.setattr("fastmmd._engine.triton.program.interpret", kernels_on_numpy)

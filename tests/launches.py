@@ -5,6 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import torch._dynamo  # A dispatch mode imports it, which fails while `Tensor` is patched.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastmmd._engine import plans, primitive
@@ -37,9 +38,9 @@ class _TorchOps(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def empty(*shape, dtype=torch.float32, learns=False):
+def empty(*shape, dtype=torch.float32, requires_grad=False):
     """It has no values, so reading one, which would synchronise on a GPU, raises."""
-    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=learns)
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=requires_grad)
 
 
 def work_of(loss, *inputs, capability=89):
@@ -66,6 +67,6 @@ def work_of(loss, *inputs, capability=89):
             stack.enter_context(mock.patch.object(owner, name, value))
         with _TorchOps(work.torch_ops):
             value = loss(*inputs)
-            if learning := [tensor for tensor in inputs if tensor.requires_grad]:
-                torch.autograd.grad(value, learning, torch.empty_like(value), allow_unused=True)
+            if leaves := [tensor for tensor in inputs if tensor.requires_grad]:
+                torch.autograd.grad(value, leaves, torch.empty_like(value), allow_unused=True)
     return work

@@ -1,8 +1,7 @@
 """Runs the kernels' own source on NumPy arrays, about ten times as fast as Triton's interpreter.
 
 That is what lets every test of the library run on the Triton backend too. It knows only the part of the
-language that the kernels use. test_triton.py holds it to the real interpreter, and runs the compiled code as
-well.
+language that the kernels use. test_triton.py holds it to the real interpreter.
 """
 
 import functools
@@ -45,8 +44,7 @@ class Block:
 
 
 def _promoted(*operands):
-    """Unlike in NumPy, an integer that meets a float takes that float's type, and a plain number is 32 bits
-    wide."""
+    """Unlike in NumPy, an integer that meets a float takes its type, and a plain number has 32 bits."""
     values = [x.values if type(x) is Block else x for x in operands]
     arrays = [x.dtype for x in values if type(x) is np.ndarray]
     floats = [dtype for dtype in arrays if dtype.kind == "f"] or [

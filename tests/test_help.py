@@ -47,10 +47,8 @@ def one_rank(monkeypatch):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_help_names_every_argument_and_its_example_runs(name, request, tmp_path, monkeypatch):
-    text, names = (
-        inspect.getdoc(PUBLIC[name]),
-        {"torch": torch, "np": np, "fastmmd": fastmmd, "fastmmd_train": fastmmd_train},
-    )
+    text = inspect.getdoc(PUBLIC[name])
+    names = {"torch": torch, "np": np, "fastmmd": fastmmd, "fastmmd_train": fastmmd_train}
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text, re.MULTILINE))))
     assert set(inspect.signature(PUBLIC[name]).parameters) <= documented or name.endswith("Config")
     assert "Returns:" in text or inspect.isclass(PUBLIC[name])

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fastmmd._cli.toolkit import pick_device
 from fastmmd_train import Config
-from fastmmd_train._config import pick_device
 from fastmmd_train._datasets import load_dataset
 
 from ..measure import environment

@@ -6,12 +6,12 @@ import math
 import sys
 from pathlib import Path
 
-from .._inputs import Options
-from .._kernel_names import named_kernel
-from .._statistics.two_sample import JOINT_SHARE, compare
+from .._drift.two_sample import JOINT_SHARE, compare
+from .._engine.task import Options
 from .._tables.table import group_labels
 from . import sets as reading
 from . import table_sets
+from .toolkit import named_kernel
 from .verdict import Verdict
 
 DRIFT_STATUS = 3
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> None:
         groups=group_labels(tables.frames, args.group) if tables and args.group else None,
         block=args.block,
         seed=args.seed,
-        options=Options("auto", "float32"),
+        options=Options(),
         device=args.device,
     )
     verdict = Verdict(args, findings, tables, sets)

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .._tables.columns import BLANK, PRESENT, REPEATED, Column
-from .verdict import SHOWN_COLUMNS, Verdict, printable
+from .toolkit import printable
+from .verdict import SHOWN_COLUMNS, Verdict
 
 MOST_BARS, MOST_POINTS = 10, 2000
 LABEL_NAMES = {BLANK: "(blank)", PRESENT: "(filled)", REPEATED: "(repeated)"}
@@ -160,8 +161,7 @@ def _pair(figure: Figure, columns: list[Column], n: int, names: list[str]) -> No
 
 
 def plot_copies(path: Path, names: list[str], pairs: list[tuple[Any, Any]]) -> None:
-    """For each model, its likeliest copies above their nearest training rows: images, vectors or lines of
-    text."""
+    """Each model's likeliest copies above their nearest training rows, as images, vectors or text."""
     with figure_in(path, 11, 0.4 + 2.6 * len(names)) as figure:
         for panel, name, (samples, originals) in zip(
             figure.subfigures(len(names), 1, squeeze=False)[:, 0], names, pairs, strict=True

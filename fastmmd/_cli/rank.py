@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from .. import median_sigma, mode_count, nearest, rrke
-from .._inputs import Options, random_source, sample_sets, shuffled
-from .._kernel_names import named_kernel
-from .._statistics import fidelity
-from .._statistics.bandwidths import bind
-from .._statistics.estimates import CONFIDENCE, Details, details
+from .._engine.task import Options
+from .._inputs import random_source, sample_sets, shuffled
+from .._losses.bandwidths import bind
+from .._scoring import fidelity
+from .._scoring.estimates import CONFIDENCE, Details, details
 from ..kernels import Polynomial
 from . import score_table, table_sets
 from . import sets as reading
-from .verdict import printable
+from .toolkit import named_kernel, printable
 
 NEIGHBOURS = 5
 MOST_DIVERSITY_ROWS, LEAST_HALF_ROWS = 4096, 50
 COPY_SHARE = 0.01  # of new rows, which lie as near to the training set as a copy is taken to
 SHOWN_COPIES = 10
-OPTIONS = Options("auto", "float32")
+OPTIONS = Options()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -199,9 +199,9 @@ def _remarks(
     tables: table_sets.Tables | None,
 ) -> list[str]:
     remarks = [
-        f"Warning: {printable(entry['name'])} copies the training set. {entry['copies']:.0%} of its "
-        "samples lie as near to a training row "
-        f"as only {check.expected:.0%} of new rows do, so its scores do not show a good model."
+        f"Warning: {printable(entry['name'])} copies the training set. {entry['copies']:.0%} of its samples "
+        f"lie as near to a training row as only {check.expected:.0%} of new rows do, so its scores do not "
+        "show a good model."
         for entry in entries
         if check and entry["copying"]
     ]
@@ -218,8 +218,7 @@ def _remarks(
     ]
     remarks.append(
         "Lower KID, Fréchet distance and RRKE are better. KID uses every row, and ± is its 95% interval. "
-        "The other scores depend on the "
-        f"number of rows, so they use {count:,} of each model"
+        f"The other scores depend on the number of rows, so they use {count:,} of each model"
         + (f", and mode count and RRKE {MOST_DIVERSITY_ROWS:,}" if count > MOST_DIVERSITY_ROWS else "")
         + "."
     )

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from .. import median_sigma, mmd2, rke, rrke
-from .._kernel_names import named_kernel
-from .._statistics.diversity import SPECTRUM_ENTRIES
+from .._scoring.diversity import SPECTRUM_ENTRIES
 from ..kernels import Energy
 from . import sets as reading
+from .toolkit import named_kernel
 
 COLUMNS = {
     "sigma": "sigma",

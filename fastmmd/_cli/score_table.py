@@ -5,8 +5,8 @@ import re
 import sys
 from typing import Any
 
-from .._statistics.estimates import CONFIDENCE
-from .verdict import printable
+from .._scoring.estimates import CONFIDENCE
+from .toolkit import printable
 
 FORMATS = ("text", "markdown", "latex", "csv")
 HALVES = "(reference halves)"

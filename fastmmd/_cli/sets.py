@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._failures import check_fits_memory
 from .._inputs import check_finite
-from .._kernel_names import KERNEL_HELP
 from .._readers import images, pixels
 from .._readers.arrays import load_array
 from ..features import Extractor
+from .toolkit import KERNEL_HELP, check_fits_memory
 
 SET_HELP = "a .npy, .npz, .pt or .safetensors file, or a folder of images"
 AS_THEY_ARE = (
@@ -59,10 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _listed(known: Any) -> Any:
+def _listed(allowed: Any) -> Any:
     def choices(text: str) -> list[str]:
-        if not set(text.split(",")) <= set(known):
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(known)}")
+        if not set(text.split(",")) <= set(allowed):
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(allowed)}")
         return text.split(",")
 
     return choices

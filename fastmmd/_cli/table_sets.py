@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._frames import column_key
 from .._readers import tables
 from .._tables.cells import Conventions
 from .._tables.columns import Typing
-from .._tables.table import Table, column_key, pooled_table
+from .._tables.table import Table, pooled_table
 from ..features import _SentenceEncoder
 
 TABLE_HELP = (
     "a table (.csv, .tsv, .xlsx, .parquet or a Parquet folder; text may be .gz) or a .txt file, which is a "
-    "table if its "
-    "lines split evenly at tabs, semicolons, bars or commas or are a header over numbers, and else one "
-    "sentence a line"
+    "table if its lines split evenly at tabs, semicolons, bars or commas or are a header over numbers, and "
+    "else one sentence a line"
 )
 
 

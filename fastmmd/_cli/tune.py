@@ -1,5 +1,4 @@
-"""`check --tune`: tries other tile shapes for each sweep on a GPU, and saves each winner as soon as it is
-known."""
+"""`check --tune`: tries other tile shapes for each sweep on a GPU, and saves each winner at once."""
 
 import functools
 import json
@@ -8,7 +7,8 @@ import time
 import torch
 
 from .._engine import plans
-from .._engine.triton.tile_shapes import TILES, Tiles, tile_table, tuning_file
+from .._engine.triton.tile_shapes import TILES, Tiles, tile_table
+from .._machine import tuning_file
 from . import trials
 
 GAIN = 0.93  # of the time, which a shape must reach to win over the noise

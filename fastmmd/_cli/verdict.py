@@ -2,27 +2,22 @@
 
 import argparse
 import functools
-import re
 from collections.abc import Iterator
 from typing import Any
 
-from .._inputs import Options, random_source
-from .._statistics.bandwidths import bind
-from .._statistics.separation import Separation, separation
-from .._statistics.two_sample import JOINT_SHARE, Findings, separation_of_vectors
+from .._drift.separation import Separation, separation
+from .._drift.two_sample import JOINT_SHARE, Findings, separation_of_vectors
+from .._engine.task import Options
+from .._inputs import random_source
+from .._losses.bandwidths import bind
 from .._tables.relations import most_changed_pair
 from ..kernels import Gaussian
 from .sets import Loaded
 from .table_sets import Tables
+from .toolkit import printable
 
 TYPICAL, SHOWN_ROWS, SHOWN_COLUMNS, SHOWN_CHANGES = 8, 5, 6, 20
 LEAST_TYPICAL_SIZE = 0.1  # Under this, the rows most typical of a side are just its outliers.
-
-
-def printable(text: Any, most: int = 200) -> str:
-    """A cell or a name on one line, with nothing that a terminal would obey."""
-    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], str(text))
-    return shown if len(shown) <= most else shown[: most // 2] + "…" + shown[1 - (most + 1) // 2 :]
 
 
 class Verdict:
@@ -71,7 +66,7 @@ class Verdict:
         if (first := table.columns[table.names.index(self.shown_columns[0])]).kind == "text":
             return self.separation_of_text(first)
         sets = table.rows(self.shown_columns)
-        options = Options("auto", "float32")
+        options = Options()
         kernel = Gaussian([0.5 * len(self.shown_columns) ** 0.5, len(self.shown_columns) ** 0.5])
         return separation(bind(kernel, [sets[0][None]], options), sets, splits, source, options)
 
@@ -132,7 +127,7 @@ class Verdict:
 
     def lines(self) -> Iterator[str]:
         a, b = map(printable, self.paths)
-        facts = (
+        evidence = (
             f"p = {self.result.pvalue:.3g}; "
             + (f"size {self.result.size:.2f}; " if self.differ else "")
             + "{:,} and {:,} rows".format(*self.counts)
@@ -141,14 +136,14 @@ class Verdict:
         if not self.differ:
             yield (
                 f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} "
-                f"({facts})."
+                f"({evidence})."
             )
         elif self.drift:
-            yield f"{a} and {b} differ ({facts})."
+            yield f"{a} and {b} differ ({evidence})."
         else:
             yield (
                 f"No change between {a} and {b} is surely larger than --min-size {self.args.min_size:g}, "
-                f"though they are not the same ({facts})."
+                f"though they are not the same ({evidence})."
             )
         if warning := self._warning():
             yield warning

@@ -14,7 +14,7 @@ from .weights import PairWeights
 
 def matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
     """In float64."""
-    distances = Task(DISTANCE, task.backend, task.precision, task.blocks)
+    distances = Task(DISTANCE, task.options, blocks=task.blocks)
     return task.profile.evaluate(MATRIX(distances, (a.double(), b.double(), rates)), rates)
 
 

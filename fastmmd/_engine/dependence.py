@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs import Options, flat
 from . import plans
 from .derivatives import planned
 from .fallback import robust_centre
-from .operands import DependenceInputs, flat_inputs
+from .operands import DependenceInputs, flat, flat_inputs
 from .ops import AnyKernel, BoundKernel, LazyKernel, is_plain, matrix, multiply, resolved
-from .primitive import Tensors, is_eager, is_last_derivative, scaled
+from .primitive import Tensors, is_eager, is_plain_backward, scaled
 from .recompute import summed
-from .task import LINEAR, Task, spans, tile_pairs
+from .task import LINEAR, Options, Task, spans, tile_pairs
 from .tiles import tile_side
 from .torch_compat import is_differentiated
 
@@ -41,10 +40,10 @@ def dependence(
     (x, y), (kernel, y_kernel), early = sets, kernels, torch.is_grad_enabled()
     task = Task(
         kernel.profile,
-        *options,
-        "own",
-        kernel.rule,
-        batch_dims,
+        options,
+        blocks="own",
+        rule=kernel.rule,
+        batch_dims=batch_dims,
         self_pairs=not unbiased,
         float32_total=x.dtype is torch.float32,
         grad_a=early and x.requires_grad,
@@ -98,8 +97,7 @@ def _inner_by_covariances(task: Task, kernels: Sequence[BoundKernel], sets: Sequ
         (rows - rows.mean(1, keepdim=True)) * kernel.rates.sqrt().unsqueeze(2)
         for rows, kernel in zip(moved, kernels, strict=True)
     ]
-    options = Options(task.backend, task.precision)
-    covariances = [multiply(centred[i].mT, centred[j], options) for i, j in _sides_to_multiply(task)]
+    covariances = [multiply(centred[i].mT, centred[j], task.options) for i, j in _sides_to_multiply(task)]
     return torch.stack([covariance.square().sum((1, 2)) for covariance in covariances])
 
 
@@ -126,19 +124,13 @@ class _CentredGrams:
 
     def tile(self, profiles: Sequence[Any], tile: tuple[slice, slice], *tensors: Tensor) -> Tensor:
         """(2, batch, rows, columns)"""
-        (rows, columns), options = tile, Options(self.task.backend, self.task.precision)
-        sides = zip(profiles, tensors[:2], tensors[2:4], self.learned, strict=True)
-        grams = torch.stack(
-            [
-                matrix(
-                    BoundKernel(profile, rates, learned),
-                    z[:, rows],
-                    None if rows == columns else z[:, columns],
-                    options,
-                )
-                for profile, z, rates, learned in sides
-            ]
-        )
+        rows, columns = tile
+
+        def gram_of(side: int) -> Tensor:
+            z, kernel = tensors[side], BoundKernel(profiles[side], tensors[2 + side], self.learned[side])
+            return matrix(kernel, z[:, rows], None if rows == columns else z[:, columns], self.task.options)
+
+        grams = torch.stack([gram_of(0), gram_of(1)])
         for effects in tensors[4:]:
             grams = grams - effects[:, :, rows, None] - effects[:, :, None, columns]
         return grams.triu(1) + grams.tril(-1) if rows == columns and not self.task.self_pairs else grams
@@ -155,9 +147,8 @@ class _CentredGrams:
 
     def _effects(self, row_sums: Tensor) -> Tensor:
         left_out = 0 if self.task.self_pairs else 1
-        return (row_sums - row_sums.sum(2, keepdim=True) / (2 * (self.n - left_out))) / (
-            self.n - 2 * left_out
-        )
+        half_total = row_sums.sum(2, keepdim=True) / (2 * (self.n - left_out))
+        return (row_sums - half_total) / (self.n - 2 * left_out)
 
 
 def _bound_kernels(task: Task, inputs: Sequence[Tensor]) -> list[BoundKernel]:
@@ -167,11 +158,10 @@ def _bound_kernels(task: Task, inputs: Sequence[Tensor]) -> list[BoundKernel]:
 def _by_tiles(task: Task, given: Tensors) -> Tensors:
     """The value and its gradients where no route has them whole: a pair sum for each tile."""
     flat_task, inputs = flat_inputs(task, given)
-    options = Options(task.backend, task.precision)
     for side, each in enumerate(task.sides()):
         if each.rule:
             spread = LazyKernel(each.profile, (1.0,), each.rule)
-            inputs[2 + side] = inputs[2 + side] * resolved(spread, [inputs[side]], options).rates
+            inputs[2 + side] = inputs[2 + side] * resolved(spread, [inputs[side]], task.options).rates
     grams = _CentredGrams(flat_task, _bound_kernels(task, inputs), inputs[:2])
     inner, divisor = grams.inner, _divisor(task, grams.inner, grams.n)
     gradients = [
@@ -212,15 +202,15 @@ def _compute(task: Task, inputs: Tensors) -> Tensors:
 def _vjp(
     task: Task, inputs: DependenceInputs, extras: Tensors, upstream: Tensor, needs: DependenceInputs
 ) -> Tensors:
-    if is_last_derivative():
+    if is_plain_backward():
         formed = zip(extras, (task.grad_a, task.grad_b), strict=False)
         return *(scaled(gradient, upstream) if wanted else None for gradient, wanted in formed), None, None
     rates = extras[2] if task.rule else inputs.rates, extras[3] if task.y_rule else inputs.y_rates
     with torch.enable_grad():
         sets = [rows.view_as(rows) for rows in inputs[:2]]  # so that one tensor given twice has two gradients
         value = _by_definition(task, _bound_kernels(task, (*sets, *rates)), sets).to(upstream.dtype)
-    learning = [rows for rows, needed in zip(sets, needs, strict=False) if needed]
-    gradients = iter(torch.autograd.grad(value, learning, upstream, create_graph=True))
+    wanted = [rows for rows, needed in zip(sets, needs, strict=False) if needed]
+    gradients = iter(torch.autograd.grad(value, wanted, upstream, create_graph=True))
     return *(next(gradients) if needed else None for needed in needs[:2]), None, None
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import plans, tiles
 from .fallback import robust_centre
 from .operands import OPERATIONS, Factors, Numbers, PairSumInputs, SetInputs, SolveInputs
-from .primitive import Primitive, Tensors, fuses_gradient, is_last_derivative, scaled
+from .primitive import Primitive, Tensors, fuses_gradient, is_plain_backward, scaled
 from .task import AB, Block, Task
 from .weights import (
     AnyWeights,
@@ -133,11 +133,11 @@ def _float64_product(
         b.double(),
         rates,
         vectors.double(),
-        left,
-        right,
-        mask.left_groups,
-        mask.right_groups,
-        mask.matrix,
+        left=left,
+        right=right,
+        left_groups=mask.left_groups,
+        right_groups=mask.right_groups,
+        dense=mask.matrix,
     )
     return PRODUCT(task, inputs)
 
@@ -150,7 +150,8 @@ def _product_of(task: Task, inputs: ProductInputs) -> Tensor:
 
 def _product(task: Task, given: Tensors) -> Tensors:
     inputs = ProductInputs(*given)
-    return (tiles.product(task, *inputs[:4], inputs.factors, inputs.mask),)
+    a, b, rates, vectors = inputs[:4]
+    return (tiles.product(task, a, b, rates, vectors, inputs.factors, inputs.mask),)
 
 
 def _product_shapes(task: Task, inputs: ProductInputs) -> Tensors:
@@ -196,7 +197,7 @@ def _product_jvp(task: Task, inputs: ProductInputs, tangents: ProductInputs) -> 
 
 
 def _float64_matrix(task: Task, a: Tensor, b: Tensor, rates: Tensor) -> Tensor:
-    plain = Task(task.profile, task.backend, task.precision, task.blocks)
+    plain = Task(task.profile, task.options, blocks=task.blocks)
     values = MATRIX(plain, SetInputs(a.double(), b.double(), rates))
     if task.blocks == "own" and not task.self_pairs:
         return values * (1 - torch.eye(a.shape[1], dtype=values.dtype, device=a.device))
@@ -216,14 +217,17 @@ def _matrix_gradients(
     (a, b, rates), (distances, resolved) = inputs[:3], extras
     kept = distances if task.keep_distances else None
     weighted = PairSumInputs(a, b, resolved if task.rule else rates, upstream, distances=kept)
-    return _sample_gradients(Task(*task[:4], "", task.batch_dims, "Shared"), weighted, grad_a, grad_b)
+    summed = Task(task.profile, task.options, task.blocks, batch_dims=task.batch_dims, weights="Shared")
+    return _sample_gradients(summed, weighted, grad_a, grad_b)
 
 
 def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
     distance_tangent = total_of([left @ right.mT for left, right in _distance_jvp(task, inputs, tangents)])
     if distance_tangent is None:
         return MATRIX.zeros(task, inputs)
-    return (_float64_matrix(_slope(task), *inputs[:3]) * distance_tangent).to(inputs.a.dtype)
+    return (_float64_matrix(_slope(task), inputs.a, inputs.b, inputs.rates) * distance_tangent).to(
+        inputs.a.dtype
+    )
 
 
 # PAIR_SUM
@@ -232,7 +236,7 @@ def _matrix_jvp(task: Task, inputs: SetInputs, tangents: SetInputs) -> Tensor:
 def explicit_weights(task: Task, a: Tensor, b: Tensor, weights: AnyWeights) -> tuple[Any, Any, PairWeights]:
     """The sets and the weights that `Conditions`, `Labels` and `Shares` stand for, with derivatives."""
     if isinstance(weights, Conditions):
-        y, own = weights.y.double(), Task(task.y_profile, task.backend, task.precision, "own")
+        y, own = weights.y.double(), Task(task.y_profile, task.options, blocks="own")
         gram, solve = MATRIX(own, (y, y, weights.rates)), own._replace(well_conditioned=task.well_conditioned)
         return a, b, Shared(SOLVE(solve, (gram, None, weights.ridge)))
     if isinstance(weights, Shares):
@@ -242,8 +246,10 @@ def explicit_weights(task: Task, a: Tensor, b: Tensor, weights: AnyWeights) -> t
 
 def _with_explicit_weights(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
     a, b, weights = explicit_weights(task, inputs.a, inputs.b, weights_of(task, inputs.weight_fields))
-    fields = PairSumInputs(a, b, inputs.rates, *weights)
-    return task._replace(weights=type(weights).__name__), PairSumInputs(*fields[:7], *inputs[7:])
+    explicit = PairSumInputs(
+        a, b, inputs.rates, *weights, bandwidth_weights=inputs.bandwidth_weights, distances=inputs.distances
+    )
+    return task._replace(weights=type(weights).__name__), explicit
 
 
 def _with_scale_applied(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
@@ -257,21 +263,20 @@ def rates_by_rule(task: Task, a: Tensor, b: Tensor, rates: Numbers, row_weights:
     """Without derivatives."""
     blocks = "own" if task.blocks == "own" else "all"
     counted = [weights if weights is None else weights.detach() for weights in row_weights]
-    plain = Task(task.profile, task.backend, task.precision, blocks, task.rule)
+    plain = Task(task.profile, task.options, blocks=blocks, rule=task.rule)
     return RATES(plain, (a.detach(), b.detach(), rates, *counted))
 
 
 def _pair_sum(task: Task, inputs: Tensors) -> Tensors:
-    return plans.run("pair_sum", task, inputs) or plans.run(
-        "pair_sum", *_with_explicit_weights(task, PairSumInputs(*inputs))
-    )
+    if outputs := plans.run("pair_sum", task, inputs):
+        return outputs
+    task, explicit = _with_explicit_weights(task, PairSumInputs(*inputs))
+    return plans.run("pair_sum", task, explicit)
 
 
 def _block_task(task: Task, block: Block) -> Task:
     blocks = "own" if block.left == block.right else "cross"
-    return Task(
-        task.profile, task.backend, task.precision, blocks, self_pairs=task.has_self_pairs(block.kind)
-    )
+    return Task(task.profile, task.options, blocks, self_pairs=task.has_self_pairs(block.kind))
 
 
 def _each_end(task: Task, inputs: PairSumInputs) -> Iterator[tuple[Block, Task, BlockWeights]]:
@@ -342,23 +347,23 @@ def _pair_sum_vjp(
     task: Task, inputs: PairSumInputs, extras: Tensors, upstream: Tensor, needs: PairSumInputs
 ) -> Tensors:
     grad_a, grad_b, resolved, _ = extras
-    last, weights_learn = is_last_derivative(), True in needs.weight_fields
+    plain, weights_need_grad = is_plain_backward(), True in needs.weight_fields
     if task.rule != "scale":
         task, inputs = _with_resolved_rates(task, inputs, resolved)
-    elif weights_learn or not last:  # A fused pass finds the scale for itself.
+    elif weights_need_grad or not plain:  # A fused pass finds the scale for itself.
         task, inputs = _with_scale_applied(task, inputs)
     if task.per_bandwidth:
         whole = task._replace(per_bandwidth=False)
         # One pass serves all bandwidths, each weighted by its upstream gradient.
-        if last and not weights_learn:
-            mixed = inputs._replace(mix=upstream.double())
-            return *_sample_gradients(whole, mixed, needs.a, needs.b), *[None] * 7
+        if plain and not weights_need_grad:
+            weighted = inputs._replace(bandwidth_weights=upstream.double())
+            return *_sample_gradients(whole, weighted, needs.a, needs.b), *[None] * 7
         each = [
             _pair_sum_vjp(whole, inputs._replace(rates=rates), extras, share, needs)
             for rates, share in zip(inputs.rates.split(1, 1), upstream.unbind(1), strict=True)
         ]
         return [total_of(gradients) for gradients in zip(*each, strict=True)]
-    if (task.grad_a or task.grad_b) and last:
+    if (task.grad_a or task.grad_b) and plain:
         samples: Tensors = grad_a if task.grad_a else None, grad_b if task.grad_b else None
     else:
         samples = _sample_gradients(task, inputs, needs.a, needs.b)

@@ -45,7 +45,10 @@ def robust_centre(samples: Tensor) -> Tensor:
 
 
 def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
-    a, b, mix, weights = inputs.a, inputs.b, inputs.mix, weights_of(task, inputs.weight_fields)
+    a = inputs.a
+    b = inputs.b
+    bandwidth_weights = inputs.bandwidth_weights
+    weights = weights_of(task, inputs.weight_fields)
     if isinstance(weights, Shared):  # A gram matrix's upstream gradient comes with the batch's own axes.
         weights = Shared(weights.matrix.reshape(len(a), *weights.matrix.shape[-2:]))
     (resolved,) = rates(task, RatesInputs(a, b, inputs.rates, *counted_rows(weights)))
@@ -71,7 +74,7 @@ def pair_sum(task: Task, inputs: PairSumInputs) -> tuple[Any, ...]:
                 output.add_(profile.evaluate(t, each_rates).mul_(tile_weights).sum((1, 2)), alpha=scale)
             if gradients[block.left] is None and gradients[block.right] is None:
                 continue
-            coefficients = profile.slope().evaluate(t, resolved, mix).mul_(tile_weights)
+            coefficients = profile.slope().evaluate(t, resolved, bandwidth_weights).mul_(tile_weights)
             if profile.radial:
                 coefficients.masked_fill_(t == 0, 0)  # Equal rows add nothing to a gradient.
             if (gradient := gradients[block.left]) is not None:
@@ -91,7 +94,8 @@ def _add_gradient(
 
 
 def matrix(task: Task, inputs: SetInputs) -> tuple[Any, ...]:
-    (a, b), (resolved,), own = inputs[:2], rates(task, RatesInputs(*inputs[:3])), task.blocks == "own"
+    a, b, own = inputs.a, inputs.b, task.blocks == "own"
+    (resolved,) = rates(task, RatesInputs(a, b, inputs.rates))
     values = a.new_empty(*a.shape[:2], b.shape[1])
     for rows, columns, _, _, t in _tiles(task.profile, a, b, _centre(task.profile, a), own):
         if own and rows == columns:
@@ -106,10 +110,7 @@ def rates(task: Task, inputs: RatesInputs) -> tuple[Tensor]:
     if not task.rule:
         return (inputs.rates,)
     sets = inputs[: 1 if task.blocks == "own" else 2]
-    counted = [
-        torch.ones_like(rows[:, :, 0], dtype=torch.bool) if weights is None else weights != 0
-        for rows, weights in zip(sets, inputs[3:], strict=False)
-    ]
+    counted = spreads.counted_masks(sets, (inputs.a_weights, inputs.b_weights))
     if task.rule == "scale":
         return (inputs.rates / spreads.squared_scale(sets, counted),)
     pooled, kept = torch.cat(sets, 1).double(), torch.cat(counted, 1)
@@ -118,7 +119,7 @@ def rates(task: Task, inputs: RatesInputs) -> tuple[Tensor]:
     if task.rule == "mean":
         square = spreads.summed_variance(pooled - first, kept)
     else:
-        distances, ones = Task(DISTANCE, task.backend, task.precision, "own"), pooled.new_ones(1, 1)
+        distances, ones = Task(DISTANCE, task.options, blocks="own"), pooled.new_ones(1, 1)
         each = [
             spreads.median_square(matrix(distances, SetInputs(rows, rows, ones))[0], mask)
             for rows, mask in zip(pooled.split(1), kept.split(1), strict=True)
@@ -173,8 +174,7 @@ def _centre(profile: Profile, rows: Tensor) -> Tensor:
 def _tiles(
     profile: Profile, a: Tensor, b: Tensor, centre: Tensor, own: bool
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
-    """Each tile's rows and columns, their residuals from the centre, and t. With `own`, the upper
-    triangle's."""
+    """Each tile's rows and columns, their residuals, and t. With `own`, only the upper triangle's."""
     side = max(64, int((CPU_TILE_SIDE if a.is_cpu else GPU_TILE_SIDE) / math.sqrt(len(a))))
     for rows, columns in tile_pairs(spans(a.shape[1], side), spans(b.shape[1], side), own):
         left, right = a[:, rows].double() - centre, b[:, columns].double() - centre
@@ -193,8 +193,8 @@ def _tiles(
 
 def _repair_near_pairs(t: Tensor, norms: Tensor, a: Tensor, b: Tensor) -> None:
     if t.is_cpu:
-        near = (t < tolerances.NEAR_FLOAT64 * norms).nonzero()
-        for chunk in near.split(math.ceil(GATHERED_ELEMENTS / a.shape[2])):
+        near_pairs = (t < tolerances.NEAR_PAIR_FLOAT64 * norms).nonzero()
+        for chunk in near_pairs.split(math.ceil(GATHERED_ELEMENTS / a.shape[2])):
             problem, i, j = chunk.unbind(1)
             t[problem, i, j] = (a[problem, i].double() - b[problem, j]).square().sum(1)
         return

@@ -1,14 +1,12 @@
-"""Nearest rows, and the rows inside balls. Tiles of float32 distances find the candidates, and float64
-differences decide."""
+"""Nearest rows, and the rows inside balls. Float32 tiles find the candidates, and float64 decides."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .._inputs import Options
 from . import tiles
-from .task import DISTANCE, Task
+from .task import DISTANCE, Options, Task
 
 SPARE_CANDIDATES, GROUP = 4, 16
 DOUBT = 3e-5  # The relative error of a tile's squared distance is far under this.
@@ -47,7 +45,7 @@ def _candidates(
     left: Tensor, right: Tensor, own: bool, count: int, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Each row's `count` least squared distances, as the type of `left` has them, and their places."""
-    task = Task(DISTANCE, *options, "own" if own else "cross")
+    task = Task(DISTANCE, options, blocks="own" if own else "cross")
     best = left.new_full((left.shape[1], count), math.inf)
     indices = torch.zeros(best.shape, dtype=torch.int64, device=left.device)
 
@@ -66,8 +64,7 @@ def _candidates(
 
 
 def nearest_rows(a: Tensor, b: Tensor | None, k: int, options: Options) -> tuple[Tensor, Tensor]:
-    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, to the other rows of
-    `a`."""
+    """Float64 (n, k) squared distances and their indices, nearest first; without `b`, within `a`."""
     own, others = b is None, a if b is None else b
 
     def ranked(queries: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +91,7 @@ def ball_counts(
     """For balls of these squared radii around the rows: how many of b's rows each of a's balls holds, how
     many of a's balls hold each row of b, and how many of b's balls hold each row of a. A ball's edge is
     outside it."""
-    task, (left, right) = Task(DISTANCE, *options), _within_float32(a, b)
+    task, (left, right) = Task(DISTANCE, options), _within_float32(a, b)
     held, b_inside, a_inside = (
         torch.zeros(len(rows), dtype=torch.int64, device=a.device) for rows in (a, b, a)
     )

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs import flat
 from .task import Task
 
 Numbers = Tensor | tuple[float, ...]
@@ -28,7 +27,7 @@ class PairSumInputs(NamedTuple):
     weights_1: Any = None
     weights_2: Any = None
     weights_3: Any = None
-    mix: Any = None  # (batch, bandwidths) factors of the kernel's terms, for a gradient alone
+    bandwidth_weights: Any = None  # (batch, bandwidths) factors of the kernel's terms, for a gradient alone
     distances: Any = None  # that `matrix` kept
 
     @property
@@ -121,6 +120,13 @@ def numbers_as_tensor(numbers: Any, batch: int, device: torch.device) -> Any:
         return numbers
     ones = torch.ones((batch, 1), dtype=torch.float64, device=device)
     return torch.cat([ones * value for value in numbers], 1)  # As a factor, a number can stay symbolic.
+
+
+def flat(rows: Tensor, batch_dims: int) -> Tensor:
+    """A set as (batch, rows, features)."""
+    if batch_dims == 1 and rows.ndim == 3:
+        return rows
+    return rows.reshape(math.prod(rows.shape[:batch_dims]), rows.shape[batch_dims], -1)
 
 
 def flat_inputs(task: Task, inputs: Sequence[Any], keep_numbers: bool = False) -> tuple[Task, list[Any]]:
@@ -228,7 +234,7 @@ class Request(NamedTuple):
     inputs: Any  # of `Operand`s
     outputs: Any
     device: torch.device
-    facts: Device
+    hardware: Device
     routes: tuple[str, ...]  # that are allowed, best first
 
     @property

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs import Options, flat
 from . import custom, tiles
+from .cpu import library
 from .derivatives import MATRIX, MULTIPLY, PAIR_SUM, PRODUCT, SOLVE, explicit_weights, rates_by_rule, total_of
-from .operands import Numbers, flat_inputs, numbers_as_tensor
+from .operands import Numbers, flat, flat_inputs, numbers_as_tensor
 from .primitive import is_eager
-from .task import DISTANCE, Profile, Task, is_custom
+from .task import DISTANCE, Options, Profile, Task, is_custom
 from .torch_compat import is_differentiated
 from .weights import UNIFORM, AnyWeights, Conditions, Shares, counted_rows
 
@@ -35,8 +35,7 @@ class BoundKernel(NamedTuple):
         return (self._replace(rates=rates) for rates in self.rates.split(1, 1))
 
     def as_scaled_sets(self, *sets: Tensor) -> Iterator[tuple[Any, ...]]:
-        """For each bandwidth, the kernel at rate 1 and the sets scaled to match, which carry its
-        derivatives."""
+        """For each bandwidth, the kernel at rate 1, and scaled sets that carry its derivatives."""
         sets = tuple(rows.double() for rows in sets)
         for rates in self.rates.split(1, 1):
             unit = BoundKernel(self.profile, rates.new_ones(rates.shape))
@@ -67,7 +66,7 @@ def resolved(
     a, b = sets[0], sets[-1]
     if not kernel.rule:
         return BoundKernel(kernel.profile, numbers_as_tensor(kernel.rates, a.shape[0], a.device))
-    task = Task(kernel.profile, *options, "own" if len(sets) == 1 else "all", kernel.rule)
+    task = Task(kernel.profile, options, blocks="own" if len(sets) == 1 else "all", rule=kernel.rule)
     return BoundKernel(kernel.profile, rates_by_rule(task, a, b, kernel.rates, row_weights))
 
 
@@ -90,14 +89,14 @@ def pair_sum(
     """The total of a `Task` with these `settings`, of the batch's shape; `per_bandwidth` adds an axis."""
     if per_bandwidth and kernel.bandwidths == 1:
         return pair_sum(kernel, a, b, options, blocks, weights, batch_dims, **settings).unsqueeze(-1)
-    inputs, (backend, precision) = (a, b, kernel.rates, *weights), options
+    inputs = a, b, kernel.rates, *weights
     # A scalar's gradient is formed in the forward pass, while the tiles are at hand.
     if per_bandwidth:
         settings["per_bandwidth"] = True
     elif torch.is_grad_enabled():
         settings["grad_a"], settings["grad_b"] = a.requires_grad, b.requires_grad and blocks != "own"
-    kind = type(weights).__name__
-    task = Task(kernel.profile, backend, precision, blocks, kernel.rule, batch_dims, kind, **settings)
+    rule, kind = kernel.rule, type(weights).__name__
+    task = Task(kernel.profile, options, blocks, rule, batch_dims, weights=kind, **settings)
     plain = type(kernel) is LazyKernel or is_plain(kernel)
     if plain and is_eager(inputs) and (weights is UNIFORM or not _hide_derivatives(weights)):
         return PAIR_SUM.eagerly(task, inputs)
@@ -122,7 +121,7 @@ def _watched_pair_sum(task: Task, kernel: AnyKernel, a: Tensor, b: Tensor, weigh
     if is_plain(kernel) and not transformed:
         return PAIR_SUM(task, (a, b, kernel.rates, *weights))
     sets, task = [a] if task.blocks == "own" else [a, b], task._replace(rule="")
-    bound = resolved(kernel, sets, Options(task.backend, task.precision), counted_rows(weights))
+    bound = resolved(kernel, sets, task.options, counted_rows(weights))
     if is_custom(bound.profile):
         return custom.pair_sum(task, a, b, bound.rates, weights)  # type: ignore[arg-type]
     if bound.profile.squared and bound.learned and not task.per_bandwidth and bound.bandwidths > 1:
@@ -147,12 +146,12 @@ def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, bat
     sets, blocks = ([a], "own") if b is None else ([a, b], "cross")
     inputs = a, sets[-1], kernel.rates
     if is_eager(inputs) and is_plain(kernel):
-        learns = torch.is_grad_enabled() and (a.requires_grad or sets[-1].requires_grad)
-        keep = learns and a.is_cpu and math.prod(a.shape[batch_dims + 1 :]) >= LEAST_KEPT_FEATURES
-        task = Task(kernel.profile, *options, blocks, kernel.rule, batch_dims, keep_distances=keep)
+        needs_grad = torch.is_grad_enabled() and (a.requires_grad or sets[-1].requires_grad)
+        keep = needs_grad and a.is_cpu and math.prod(a.shape[batch_dims + 1 :]) >= LEAST_KEPT_FEATURES
+        task = Task(kernel.profile, options, blocks, kernel.rule, batch_dims, keep_distances=keep)
         return MATRIX.eagerly(task, inputs)
     sets = [flat(rows, batch_dims) for rows in sets]
-    bound, task = resolved(kernel, sets, options), Task(kernel.profile, *options, blocks)
+    bound, task = resolved(kernel, sets, options), Task(kernel.profile, options, blocks=blocks)
     if is_custom(bound.profile):
         values = custom.matrix(task, sets[0], sets[-1], bound.rates)
     elif bound.learned:
@@ -167,18 +166,18 @@ def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, bat
 def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options: Options) -> Tensor:
     """K(a, b) @ vectors."""
     if is_custom(kernel.profile):
-        return custom.product(Task(kernel.profile, *options), a, b, kernel.rates, vectors).to(a.dtype)
+        return custom.product(Task(kernel.profile, options), a, b, kernel.rates, vectors).to(a.dtype)
     if kernel.learned:
         each = [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.as_scaled_sets(a, b)]
         return total_of(each).to(a.dtype)
-    return PRODUCT(Task(kernel.profile, *options), (a, b, kernel.rates, vectors))
+    return PRODUCT(Task(kernel.profile, options), (a, b, kernel.rates, vectors))
 
 
 def margins(
     kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Options, self_pairs: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The float64 sums of the gram matrix's rows and columns, without derivatives."""
-    task = Task(kernel.profile, *options, "own" if b is None else "cross", self_pairs=self_pairs)
+    task = Task(kernel.profile, options, blocks="own" if b is None else "cross", self_pairs=self_pairs)
     return tiles.margins(task, a.detach(), (a if b is None else b).detach(), kernel.rates.detach())
 
 
@@ -186,12 +185,17 @@ def solve(
     gram: Tensor, rhs: Tensor | None, ridge: Numbers, options: Options, well_conditioned: bool = False
 ) -> Tensor:
     """A @ rhs for A = (gram + ridge·I)⁻¹, or A @ gram @ A without `rhs`. All are float64."""
-    return SOLVE(Task(DISTANCE, *options, well_conditioned=well_conditioned), (gram, rhs, ridge))
+    return SOLVE(Task(DISTANCE, options, well_conditioned=well_conditioned), (gram, rhs, ridge))
 
 
 def multiply(left: Tensor, right: Tensor, options: Options) -> Tensor:
     """`torch.bmm`, at the precision of `options` whatever the global settings are."""
-    return MULTIPLY(Task(DISTANCE, *options), (left, right))
+    return MULTIPLY(Task(DISTANCE, options), (left, right))
+
+
+def multiplies_natively(rows: Tensor) -> bool:
+    """Whether `multiply` of such rows takes the C++ loops' product."""
+    return rows.is_cpu and library.loops is not None
 
 
 def scattered_rows(rows: Tensor, count: int) -> Tensor:

@@ -102,12 +102,12 @@ def _choose(operation: str, task: Task, where: Any, *signatures: Any) -> Plan:
     likes = OPERATIONS[operation].outputs(task, operands(0))
     outputs = type(likes)(*(like and Operand(place, *like) for place, like in enumerate(likes)))
     inputs, (pretended, without) = operands(len(likes)), _steering[-1]
-    facts, without = pretended or describe(device), without | avoided()
-    suited = candidates(operation, task.backend, facts, inputs[0].dtype == torch.float64)
+    hardware, without = pretended or describe(device), without | avoided()
+    suited = candidates(operation, task.options.backend, hardware, inputs[0].dtype == torch.float64)
     routes = tuple(route for route in suited if route not in without)
-    if task.backend == "auto":  # A named backend tries again, and raises the cause.
+    if task.options.backend == "auto":  # A named backend tries again, and raises the cause.
         routes = tuple(route for route in routes if (device, route) not in _unbuilt)
-    request = Request(operation, task, inputs, outputs, device, facts, routes)
+    request = Request(operation, task, inputs, outputs, device, hardware, routes)
     for route in routes:
         try:
             if execute := _plan_on(route, request):
@@ -118,7 +118,7 @@ def _choose(operation: str, task: Task, where: Any, *signatures: Any) -> Plan:
                     execute,
                 )
         except BuildError as error:
-            if task.backend != "auto":
+            if task.options.backend != "auto":
                 raise
             missing = isinstance(error, ImportError)
             _unbuilt.update((device, name) for name in (TRITON_ROUTES if missing else [route]))
@@ -184,14 +184,14 @@ def describe(device: torch.device) -> Device:
 
 
 def avoided() -> frozenset[str]:
-    names, known = frozenset(os.environ.get(AVOID, "").replace(",", " ").split()), frozenset(ROUTES[:-1])
-    if unknown := names - known:
+    names, avoidable = frozenset(os.environ.get(AVOID, "").replace(",", " ").split()), frozenset(ROUTES[:-1])
+    if unknown := names - avoidable:
         warnings.warn(
             f"{AVOID} holds {', '.join(sorted(unknown))}, which is no route; it may hold "
             f"{', '.join(ROUTES[:-1])}",
             stacklevel=1,
         )
-    return names & known
+    return names & avoidable
 
 
 def forget() -> None:

@@ -11,25 +11,28 @@ from torch.nn import Parameter
 
 from . import plans, torch_compat
 from .operands import flat_inputs
-from .task import Profile, Task
+from .task import Options, Profile, Task
 from .torch_compat import has_dispatch_mode, is_differentiated, is_jit_tracing, is_legacy_batched, keeps_graph
 
 Tensors = Sequence[Any]  # of tensors whose first axis is the batch, or None
-# A custom op takes a task as plain settings: the fields of its two profiles, and then its others.
-_PROFILES = ("profile", "y_profile")
-_OPTIONS = [name for name in Task._fields if name not in _PROFILES]
-_SETTINGS = {f"{name}_{field}": kind for name in _PROFILES for field, kind in Profile.__annotations__.items()}
-_SETTINGS |= {name: Task.__annotations__[name] for name in _OPTIONS}
+# A custom op takes a task as plain settings: the fields of its tuples, and then its others.
+_TUPLES: dict[str, Any] = {"profile": Profile, "y_profile": Profile, "options": Options}
+_PLAIN = [name for name in Task._fields if name not in _TUPLES]
+_SETTINGS = {
+    f"{name}_{field}": kind
+    for name, owner in _TUPLES.items()
+    for field, kind in owner.__annotations__.items()
+} | {name: Task.__annotations__[name] for name in _PLAIN}
 
 
 def settings_of(task: Task) -> tuple[Any, ...]:
-    return *task.profile, *task.y_profile, *[getattr(task, name) for name in _OPTIONS]
+    return *task.profile, *task.y_profile, *task.options, *[getattr(task, name) for name in _PLAIN]
 
 
 def _task_of(settings: Sequence[Any]) -> Task:
-    size = len(Profile._fields)
-    options = dict(zip(_OPTIONS, settings[2 * size :], strict=True))
-    return Task(Profile(*settings[:size]), y_profile=Profile(*settings[size : 2 * size]), **options)
+    values = iter(settings)
+    tuples = {name: owner._make([next(values) for _ in owner._fields]) for name, owner in _TUPLES.items()}
+    return Task(**tuples, **dict(zip(_PLAIN, values, strict=True)))
 
 
 def is_eager(inputs: Tensors, transforms: bool = True) -> bool:
@@ -45,13 +48,14 @@ def is_eager(inputs: Tensors, transforms: bool = True) -> bool:
     return not (inputs[0].is_meta or (transforms and is_differentiated()))
 
 
-def is_last_derivative() -> bool:
+def is_plain_backward() -> bool:
+    """Whether the gradient that is formed now will not be differentiated in its turn."""
     return not (torch.is_grad_enabled() or is_differentiated())
 
 
 def fuses_gradient(task: Task) -> bool:
     """Whether a route's own pass can give the sets' gradients. It knows no slope of a kernel's derivative."""
-    return not task.profile.order and is_last_derivative()
+    return not task.profile.order and is_plain_backward()
 
 
 def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
@@ -61,7 +65,7 @@ def scaled(gradient: Tensor | None, upstream: Tensor) -> Tensor | None:
 
 def _scaled_by_route(task: Task, gradient: Tensor, upstream: Tensor, draws_first: bool = False) -> Tensor:
     """The gradient that the forward pass formed, times each problem's upstream gradient."""
-    if not upstream.is_cpu or task.backend == "triton":
+    if not upstream.is_cpu or task.options.backend == "triton":
         factors = upstream if upstream.ndim < 2 else upstream.reshape(-1)
         task = task if task.draws_first == draws_first else task._replace(draws_first=False)
         return plans.run("scale", task, (gradient, factors))[0]
@@ -102,7 +106,7 @@ class Primitive:
         self.inputs, self.outputs, self.compute, self.shapes = inputs, outputs, compute, shapes
         self.vjp, self.jvp = vjp, jvp
         self.op = self._custom_op(name)
-        self.apply_eagerly = torch_compat.quick_apply(self._eager_function())
+        self.apply_eagerly = self._eager_function().apply
         self.transformable = self._transformable_function()
 
     def __call__(self, task: Task, inputs: Tensors) -> Tensor:
@@ -189,8 +193,7 @@ class Primitive:
 
     def _eager_function(self) -> Any:
         class Eager(torch.autograd.Function):
-            """Without the dispatcher, `setup_context` or a view of the sets, each of which costs as much as a
-            small loss."""
+            """With no dispatcher, `setup_context` or view of the sets: each costs a small loss's time."""
 
             @staticmethod
             def forward(ctx: Any, task: Task, *inputs: Any) -> Tensor:

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs import Options
-from .._progress import tracked
 from . import tiles
 from .ops import BoundKernel, margins, matrix
-from .task import Task, spans
+from .recorder import tracked
+from .task import Options, Task, spans
 
 BAND = 256  # diagonals at a time
 SUMMED_ENTRIES = 1 << 19
@@ -19,9 +18,8 @@ SUMMED_ENTRIES = 1 << 19
 def quadratic_forms(
     kernel: BoundKernel, rows: Tensor, vectors: Tensor, per_bandwidth: bool, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """vᵀKv, 1ᵀKv and 1ᵀK1 for each column v, without self-pairs: (bandwidths, columns), summed over the
-    batch."""
-    task = Task(kernel.profile, *options, "own", self_pairs=False)
+    """vᵀKv, 1ᵀKv and 1ᵀK1 without self-pairs, summed over the batch, as (bandwidths, vectors)."""
+    task = Task(kernel.profile, options, blocks="own", self_pairs=False)
     outputs = kernel.rates.split(1, 1) if per_bandwidth else [kernel.rates]
     quadratic = kernel.rates.new_zeros(len(outputs), vectors.shape[1])
     row_sums = kernel.rates.new_zeros(len(outputs), len(vectors))
@@ -43,8 +41,8 @@ def _summed_grams(task: Task, left: Tensor, right: Tensor, outputs: Sequence[Ten
     """All problems meet the same vectors, so their kernels can be added first."""
     totals: list[Any] = []
     for part in spans(len(left), max(1, SUMMED_ENTRIES // (left.shape[1] * right.shape[1]))):
-        known = tiles.arguments(task, left[part], right[part]) if len(outputs) > 1 else None
-        grams = [tiles.gram_tile(task, left[part], right[part], rates[part], known) for rates in outputs]
+        distances = tiles.arguments(task, left[part], right[part]) if len(outputs) > 1 else None
+        grams = [tiles.gram_tile(task, left[part], right[part], rates[part], distances) for rates in outputs]
         if len(left) == 1:
             return [gram[0] for gram in grams]
         sums = [gram.sum(0, dtype=torch.float64) for gram in grams]
@@ -69,7 +67,7 @@ def signed_contrasts(
 ) -> Tensor:
     """Σ over i ≠ j of s_i s_j k(y_i, y_j) (L_xx + L_x′x′ − L_xx′ − L_x′x)_ij, for each of `y_kernels` and
     each column s of `signs`. Without `y_kernels`, the conditions are labels."""
-    task = Task(kernel.profile, *options, "own")
+    task = Task(kernel.profile, options, blocks="own")
     totals = kernel.rates.new_zeros(max(1, len(y_kernels)), signs.shape[1])
     for rows, columns, tile_task in tiles.each_tile(
         task, real, real, upper=True, side=tiles.tile_side(real) // 2

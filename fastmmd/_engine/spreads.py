@@ -14,6 +14,14 @@ from .task import BLIND_ABOVE, BLIND_BELOW, EXACT_MEDIAN_ROWS, SCALE_ROWS, TYPIC
 GOLDEN_RATIO = 0.6180339887498949
 
 
+def counted_masks(sets: Sequence[Tensor], row_weights: Sequence[Tensor | None]) -> list[Tensor]:
+    """Every row counts but those of weight zero."""
+    return [
+        torch.ones_like(rows[:, :, 0], dtype=torch.bool) if weights is None else weights != 0
+        for rows, weights in zip(sets, row_weights, strict=False)
+    ]
+
+
 def summed_variance(residuals: Tensor, counted: Tensor) -> Tensor:
     """Of rows less one of them, which are zero where they do not count."""
     count = counted.sum(1, keepdim=True)
@@ -44,10 +52,10 @@ def squared_scale(sets: Sequence[Tensor], counted: Sequence[Tensor]) -> Tensor:
     distances = torch.cdist(sample, sample, compute_mode="donot_use_mm_for_euclid_dist").triu(1).flatten(2)
     distinct = (distances > 0) & (distances < math.inf)
     pairs = distinct.sum(2, keepdim=True)
-    far = 10 * (distinct & (distances <= BLIND_ABOVE)).sum(2, keepdim=True) <= pairs
-    near = ~(distinct & (distances >= BLIND_BELOW)).any((0, 2)).unsqueeze(1)
+    too_wide = 10 * (distinct & (distances <= BLIND_ABOVE)).sum(2, keepdim=True) <= pairs
+    too_narrow = ~(distinct & (distances >= BLIND_BELOW)).any((0, 2)).unsqueeze(1)
     medians = distances.where(distinct, math.inf).sort(2).values.gather(2, (pairs - 1).clamp(min=0) // 2)
-    typical = medians.where((far | near) & (pairs > 0), 0).amax(0)
+    typical = medians.where((too_wide | too_narrow) & (pairs > 0), 0).amax(0)
     return (2 * ((typical / TYPICAL_DISTANCE).log2() + 0.5).floor()).exp2().where(typical > 0, 1)
 
 

@@ -27,6 +27,11 @@ def is_custom(profile: object) -> bool:
     return type(profile) is _CustomProfile
 
 
+class Options(NamedTuple):
+    backend: str = "auto"
+    precision: str = "float32"
+
+
 class Block(NamedTuple):
     """The pairs between two parts. Part 0 is `a`, and the later parts are the draws in `b`."""
 
@@ -37,12 +42,11 @@ class Block(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A call's options. With its operands' shapes and types, it is the key of a plan. It holds no bandwidth
-    and no ridge, so a schedule for those makes no new plans."""
+    """All that a call asks for. With its operands' shapes and types, it is the key of a plan.
+    It holds no bandwidth and no ridge, so a schedule for those makes no new plans."""
 
     profile: Profile
-    backend: str
-    precision: str
+    options: Options
     # "cross" is ab, "own" is aa with b the same set, and "all" is aa + bb − 2 ab. "score" is half of "all",
     # for an `a` of one row, which always meets itself.
     blocks: str = "cross"

@@ -1,5 +1,4 @@
-"""Primitives that take a route's gram matrix a tile at a time, in linear memory. None has derivatives
-itself."""
+"""Work on a route's gram matrix a tile at a time, in linear memory and without derivatives."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._progress import tracked
 from .plans import run
+from .recorder import tracked
 from .task import DISTANCE, Task, is_custom, spans, tile_pairs
 from .weights import BlockWeights
 
@@ -23,8 +22,7 @@ def tile_side(rows: Tensor) -> int:
 
 
 def matrix(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Routes know a kernel's value and slope. Higher derivatives, and users' profiles, are applied here, to
-    the route's t."""
+    """Routes know a kernel's value and slope. Higher orders and users' profiles are applied here, to t."""
     if not is_custom(task.profile) and task.profile.order <= 1:
         return run("matrix", task, inputs)
     a, b, rates = inputs[:3]
@@ -33,12 +31,12 @@ def matrix(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
 
 def arguments(task: Task, a: Tensor, b: Tensor) -> Tensor:
     """Each pair's t."""
-    identity = Task(task.profile.identity(), task.backend, task.precision, task.blocks)
+    identity = Task(task.profile.identity(), task.options, blocks=task.blocks)
     return run("matrix", identity, (a, b, (1.0,)))[0]
 
 
 def multiplied(task: Task, left: Tensor, right: Tensor) -> Tensor:
-    return run("multiply", Task(DISTANCE, task.backend, task.precision), (left, right))[0]
+    return run("multiply", Task(DISTANCE, task.options), (left, right))[0]
 
 
 def each_tile(
@@ -52,8 +50,8 @@ def each_tile(
         yield rows, columns, task if rows == columns else task._replace(blocks="cross")
 
 
-def gram_tile(task: Task, a: Tensor, b: Tensor, rates: Tensor, known: Tensor | None = None) -> Tensor:
-    values = matrix(task, (a, b, rates, known))[0]
+def gram_tile(task: Task, a: Tensor, b: Tensor, rates: Tensor, distances: Tensor | None = None) -> Tensor:
+    values = matrix(task, (a, b, rates, distances))[0]
     if task.blocks == "own" and not task.self_pairs:
         values.diagonal(dim1=1, dim2=2).mul_(0)  # keeps the NaN that marks a non-finite row
     return values

@@ -1,9 +1,9 @@
 """Every threshold that keeps float32 within the accuracy bounds, with its reason."""
 
 # ‖a‖² + ‖b‖² − 2ab errs by rounding times the norms, so a pair under this share of them is taken directly.
-NEAR, NEAR_FLOAT64 = 0.05, 1e-4
+NEAR_PAIR, NEAR_PAIR_FLOAT64 = 0.05, 1e-4
 # Tensor cores round their sums toward zero, so they need more headroom.
-NEAR_TENSOR_CORES = 0.1
+NEAR_PAIR_TENSOR_CORES = 0.1
 # A smooth kernel barely changes while rate · d² is under this, so it does not notice such a pair's rounding.
 HARMLESS = 0.25
 

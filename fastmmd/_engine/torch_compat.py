@@ -1,9 +1,7 @@
-"""Every private name of torch that fastmmd uses. Each is looked up once, and has a public, slower
-fallback."""
+"""Every private name of torch that fastmmd uses, each with a public, slower fallback."""
 
 import ctypes
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,7 +60,6 @@ unwrap_dead_wrappers = _private("torch._functorch.utils", "unwrap_dead_wrappers"
 keeps_graph = _private("torch", "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _set_forward_mode = _private("torch.autograd.forward_ad", "_set_fwd_grad_enabled", None)
 _KNOWS_DUAL_LEVEL = hasattr(forward_ad, "_current_level")
-_BASE_APPLY = _private("torch", "_C._FunctionBase.apply", None)
 
 
 def is_differentiated() -> bool:
@@ -83,11 +80,6 @@ def forward_mode_on() -> Any:
     if _set_forward_mode is None:  # Leaving inference mode turns every kind of derivative on.
         return torch.inference_mode(False)
     return _set_forward_mode(True)
-
-
-def quick_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which costs as much as a small loss."""
-    return function.apply if _BASE_APPLY is None else super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def openmp_parallel() -> Any:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs import checked
 from .task import AB, Task
 from .torch_compat import requires_gradient
+from .value_checks import checked
 
 _BLOCK_SIDES = ((0, 0), (1, 1), (0, 1))
 
@@ -161,7 +161,7 @@ class Shares(NamedTuple):
             cleaned.append(rows)
         shares = [side * has_pairs for side in shares]
         own = shares if self_pairs else [side * has_pairs for side in own]
-        return cleaned[0], cleaned[1], RankOne(*shares, *own)
+        return cleaned[0], cleaned[1], RankOne(a=shares[0], b=shares[1], a_own=own[0], b_own=own[1])
 
 
 def _normalised(name: str, given: Tensor, self_pairs: bool) -> tuple[Tensor, Tensor, Tensor]:

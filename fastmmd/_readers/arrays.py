@@ -64,8 +64,7 @@ def load_array(path: str | Path, key: str | None = None, *, prefer: str | None =
         A tensor on the CPU, in the file's shape.
 
     Raises:
-        FileNotFoundError, ValueError: For a missing or damaged file, or one that leaves the choice of array
-            open.
+        FileNotFoundError, ValueError: For a missing or damaged file, or one that needs a `key`.
 
     Example:
         >>> np.save("rows.npy", np.zeros((5, 3)))

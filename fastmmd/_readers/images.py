@@ -62,8 +62,7 @@ def image_files(folder: str | Path) -> list[Path]:
 def load_images(
     files: Sequence[str | Path] | str | Path, size: int | None = None, *, value_range: str | None = None
 ) -> Tensor:
-    """Image files as one array: upright, on white, and with one channel if all are grey. Every page of a file
-    counts.
+    """Every page of some image files as one array: upright, on white, and one channel if all are grey.
 
     Args:
         files: Paths, or one file or folder.

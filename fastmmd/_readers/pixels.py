@@ -36,9 +36,9 @@ def as_images(
         torch.Size([2, 8, 8, 3])
     """
     array, shape = as_tensor(name, array), tuple(array.shape)
-    for option, given, known in (("layout", layout, LAYOUTS), ("value_range", value_range, RANGES)):
-        if given is not None and given not in known:
-            raise ValueError(f"{option} must be one of {', '.join(known)}, got {given!r}")
+    for option, given, allowed in (("layout", layout, LAYOUTS), ("value_range", value_range, RANGES)):
+        if given is not None and given not in allowed:
+            raise ValueError(f"{option} must be one of {', '.join(allowed)}, got {given!r}")
     if array.ndim not in (3, 4) or array.numel() == 0:
         raise ValueError(f"{name} has shape {shape}, but images are N×H×W, N×H×W×C or N×C×H×W, and not empty")
     if array.ndim == 3:

@@ -1,5 +1,4 @@
-"""Tables and lists of sentences in files, as spreadsheets and programs save them. They need the `tables`
-extra.
+"""Tables and lists of sentences, as spreadsheets and programs save them. They need the `tables` extra.
 
 Cells stay text here. They are typed later, a column at a time, from both sets.
 """
@@ -15,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from .._frames import check_width
 from .._tables.cells import evident_mark
-from .._tables.table import check_width
 
 TEXT_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt"), (".parquet", ".pq")
 SEPARATORS, HEAD_ROWS, HEAD_CHARACTERS = ";\t,|", 60, 1 << 22
@@ -37,8 +36,7 @@ def is_table(path: Path) -> bool:
 def load_table(path: Path, encoding: str = "utf-8-sig") -> Any:
     """A pandas frame, whose index holds each row's number as a spreadsheet shows it.
 
-    Its `attrs` have any `notes`, the file's `separator` and `decimal` mark, and whether it is a file of
-    `lines`.
+    Its `attrs` have any `notes`, the file's `separator` and `decimal` mark, and whether it is `lines`.
     """
     import pandas as pd
 
@@ -189,8 +187,7 @@ def _refuse_swallowed_rows(path: Path, grid: np.ndarray, separator: str) -> None
             ):
                 raise ValueError(
                     f"{path}, row {number}: a quotation mark opens a cell that takes in the next "
-                    f"{cell.count(chr(10))} rows; "
-                    "remove it, or double it and put the cell in quotes"
+                    f"{cell.count(chr(10))} rows; remove it, or double it and put the cell in quotes"
                 )
 
 

@@ -1,5 +1,4 @@
-"""The text of cells as numbers, dates and times. Each function takes a column's distinct cells in each
-set."""
+"""Cells' text as numbers, dates and times. Each function takes a column's distinct cells in each set."""
 
 import re
 import unicodedata
@@ -165,8 +164,7 @@ def _borrowed_mark(
     if conventions.strict and mostly_numbers:
         raise ValueError(
             f"{part.source}, row {part.first_rows[marked[0]]}: {part.texts[marked[0]]!r} in {name!r} may "
-            "have a decimal mark or a "
-            "thousands mark; give --decimal point or --decimal comma"
+            "have a decimal mark or a thousands mark; give --decimal point or --decimal comma"
         )
     return "."
 
@@ -195,8 +193,7 @@ def dates(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[P
                 if order is None and conventions.strict and match[1] != match[2]:
                     raise ValueError(
                         f"{part.source}, row {part.first_rows[index]}: {text!r} in {name!r} may have the "
-                        "day or the "
-                        "month first; give --dates dmy or --dates mdy"
+                        "day or the month first; give --dates dmy or --dates mdy"
                     )
                 text = (
                     f"{match[2]}/{match[1]}/{match[3]}"

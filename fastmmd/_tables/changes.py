@@ -11,8 +11,7 @@ from .columns import BLANK, PRESENT, REPEATED, Column, largest_gap
 
 
 class Size(NamedTuple):
-    """From 0 to 1. Chance alone adds at most `bias` + `spread` · √(log(2 / α) / 2), but for a share α of
-    samples."""
+    """From 0 to 1. Chance adds more than `bias` + `spread` · √(log(2 / α) / 2) in at most α of samples."""
 
     value: float
     spread: float = 1.0
@@ -32,8 +31,7 @@ class Change(NamedTuple):
 
 
 def size_of_numbers(first: np.ndarray, second: np.ndarray, independent_share: float) -> Size:
-    """Dependent rows count as this share of independent ones. The spread is Dvoretzky, Kiefer and
-    Wolfowitz's."""
+    """Dependent rows count as this share of independent ones. The spread is the DKW inequality's."""
     return Size(
         largest_gap(np.sort(first), np.sort(second)),
         math.sqrt((1 / len(first) + 1 / len(second)) / independent_share),

@@ -42,8 +42,7 @@ class Typing(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One set's column. It is `typed` as numbers, dates or times already, or has `cells` and each row's place
-    in them."""
+    """One set's column: already `typed` as numbers, dates or times, or `cells` with each row's place."""
 
     typed: str | None
     values: np.ndarray | None = None
@@ -108,8 +107,8 @@ def _part(source: str, series: Any, as_text: bool) -> _Part:
         index, distinct = pd.factorize(np.array([_as_text(cell) for cell in given], dtype=object))
     texts = [cell.strip() if type(cell) is str and cell.isascii() else _as_text(cell) for cell in distinct]
     first_rows = series.index.to_numpy()[np.unique(index, return_index=True)[1]]
-    facts = series.attrs.get("separator", ","), series.attrs.get("decimal")
-    return _Part(None, cells=Cells(texts, np.bincount(index), first_rows, source, *facts), cell_of_row=index)
+    marks = series.attrs.get("separator", ","), series.attrs.get("decimal")
+    return _Part(None, cells=Cells(texts, np.bincount(index), first_rows, source, *marks), cell_of_row=index)
 
 
 def _as_text(cell: Any) -> str:
@@ -125,8 +124,7 @@ def _as_text(cell: Any) -> str:
 
 
 def _coded(labels_of_parts: Sequence[Sequence[str]], indices: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
-    """Each row's code, and the labels. They are sorted, so that a code does not depend on a row's set or
-    place."""
+    """Each row's code, and the labels, which are sorted so that no code depends on a row's set or place."""
     labels = sorted(set().union(*labels_of_parts))
     code_of = {label: code for code, label in enumerate(labels)}
     codes = [
@@ -189,8 +187,7 @@ def _listed(labels: Sequence[str]) -> str:
 
 
 def _without_rounding_noise(parts: list[np.ndarray], precisions: list[Any]) -> np.ndarray:
-    """Values that were equal before one set passed through a shorter float, or through arithmetic, are made
-    equal."""
+    """Makes equal again the values that a shorter float, or arithmetic, moved in one set."""
     pooled = np.concatenate(parts)
     with np.errstate(all="ignore"):
         for short, shorter_bits in ((np.float16, 6), (np.float32, 12)):

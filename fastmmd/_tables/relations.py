@@ -13,8 +13,7 @@ STRONG = 0.3  # a correlation between rows that makes false alarms likely
 
 
 def most_changed_pair(table: Table) -> tuple[str, str] | None:
-    """The two columns whose products of features differ most between the sets, beside their chance
-    variation."""
+    """The two columns whose products of features differ most between the sets, relative to chance."""
     features, widths = table.features
     if len(widths) < 2:
         return None
@@ -42,8 +41,7 @@ def most_changed_pair(table: Table) -> tuple[str, str] | None:
 
 
 def lagged_correlations(sets: tuple[Tensor, ...]) -> Tensor:
-    """For each feature, its correlation between neighbouring rows; 0 where that could be chance, or
-    sorting."""
+    """Each feature's correlation between neighbouring rows; 0 where that could be chance, or sorting."""
     correlations = []
     for rows in sets:
         rows = rows[:MOST_ROWS].double()

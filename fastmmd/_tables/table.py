@@ -4,8 +4,7 @@ No scaling depends on which set a row is from, so a permutation test stays exact
 """
 
 import functools
-import unicodedata
-from collections import Counter
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._frames import check_named, column_key, columns_by_key, is_frame, matched_columns
 from .columns import BLANK, Column, Typing, type_column
 
-MOST_COLUMNS = 5000
 LEAST_CATEGORY_ROWS = 5
 LEAST_WIDTH, SHARED_WIDTH = 16, 512  # Each column's features for the kernel: at least, and between them all.
 
@@ -58,68 +57,6 @@ class Table:
                 1,
             )
         return features.split(self.counts)
-
-
-def column_key(name: Any) -> str:
-    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
-
-
-def as_pandas(frame: Any) -> Any:
-    frame = frame.collect() if type(frame).__name__ == "LazyFrame" else frame
-    frame = frame.to_pandas() if type(frame).__module__.startswith("polars") else frame
-    return frame.to_frame("value") if frame.ndim == 1 else frame
-
-
-def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
-    frame = as_pandas(frame)
-    if 0 in frame.shape:
-        raise ValueError(
-            f"{owner} is empty, with shape {frame.shape}; it needs at least one row and one column"
-        )
-    check_width(owner, frame.shape[1])
-    keys = [column_key(name) for name in frame.columns]
-    if repeated := [key for key, count in Counter(keys).items() if count > 1]:
-        raise ValueError(f"{owner} has more than one column named {repeated[0]!r}; rename one")
-    return {key: series for key, (_, series) in zip(keys, frame.items(), strict=True)}
-
-
-def check_width(owner: str, columns: int) -> None:
-    if columns > MOST_COLUMNS:
-        raise ValueError(
-            f"{owner} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for a table; pass its "
-            "numbers as an array"
-        )
-
-
-def matched_columns(named: dict[str, Any], ignored: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-    """For each column's key, its series in each set. All sets must have the same columns."""
-    frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
-    check_named(ignored, frames, "ignore")
-    skipped = set(map(column_key, ignored))
-    first, columns = next(iter(frames.items()))
-    for owner in frames:
-        for has, lacks in ((first, owner), (owner, first)):
-            # A column without a name is a saved index, which only one of two files may have.
-            extra = [
-                key
-                for key in frames[has]
-                if key not in frames[lacks] and key not in skipped and not key.startswith("unnamed")
-            ]
-            if extra:
-                listed = ", ".join(repr(str(frames[has][key].name)) for key in extra)
-                raise ValueError(
-                    f"{has} has the columns {listed}, which {lacks} lacks; rename them, or leave them out"
-                )
-    shared = [key for key in columns if key not in skipped and all(key in frame for frame in frames.values())]
-    if not shared:
-        raise ValueError("no column is left to compare")
-    return {key: {owner: frame[key] for owner, frame in frames.items()} for key in shared}
-
-
-def check_named(names: Sequence[str], frames: dict[str, dict[str, Any]], purpose: str) -> None:
-    for name in names:
-        if not any(column_key(name) in frame for frame in frames.values()):
-            raise ValueError(f"there is no column {name!r} to {purpose}")
 
 
 def pooled_table(
@@ -209,3 +146,25 @@ def _features(column: Column, width: int) -> Tensor:
             directions = _random_directions(len(sizes), LEAST_WIDTH)
         blocks.append(directions[torch.from_numpy(places[column.codes])] * (2**0.5 if blocks else 1))
     return unit_variance(torch.cat(blocks, 1)) if blocks else torch.zeros(len(column.codes), 1, device="cpu")
+
+
+def encoded_table(named: dict[str, Any], ignored: Sequence[str] = ()) -> Table | None:
+    """None if the sets are arrays."""
+    frames = [name for name, value in named.items() if is_frame(value)]
+    if frames and len(frames) < len(named):
+        raise TypeError(
+            f"{frames[0]} is a data frame, so {' and '.join(named)} must all be frames, with the same columns"
+        )
+    return pooled_table(named, ignored) if frames else None
+
+
+def warn_of_partly_compared(table: Table | None) -> None:
+    if table is not None and table.partly_compared:
+        listed = "; ".join(f"{name!r} ({why})" for name, why in table.partly_compared.items())
+        warnings.warn(f"fastmmd leaves out the values of these columns: {listed}", stacklevel=3)
+
+
+def as_rows(**named: Any) -> dict[str, Any]:
+    """Arrays as they are, and frames encoded as tensors."""
+    warn_of_partly_compared(table := encoded_table(named))
+    return named if table is None else dict(zip(named, table.rows(), strict=True))

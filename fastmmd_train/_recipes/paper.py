@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import fastmmd
-from fastmmd._kernel_names import named_kernel
+from fastmmd._cli.toolkit import named_kernel
 from fastmmd.kernels import Gaussian, Kernel
 
 from .._config import Config
@@ -102,8 +102,8 @@ class PaperLoss:
             notes.append(f"W has {share:.2g} of its mass off the diagonal{verdict}")
         if self.partition.labels is not None and self.first_batch[0].numel() > MOST_PIXELS_BY_CLASS:
             notes.append(
-                "warning: a class says too little about images of this size. A kernel on pixels "
-                "takes static for "
-                "variety, so the samples will be static around each class's mean; use --recipe sharp"
+                "warning: a class says too little about images of this size. A kernel on pixels takes "
+                "static for variety, so the samples will be static around each class's mean; use --recipe "
+                "sharp"
             )
         return notes

@@ -55,13 +55,13 @@ def test_weights_of_a_singular_kernel_match_the_closed_form(rows, classes, backe
 def test_every_gradient_of_weighted_mmd(n, m, features, backend, device):
     a, b, _ = regimes.make("plain", n, m, features)
     inputs = (a, b, torch.rand(n), torch.rand(m), torch.tensor([1.5, 6.0]))
-    mix = torch.tensor([2.0, -1.0])
+    factors = torch.tensor([2.0, -1.0])
 
     def ours(a, b, u, v, sigmas):
         shares = fastmmd.mmd2(
             a, b, a_weights=u, b_weights=v, sigmas=sigmas, unbiased=True, per_sigma=True, backend=backend
         )
-        return shares @ mix.to(device)
+        return shares @ factors.to(device)
 
     def exact(a, b, u, v, sigmas):
         each = partial(reference.mmd2, a, b, a_weights=u, b_weights=v, unbiased=True)

@@ -8,6 +8,7 @@ import torch
 from fastmmd.__main__ import main
 from fastmmd._cli import check, trials
 from fastmmd._engine import derivatives
+from fastmmd._machine import tuning_file
 
 CPU = torch.device("cpu")
 
@@ -64,6 +65,6 @@ def test_the_winners_are_saved_and_used(launch, monkeypatch):
     "text", ["{", "[]", json.dumps({"sweep 64": [64, 0, 64, 4]}), json.dumps({"other": [16] * 4})]
 )
 def test_a_damaged_tuning_means_the_defaults(text, launch):
-    launch.tuning_file(CPU).parent.mkdir()
-    launch.tuning_file(CPU).write_text(text)
+    tuning_file(CPU).parent.mkdir()
+    tuning_file(CPU).write_text(text)
     assert launch.tile_table(CPU) == launch.TILES

@@ -75,7 +75,7 @@ def loss(x_gen, columns=1, **options):
 
 @pytest.fixture
 def said(monkeypatch):
-    monkeypatch.setattr("fastmmd._statistics.cmmd.warned", set())
+    monkeypatch.setattr("fastmmd._losses.cmmd.warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(warning.message) for warning in caught if "draw" in str(warning.message)]

@@ -70,10 +70,8 @@ def check_on_this_rank():
             return rows.tensor_split(cuts[: ranks - 1])[rank]
 
         alone, shared = copy.deepcopy(model), DistributedDataParallel(copy.deepcopy(model))
-        expected, value = (
-            loss(fastmmd, lambda rows: rows, alone(noise)),
-            loss(fastmmd.distributed, part, shared(part(noise))),
-        )
+        expected = loss(fastmmd, lambda rows: rows, alone(noise))
+        value = loss(fastmmd.distributed, part, shared(part(noise)))
         expected.backward()
         value.backward()
         torch.testing.assert_close(value, expected)

@@ -225,10 +225,8 @@ def test_a_sentinel_is_found():
 def test_a_small_shift_has_its_size_and_no_typical_rows(verdict):
     frames = tables("x", lambda draw, side: draw.normal(0.06 * side, size=15_000), 15_000)
     flags = "--json", "--pairs", 1e6, "--permutations", 199
-    report, gap = (
-        verdict(frames, *flags),
-        pytest.importorskip("scipy.stats").ks_2samp(*(frame["x"] for frame in frames)),
-    )
+    report = verdict(frames, *flags)
+    gap = pytest.importorskip("scipy.stats").ks_2samp(*(frame["x"] for frame in frames))
     assert report["drift"] and report["typical"] == {"a": [], "b": []}
     assert report["columns"][0]["size"] == pytest.approx(gap.statistic)
     assert not verdict(frames, *flags, "--min-size", 0.1, "--fail-on-drift")["drift"]

@@ -35,10 +35,8 @@ def assert_scores(loss, x, x_gen, device, **options):
         gradients = torch.autograd.grad(value, leaves, torch.arange(1, len(x) + 1).to(value))
         return [each.cpu().double() for each in (value, gradients[0], gradients[1].movedim(1, 0))]
 
-    found, expected = (
-        outputs(loss, x.to(device), x_gen.to(device)),
-        outputs(by_definition, x.double(), x_gen.double()),
-    )
+    found = outputs(loss, x.to(device), x_gen.to(device))
+    expected = outputs(by_definition, x.double(), x_gen.double())
     for index in range(len(x)):
         gram = reference.gram(x_gen[:, index], x[index, None], kernel=options.get("kernel", KERNELS[0]))
         allowed = 3e-5 * expected[0][index].abs() + 3e-7 * gram.abs().mean().clamp(min=1)

@@ -29,7 +29,8 @@ LOSSES = {
 
 
 def count(loss, rows, features, both=False, capability=89):
-    a, b = empty(rows, features, learns=both), empty(rows * (1 + ("draws" in loss)), features, learns=True)
+    a = empty(rows, features, requires_grad=both)
+    b = empty(rows * (1 + ("draws" in loss)), features, requires_grad=True)
     return work_of(LOSSES[loss], a, b, capability=capability)
 
 
@@ -51,7 +52,7 @@ def test_few_rows_take_at_most_five_launches(loss, rows, features):
 @pytest.mark.parametrize("shape", [(2, 20_000, 1), (50, 1000, 3), (8, 64, 50_000), (128, 10, 100)], ids=str)
 def test_a_score_reads_its_draws_where_they_lie(shape):
     with recording() as events:
-        work = work_of(fastmmd.kernel_score, empty(*shape[1:]), empty(*shape, learns=True))
+        work = work_of(fastmmd.kernel_score, empty(*shape[1:]), empty(*shape, requires_grad=True))
     assert set(events) == {"triton-few-rows"} and len(work.launches) == 4 and not work.torch_ops
     assert max(work.workspaces) <= 256e6
 
@@ -63,7 +64,7 @@ def test_a_large_solve_leaves_torch_only_its_factor_and_substitutions():
 @pytest.mark.parametrize("sigmas", [None, "ladder", "median"])
 def test_row_weights_need_no_op_of_torchs(sigmas):
     loss = partial(fastmmd.mmd2, a_weights=empty(200), sigmas=sigmas)
-    assert not work_of(loss, empty(200, 30), empty(200, 30, learns=True)).torch_ops
+    assert not work_of(loss, empty(200, 30), empty(200, 30, requires_grad=True)).torch_ops
 
 
 @pytest.mark.parametrize("both", [False, True], ids=["one gradient", "both"])
@@ -108,13 +109,13 @@ def test_large_losses_have_a_bounded_workspace(loss, rows, features, capability)
     "shape", [(4096, 4, 3072), (200_000, 4, 3), (200_000, 4, 40), (781, 64, 3072), (64, 2000, 300)], ids=str
 )
 def test_a_whole_batch_has_that_workspace(shape):
-    work = work_of(partial(fastmmd.mmd2, batch_dims=1), empty(*shape), empty(*shape, learns=True))
+    work = work_of(partial(fastmmd.mmd2, batch_dims=1), empty(*shape), empty(*shape, requires_grad=True))
     assert max(work.workspaces) <= 256e6
 
 
 def test_many_draws_have_that_workspace():
     loss = partial(fastmmd.cmmd, draws=400, kernel=Energy(), ridge=1)
-    work = work_of(loss, empty(64, 300), empty(64, 3), empty(400 * 64, 300, learns=True))
+    work = work_of(loss, empty(64, 300), empty(64, 3), empty(400 * 64, 300, requires_grad=True))
     assert max(work.workspaces) <= 256e6 and "solve" in work.names and not work.torch_ops
 
 
@@ -129,7 +130,7 @@ def test_a_global_setting_changes_no_launch():
 
 def test_without_triton_a_loss_takes_about_the_launches_of_an_eager_one():
     ours, eager = (
-        len(work_of(loss, empty(1024, 128), empty(1024, 128, learns=True)).names)
+        len(work_of(loss, empty(1024, 128), empty(1024, 128, requires_grad=True)).names)
         for loss in (partial(fastmmd.mmd2, backend="torch"), rivals.mmd2)
     )
     assert ours <= 3 * eager

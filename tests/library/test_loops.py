@@ -121,7 +121,7 @@ def test_dependence_with_median_bandwidths_over_several_patches(regime, features
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_products_of_any_size_and_strides(dtype, calls):
-    options, pick = fastmmd._inputs.Options("auto", "float32"), random.Random(0)
+    options, pick = fastmmd._engine.task.Options(), random.Random(0)
     for _ in range(12):
         rows, depth, columns = (pick.choice([1, 5, 33, 300]) for _ in range(3))
         left, right = (

@@ -100,10 +100,8 @@ def test_cka_does_not_depend_on_scale(scale, backend, device):
 def test_a_tracker_finds_the_best_kid_and_a_call_reads_only_its_batch(monkeypatch):
     from fastmmd.metrics import KID, MMD
 
-    tracker, real = (
-        pytest.importorskip("torchmetrics").MetricTracker(KID(), maximize=False),
-        torch.randn(50, 3),
-    )
+    tracker = pytest.importorskip("torchmetrics").MetricTracker(KID(), maximize=False)
+    real = torch.randn(50, 3)
     for shift in (2, 0.5, 1):
         tracker.increment()
         tracker.update(real + shift, real)

@@ -201,7 +201,7 @@ def damaged(path):
 
 # Torch itself needs these names, so they are hidden only while fastmmd looks them up.
 hidden = [(torch._C, name) for name in ("_are_functorch_transforms_active", "_len_torch_dispatch_stack",
-    "_get_tracing_state", "_FunctionBase")]
+    "_get_tracing_state")]
 hidden += [(torch._C._functorch, "is_legacy_batchedtensor"), (torch._functorch.utils, "unwrap_dead_wrappers")]
 hidden += [(torch._C._autograd, "_get_current_graph_task_keep_graph")]
 hidden += [(forward_ad, "_set_fwd_grad_enabled"), (forward_ad, "_current_level")]

@@ -125,11 +125,9 @@ def test_any_problems_may_be_redone_together(redone, calls):
 @pytest.mark.parametrize("features", [3, 30])
 @pytest.mark.parametrize("fair", [False, True])
 def test_the_linear_kernel_needs_only_sums(fair, features, calls):
-    a, b, options = (
-        torch.randn(13, 1, features),
-        torch.randn(13, 5, features),
-        {"kernel": kernels.Linear(), "fair": fair},
-    )
+    a = torch.randn(13, 1, features)
+    b = torch.randn(13, 5, features)
+    options = {"kernel": kernels.Linear(), "fair": fair}
 
     def loss(x, draws):
         return fastmmd.kernel_score(x[:, 0], draws.transpose(0, 1).contiguous(), **options)

@@ -10,9 +10,9 @@ import torch
 import fastmmd
 from bench.regimes import relative_error, value_and_gradients
 from fastmmd import reference
+from fastmmd._drift.splits import Splits
 from fastmmd._engine import dependence, resampling
-from fastmmd._statistics.bandwidths import bind
-from fastmmd._statistics.splits import Splits
+from fastmmd._losses.bandwidths import bind
 from fastmmd.kernels import Energy, Gaussian, Laplace, Linear, Polynomial
 
 
@@ -96,10 +96,8 @@ def test_hsic_and_cka_are_those_of_scikit_learn():
 def test_hsic_and_its_gradient_over_several_tiles(kernel, unbiased, backend, device, monkeypatch):
     monkeypatch.setattr(dependence, "tile_side", lambda rows: 150)
     x = torch.randn(290, 9) + 5
-    y, options = (
-        x[:, :4].square() + torch.randn(290, 4),
-        {"kernel": kernel, "y_kernel": kernel, "unbiased": unbiased},
-    )
+    y = x[:, :4].square() + torch.randn(290, 4)
+    options = {"kernel": kernel, "y_kernel": kernel, "unbiased": unbiased}
     value, gradients = value_and_gradients(
         partial(fastmmd.hsic, **options, backend=backend), x.to(device), y.to(device)
     )
@@ -123,7 +121,7 @@ def test_hsic_is_a_loss_like_the_others():
 @pytest.mark.parametrize("n", [10, 13])
 def test_each_shift_gets_its_hsic(n, backend, device, monkeypatch):
     monkeypatch.setattr(resampling, "BAND", 4)
-    (x, y), options = torch.randn(2, n, 2, device=device), fastmmd._inputs.Options(backend, "float32")
+    (x, y), options = torch.randn(2, n, 2, device=device), fastmmd._engine.task.Options(backend, "float32")
     sides = [resampling.CentredGram(bind(Gaussian(1), [z[None]], options), z[None], options) for z in (x, y)]
     found = resampling.shifted_inner_products(sides[0], torch.arange(n), sides[1], torch.arange(n)) / n**2
     torch.testing.assert_close(

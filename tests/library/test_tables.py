@@ -115,10 +115,8 @@ def test_files_as_spreadsheets_save_them(name, command, tmp_path):
     a, b = customers(0), customers(1, shift=0.4)
     a.to_csv(tmp_path / "a.csv", index=False)
     (tmp_path / name).write_bytes(SAVED[name](b).encode() if SAVED[name] else b.to_parquet())
-    found, expected = (
-        command("test", tmp_path / "a.csv", tmp_path / name, "--json"),
-        fastmmd.mmd_test(a, b, seed=0),
-    )
+    found = command("test", tmp_path / "a.csv", tmp_path / name, "--json")
+    expected = fastmmd.mmd_test(a, b, seed=0)
     assert (found["pvalue"], found["statistic"], found["rows"]) == (
         expected.pvalue,
         pytest.approx(expected.statistic),

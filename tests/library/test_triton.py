@@ -60,7 +60,7 @@ def redone(monkeypatch, device):
             return interpret(launch, arguments)
         totals = arguments["redo"].totals.fill_(torch.inf)
         interpret(launch, arguments)
-        seen.extend((totals.view(-1, arguments["grid"].programs)[:, 0] != torch.inf).tolist())
+        seen.extend((totals.view(-1, arguments["sweep"].grid.programs)[:, 0] != torch.inf).tolist())
 
     monkeypatch.setattr(program, "interpret", noted)
     return seen
@@ -106,9 +106,11 @@ def test_only_the_problems_that_cancel_are_redone(redone, device):
         assert relative_error(gradient[index], expected) <= 1e-5
 
 
-@pytest.mark.parametrize("learning", ["a", "b", "ab", ""])
+@pytest.mark.parametrize("differentiated", ["a", "b", "ab", ""])
 @pytest.mark.parametrize("features", [2, 20, 130])
-def test_several_turns_panels_slabs_and_draws(features, learning, monkeypatch, poisoned_memory, device):
+def test_several_stripes_panels_slabs_and_draws(
+    features, differentiated, monkeypatch, poisoned_memory, device
+):
     for name in "PANEL_BYTES", "HALVES_BYTES":
         monkeypatch.setattr(sweeps, name, 1 << 19)
     monkeypatch.setattr(sweeps, "PARTIAL_BYTES", 1 << 17)
@@ -117,7 +119,7 @@ def test_several_turns_panels_slabs_and_draws(features, learning, monkeypatch, p
 
     def results(backend, device, dtype):
         sets = [
-            rows.to(device, dtype).requires_grad_(name in learning)
+            rows.to(device, dtype).requires_grad_(name in differentiated)
             for name, rows in zip("ab", (a, b), strict=True)
         ]
         cmmd = fastmmd.cmmd(

@@ -3,10 +3,10 @@ import torch
 
 import fastmmd
 from fastmmd import reference
+from fastmmd._drift import two_sample
 from fastmmd._engine import tiles
-from fastmmd._inputs import Options
-from fastmmd._statistics import two_sample
-from fastmmd._statistics.bandwidths import bind
+from fastmmd._engine.task import Options
+from fastmmd._losses.bandwidths import bind
 from fastmmd.kernels import Gaussian
 
 

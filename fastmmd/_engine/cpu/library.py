@@ -25,7 +25,13 @@ FUNCTIONS = (
 # In the order of `Tolerances` in native/arguments.h.
 TOLERANCES = struct.pack(
     "23d",
-    *(tolerances.NEAR, tolerances.NEAR_FLOAT64, tolerances.HARMLESS, tolerances.CLUSTER, tolerances.NEARER),
+    *(
+        tolerances.NEAR_PAIR,
+        tolerances.NEAR_PAIR_FLOAT64,
+        tolerances.HARMLESS,
+        tolerances.CLUSTER,
+        tolerances.NEARER,
+    ),
     *(tolerances.LEAST_SIZE, tolerances.MOST_SIZE, tolerances.GRADIENT_BOUND, tolerances.TERM_ERROR),
     *(tolerances.VALUE_RELATIVE, tolerances.VALUE_ABSOLUTE, tolerances.VALUE_ERROR),
     *(tolerances.ALIKE, tolerances.ALIKE_DOT, tolerances.CENTRED_SHARE),

@@ -134,18 +134,16 @@ def _pair_sum(task: Task, inputs: Any, outputs: Any) -> Fields:
         *[field for kind in range(3) for field in _weights(weights.block(kind))],
         *map(float, (*task.scales(n, m), math.nan if weight_sum is None else weight_sum)),
         *(task.has_self_pairs(AA), task.self_pairs),
-        *(task.per_bandwidth, task.nonnegative, task.precision == "float32"),
+        *(task.per_bandwidth, task.nonnegative, task.options.precision == "float32"),
         *(task.symmetric_weights, not task.float32_total, task.gradient_only),
-        *(inputs.mix, inputs.distances, outputs.total, outputs.grad_a, outputs.grad_b),
+        *(inputs.bandwidth_weights, inputs.distances, outputs.total, outputs.grad_a, outputs.grad_b),
     ]
 
 
 def _conditioned(task: Task, inputs: Any, outputs: Any) -> Fields:
     y, rates, ridge = inputs.weight_fields[:3]
-    own, unweighted = (
-        Task(task.y_profile, task.backend, task.precision, "own"),
-        task._replace(weights="Uniform"),
-    )
+    own = Task(task.y_profile, task.options, blocks="own")
+    unweighted = task._replace(weights="Uniform")
     return [*_pair_sum(unweighted, inputs, outputs), *_sets(own, y, y, rates, None), *_numbers(ridge)]
 
 

@@ -31,7 +31,7 @@ def add_launches(builder: Builder, kinds: Sequence[type[Problem]]) -> None:
         side.prepare(may_shift=True, whole=side.in_float32 and side.n <= MOST_WHOLE_ROWS)
     criteria = builder.allocate(int(CRITERIA), dtype=torch.float64)
     sums = _in_float32(builder, sides, criteria) if sides[0].in_float32 else None
-    if sums is None or task.precision == "float32":
+    if sums is None or task.options.precision == "float32":
         tiles = max((side.float64_tiles() for side in sides), key=lambda tiles: tiles.features)
         passes = _Passes(builder, sides, criteria, tiles, torch.float64)
         centring = passes.centring([None, None])
@@ -83,7 +83,7 @@ class _Passes:
 
     def centring(self, stored: Sequence[Window | None]) -> Centring:
         grams = tuple(
-            Gram(side.batch, side.formula, side.facts, side.rates, window, effects)
+            Gram(side.batch, side.formula, side.params, side.rates, window, effects)
             for side, window, effects in zip(self.sides, stored, self.effects, strict=True)
         )
         task = self.builder.request.task
@@ -101,6 +101,6 @@ class _Passes:
             tiles_ptr=self.room,
             total_ptr=self.builder.buffer(outputs.total),
             first_block=rows.start // self.tiles.rows,
-            learns=int(task.grad_a or task.grad_b),
+            needs_grad=int(task.grad_a or task.grad_b),
             LEVEL=level,
         )

@@ -17,17 +17,19 @@ from .kernels.finish import Float64Sweep, Total, finish_kernel
 from .kernels.formulas import TERMS, Formula, Rates
 from .kernels.layout import INTERPRETED, Batch, Numbers, Window, constant
 from .kernels.matrices import DirectMatrix, differences_kernel
-from .kernels.pairs import Grid, Pairs, Sums, Weights
+from .kernels.pairs import Grid, Pairs, Sums, Sweep, Weights
 from .program import Builder, Float64, ceil_div
 from .tile_shapes import Tiles, fitted, power_of_two
 
 MULTIPROCESSORS = 128  # of a large GPU
 TARGET_WARPS, MOST_SPLITS = 16 * MULTIPROCESSORS, 32
 MOST_SHORT_FEATURES, MOST_TINY_ROWS = 8, 8
-TURN = 128  # columns, where nothing asks for another length
+STRIPE_WIDTH = 128  # columns, where nothing asks for another length
 FLOAT64_BYTES = 64 << 20
-NO_WEIGHTS = Weights(None, None, None, None, constant(False), 0, 0)
-NO_TOTAL = Total(None, Float64(0), 0, 0)
+NO_WEIGHTS = Weights(
+    across=None, within=None, groups=None, dense=None, symmetric=constant(False), first_row=0, rows=0
+)
+NO_TOTAL = Total(pointer=None, weight_sum=Float64(0), whole=0, nonnegative=0)
 
 
 class Operands(NamedTuple):
@@ -37,7 +39,7 @@ class Operands(NamedTuple):
     resolved_rates: Operand | None = None
     grad_a: Operand | None = None
     grad_b: Operand | None = None
-    mix: Operand | None = None
+    bandwidth_weights: Operand | None = None
 
 
 class Panel(NamedTuple):
@@ -48,21 +50,41 @@ class Panel(NamedTuple):
 
 
 def formula_of(
-    profile: Profile, bandwidths: int = 1, outputs: int = 1, mixed: bool = False, centred: bool = False
+    profile: Profile, bandwidths: int = 1, outputs: int = 1, weighted: bool = False, centred: bool = False
 ) -> Formula:
-    exponent = int(profile.exponent) if profile.exponent.is_integer() else profile.exponent
-    fields = profile.formula, exponent, profile.offset, profile.order, profile.squared
-    traits = profile.traits.radial, profile.traits.bounded
-    return Formula(*map(constant, (*fields, *traits, bandwidths, outputs, mixed, centred)))
+    plain = Formula(
+        name=profile.formula,
+        exponent=int(profile.exponent) if profile.exponent.is_integer() else profile.exponent,
+        offset=profile.offset,
+        order=profile.order,
+        squared=profile.squared,
+        radial=profile.traits.radial,
+        bounded=profile.traits.bounded,
+        bandwidths=bandwidths,
+        outputs=outputs,
+        weighted=weighted,
+        centred=centred,
+    )
+    return Formula._make(map(constant, plain))
 
 
 def window_of(pointer: Any, rows: range, columns: range, splits: int = 1, most_splits: int = 1) -> Window:
-    bounds = rows.start, len(rows), columns.start, len(columns)
-    return Window(pointer, *bounds, splits, constant(most_splits), constant(rows == columns))
+    return Window(
+        pointer,
+        first_row=rows.start,
+        rows=len(rows),
+        first_column=columns.start,
+        columns=len(columns),
+        splits=splits,
+        most_splits=constant(most_splits),
+        mirrored=constant(rows == columns),
+    )
 
 
 def symmetric_weights(matrix: Any, rows: range) -> Weights:
-    return Weights(None, None, None, (matrix,) * 3, constant(True), rows.start, len(rows))
+    return NO_WEIGHTS._replace(
+        dense=(matrix,) * 3, symmetric=constant(True), first_row=rows.start, rows=len(rows)
+    )
 
 
 def tiles_in(window: Window, side: int) -> int:
@@ -81,26 +103,33 @@ class Problem:
         self.part_rows = self.m // task.draws
         self.longest_part = max(self.n, self.part_rows)
         self.all_rows = range(self.n + self.draws * self.part_rows)
-        self.learning = range(0 if task.grad_a else self.n, len(self.all_rows) if task.grad_b else self.n)
-        self.swept = self.learning if task.gradient_only else self.all_rows
+        self.grad_rows = range(0 if task.grad_a else self.n, len(self.all_rows) if task.grad_b else self.n)
+        self.swept = self.grad_rows if task.gradient_only else self.all_rows
 
         aligned = a.aligned and b.aligned and self.features % 4 == 0
         width = 4 if aligned else 1
 
-        def of_sets(first: Operand | None, second: Operand | None) -> tuple[Any, Any]:
-            return builder.buffer(first, aligned), builder.buffer(second, aligned, task.draws_first)
-
-        sizes = self.n, self.part_rows, self.draws, self.features // width, constant(width)
-        self.batch = Batch(*of_sets(a, b), *sizes, builder.whole_batch if task.draws_first else None)
-        wanted = [each for each in of_sets(operands.grad_a, operands.grad_b) if each]
+        self.batch = Batch(
+            a=builder.buffer(a, aligned),
+            b=builder.buffer(b, aligned, task.draws_first),
+            n=self.n,
+            part_rows=self.part_rows,
+            draws=self.draws,
+            vectors=self.features // width,
+            vector_width=constant(width),
+            problems=builder.whole_batch if task.draws_first else None,
+        )
+        grad_a = builder.buffer(operands.grad_a, aligned)
+        grad_b = builder.buffer(operands.grad_b, aligned, task.draws_first)
+        wanted = [each for each in (grad_a, grad_b) if each]
         self.gradients = (wanted[0], wanted[-1]) if wanted else None  # One stands in for a missing one.
 
         count = operands.rates.shape[1]
         self.outputs = count if task.per_bandwidth else 1
         self.formula = formula_of(
-            task.profile, count // self.outputs, self.outputs, bool(operands.mix), centred
+            task.profile, count // self.outputs, self.outputs, bool(operands.bandwidth_weights), centred
         )
-        self.facts = builder.allocate(self.outputs * int(TERMS) + 2 * count)
+        self.params = builder.allocate(self.outputs * int(TERMS) + 2 * count)
         resolved = builder.buffer(operands.resolved_rates) or builder.allocate(count, dtype=torch.float64)
         self.rates = Numbers(None, resolved)
         self.whole: Window | None = None  # t of all pairs, once it is stored
@@ -108,7 +137,7 @@ class Problem:
 
     def launch(self, kernel: Any, tiles: Tiles, programs: int, outputs: int = 1, /, **arguments: Any) -> None:
         """The kernel is given whichever of the problem's own structs it names."""
-        own = {"batch": self.batch, "formula": self.formula, "facts_ptr": self.facts}
+        own = {"batch": self.batch, "formula": self.formula, "params_ptr": self.params}
         own["row_weights"] = self.row_weights
         self.builder.launch(kernel, tiles, programs, outputs, **own | arguments)
 
@@ -122,14 +151,14 @@ class Problem:
     # Bandwidths, and whatever else comes before the pairs.
 
     def prepare(self, may_shift: bool, conditions: DirectMatrix | None = None, whole: bool = False) -> None:
-        """Writes the facts and the rates, the gram matrix of the `conditions`, and with `whole` all of t."""
+        """Writes the parameters, the rates, the `conditions`' gram matrix, and with `whole` all of t."""
         builder, rule, profile = self.builder, self.task.rule, self.task.profile
-        harmless = tolerances.HARMLESS / tolerances.NEAR_TENSOR_CORES / max(1.0, abs(profile.exponent))
+        harmless = tolerances.HARMLESS / tolerances.NEAR_PAIR_TENSOR_CORES / max(1.0, abs(profile.exponent))
         rates = Rates(
             given=builder.numbers(self.operands.rates),
-            mix_ptr=builder.buffer(self.operands.mix),
+            bandwidth_weights_ptr=builder.buffer(self.operands.bandwidth_weights),
             resolved_ptr=self.rates.pointer,
-            facts_ptr=self.facts,
+            params_ptr=self.params,
             may_shift=int(may_shift),
             flat_below=profile.flat_below,
             harmless=harmless if profile.traits.bounded and profile.traits.smooth else 0.0,
@@ -186,13 +215,13 @@ class Problem:
 
     # Matrices.
 
-    def fill(self, window: Window, kernel: bool = False, known: Window | None = None) -> None:
-        """With t, or with the `kernel`, of the t that may be `known`."""
-        matrix = self.direct_matrix(window)._replace(known=known)
+    def fill(self, window: Window, kernel: bool = False, distances: Window | None = None) -> None:
+        """With t, or with the `kernel`, of the `distances` if they are given."""
+        matrix = self.direct_matrix(window)._replace(distances=distances)
         if kernel and self.gram_needs_float64():
             matrix = matrix._replace(rates=self.rates)
         elif kernel:
-            matrix = matrix._replace(facts_ptr=self.facts)
+            matrix = matrix._replace(params_ptr=self.params)
         self.launch_differences(None, matrix, None)
 
     def gram_needs_float64(self) -> bool:
@@ -211,7 +240,16 @@ class Problem:
         tiles = tiles or self.difference_tiles()
         steps = ceil_div(self.features, tiles.features * window.splits)
         programs = tiles_in(window, tiles.rows) * window.splits
-        return DirectMatrix(self.batch, self.formula, None, None, window, None, steps, programs)
+        return DirectMatrix(
+            self.batch,
+            self.formula,
+            params_ptr=None,
+            rates=None,
+            window=window,
+            distances=None,
+            steps=steps,
+            programs=programs,
+        )
 
     def difference_tiles(self) -> Tiles:
         if len(self.all_rows) <= MOST_TINY_ROWS:
@@ -252,11 +290,17 @@ class Problem:
 
         return range(block_at(rows.start), block_at(max(rows.start, rows.stop)))
 
-    def pairs(self, turn: int) -> Pairs:
+    def sweep_of(self, weights: Weights, grid: Grid, stripe_width: int) -> Sweep:
         task, (aa, bb, ab) = self.task, self.task.scales(self.n, self.m)
-        scales = Float64(aa), Float64(bb), Float64(ab / 2)
-        self_pairs = constant(task.self_pairs), constant(task.has_self_pairs(AA))
-        return Pairs(scales, *self_pairs, int(task.grad_a), int(task.grad_b), turn)
+        pairs = Pairs(
+            scales=(Float64(aa), Float64(bb), Float64(ab / 2)),
+            self_pairs=constant(task.self_pairs),
+            self_pairs_in_a=constant(task.has_self_pairs(AA)),
+            grad_a=int(task.grad_a),
+            grad_b=int(task.grad_b),
+            stripe_width=stripe_width,
+        )
+        return Sweep(self.batch, self.formula, self.params, pairs, weights, grid)
 
     def float64_tiles(self) -> Tiles:
         return self.fitted_tiles("float64 short" if self.features <= MOST_SHORT_FEATURES else "float64 long")
@@ -272,7 +316,7 @@ class Problem:
         """The total from the float32 `sums`, and the float64 sweep wherever it may be needed."""
         builder, tiles = self.builder, self.float64_tiles()
         blocks = self.blocks_of(self.swept, tiles.rows)
-        sweeps = sums is None or self.task.precision == "float32"
+        sweeps = sums is None or self.task.options.precision == "float32"
         if not (sweeps or total.pointer):
             return
         programs = min(len(blocks), ceil_div(2 * MULTIPROCESSORS, builder.batch)) if sweeps else 1
@@ -287,9 +331,7 @@ class Problem:
                 tiles,
                 programs,
                 self.outputs,
-                pairs=self.pairs(TURN),
-                weights=weights,
-                grid=Grid(programs, blocks.start, len(blocks), 0, 0, 1, 0),
+                sweep=self.sweep_of(weights, Grid(programs, blocks.start, len(blocks)), STRIPE_WIDTH),
                 sums=sums,
                 total=total,
                 redo=self._float64_sweep(programs, tiles) if sweeps else None,
@@ -305,10 +347,10 @@ class Problem:
 
         return Float64Sweep(
             rates=self.rates,
-            mix_ptr=self.builder.buffer(self.operands.mix),
+            bandwidth_weights_ptr=self.builder.buffer(self.operands.bandwidth_weights),
             gradients=self.gradients,
             totals=room(self.outputs),
             tiles=room(self.outputs, tiles.rows, tiles.columns),
-            coefficients=self.gradients and room(TURN, tiles.rows),
+            coefficients=self.gradients and room(STRIPE_WIDTH, tiles.rows),
             pulls=self.gradients and room(tiles.rows, self.features),
         )

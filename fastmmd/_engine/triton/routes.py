@@ -82,14 +82,20 @@ def _problem_type(route: str, request: Request, rows: Operand) -> type[Problem] 
     if route == "triton-direct":
         return ShortRows if short else None
     if route == "triton-fused":
-        return Fused if features <= MOST_FUSED_FEATURES and request.facts.has_tensor_cores else None
+        return Fused if features <= MOST_FUSED_FEATURES and request.hardware.has_tensor_cores else None
     return Tiled if route == "triton-tiled" else None
 
 
 def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
     _, task, inputs, outputs = builder.request[:4]
     operands = Operands(
-        inputs.a, inputs.b, inputs.rates, outputs.rates, outputs.grad_a, outputs.grad_b, inputs.mix
+        inputs.a,
+        inputs.b,
+        inputs.rates,
+        outputs.rates,
+        outputs.grad_a,
+        outputs.grad_b,
+        inputs.bandwidth_weights,
     )
     problem, given = kind(builder, task, operands), weights_of(task, inputs.weight_fields)
     weight_sum, n = task.weight_sum(problem.n, problem.m), problem.n
@@ -119,9 +125,7 @@ def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
 
 def _conditions_gram(builder: Builder, conditions: Any, target: Buffer) -> tuple[Problem, DirectMatrix]:
     task, (y, rates, _) = builder.request.task, conditions
-    problem = Problem(
-        builder, Task(task.y_profile, task.backend, task.precision, "own"), Operands(y, y, rates)
-    )
+    problem = Problem(builder, Task(task.y_profile, task.options, blocks="own"), Operands(y, y, rates))
     window = window_of(target, problem.all_rows, problem.all_rows)
     matrix = problem.direct_matrix(window, builder.tiles["conditions"])
     return problem, matrix._replace(rates=builder.numbers(rates))
@@ -181,8 +185,8 @@ def _matrix(builder: Builder, kind: type[Problem]) -> None:
     problem = kind(builder, task, Operands(inputs.a, inputs.b, inputs.rates, outputs.rates))
     problem.prepare(may_shift=False)
     rows, columns = range(problem.n), problem.all_rows[-problem.m :]
-    known = inputs.distances and window_of(builder.buffer(inputs.distances), rows, columns)
-    problem.fill(window_of(builder.buffer(outputs.values), rows, columns), kernel=True, known=known)
+    distances = inputs.distances and window_of(builder.buffer(inputs.distances), rows, columns)
+    problem.fill(window_of(builder.buffer(outputs.values), rows, columns), kernel=True, distances=distances)
 
 
 def _rates(builder: Builder, kind: type[Problem]) -> None:

@@ -10,13 +10,13 @@ from .kernels.direct_sweeps import few_rows_sweep_kernel, short_rows_sweep_kerne
 from .kernels.formulas import Rates
 from .kernels.layout import Window, constant
 from .kernels.matrices import DirectMatrix, products_kernel
-from .kernels.pairs import CHECKS, Grid, Sums, Weights
+from .kernels.pairs import CHECKS, Grid, Sums, Sweep, Weights
 from .kernels.product_sweep import gather_kernel, product_sweep_kernel
 from .kernels.products import Partials
 from .problem import (
     MOST_TINY_ROWS,
     MULTIPROCESSORS,
-    TURN,
+    STRIPE_WIDTH,
     Operands,
     Panel,
     Problem,
@@ -34,16 +34,16 @@ HSIC_SHARE = 1 / 6
 
 
 def products_for(builder: Builder, task: Task) -> str:
-    if not builder.request.facts.has_tensor_cores:
+    if not builder.request.hardware.has_tensor_cores:
         return "float32"
-    return "halves" if task.precision == "float32" else "high"
+    return "halves" if task.options.precision == "float32" else "high"
 
 
 class Float32Problem(Problem):
     """`begin_sweep` lays a sweep out over its panels, and `sweep` then launches each panel."""
 
     in_float32 = True
-    turn = TURN
+    stripe_width = STRIPE_WIDTH
     gathers = True  # The gradient goes through `Partials`.
 
     def __init__(self, builder: Builder, task: Task, operands: Operands, centred: bool = False) -> None:
@@ -54,8 +54,8 @@ class Float32Problem(Problem):
     def sweep_tiles(self) -> Tiles:
         raise NotImplementedError
 
-    def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
-        """`shared` has the arguments that every sweep takes."""
+    def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
+        """`shared` has the other arguments that every sweep takes."""
         raise NotImplementedError
 
     def chunks(self) -> int:
@@ -83,25 +83,31 @@ class Float32Problem(Problem):
         pieces = [blocks[span] for span in spans(len(blocks), max(1, most // height))]
         return [range(row_at(piece.start), row_at(piece.stop)) for piece in pieces]
 
-    def _learning_in(self, rows: range) -> range:
-        start = max(rows.start, self.learning.start)
-        return range(start, max(start, min(rows.stop, self.learning.stop)))
+    def _grad_rows_in(self, rows: range) -> range:
+        start = max(rows.start, self.grad_rows.start)
+        return range(start, max(start, min(rows.stop, self.grad_rows.stop)))
 
     def begin_sweep(self, panels: list[Panel]) -> Sums:
         """Gives each panel its programs, and each program its slots."""
         self.grids: dict[Panel, tuple[Grid, int]] = {}
         slots = gradient_slots = 0
         for panel in panels:
-            rows = self._learning_in(panel.rows)
-            blocks, learning = (self.blocks_of(each, self.tiles.rows) for each in (panel.rows, rows))
-            unsplit = len(blocks) + len(learning) * (self.chunks() - 1)
+            rows = self._grad_rows_in(panel.rows)
+            blocks, grad_blocks = (self.blocks_of(each, self.tiles.rows) for each in (panel.rows, rows))
+            unsplit = len(blocks) + len(grad_blocks) * (self.chunks() - 1)
             splits = min(
                 self.splits_to_fill(unsplit, self.tiles),
-                ceil_div(self.longest_part, self.turn),
+                ceil_div(self.longest_part, self.stripe_width),
                 max(1, self.most_panel_rows() // max(1, len(rows))),
             )
             grid = Grid(
-                unsplit * splits, blocks.start, len(blocks), learning.start, len(learning), splits, slots
+                programs=unsplit * splits,
+                first_block=blocks.start,
+                blocks=len(blocks),
+                first_grad_block=grad_blocks.start,
+                grad_blocks=len(grad_blocks),
+                splits=splits,
+                first_slot=slots,
             )
             self.grids[panel] = grid, gradient_slots
             slots += len(blocks) * splits
@@ -117,14 +123,14 @@ class Float32Problem(Problem):
 
     def sweep(self, panel: Panel, weights: Weights, stored: Window | None = None) -> None:
         """`stored` is the panel's t, if the caller has it."""
-        (grid, first_slot), rows, partials = self.grids[panel], self._learning_in(panel.rows), None
+        (grid, first_slot), rows, partials = self.grids[panel], self._grad_rows_in(panel.rows), None
         with self.builder.temporary():
             if rows and self.gathers:
                 products = self.builder.allocate(grid.splits, len(rows), self.features)
                 row_sums = self.builder.allocate(grid.splits, 1 + int(ANCHORS), len(rows))
                 partials = Partials(products, row_sums, rows.start, len(rows), grid.splits)
             shared = {"sums": self.sums, "gradients": self.gradients, "partials": partials}
-            self.launch_sweep(panel, stored, grid, pairs=self.pairs(self.turn), weights=weights, **shared)
+            self.launch_sweep(panel, stored, self.sweep_of(weights, grid, self.stripe_width), **shared)
             if partials:
                 self.launch(
                     gather_kernel,
@@ -142,16 +148,20 @@ class ShortRows(Float32Problem):
 
     def __init__(self, builder: Builder, task: Task, operands: Operands, centred: bool = False) -> None:
         super().__init__(builder, task, operands, centred)
-        self.gathers = self.longest_part > self.turn
+        self.gathers = self.longest_part > self.stripe_width
 
     def sweep_tiles(self) -> Tiles:
         return self.fitted_tiles("sweep short")._replace(features=self.features)
 
-    def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
-        shared["batch"] = self.batch._replace(vectors=constant(self.features), vector_width=constant(1))
+    def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
+        sweep = sweep._replace(
+            batch=self.batch._replace(vectors=constant(self.features), vector_width=constant(1))
+        )
         if self.gathers:
             shared["gradients"] = None
-        self.launch(short_rows_sweep_kernel, self.tiles, grid.programs, self.outputs, grid=grid, **shared)
+        self.launch(
+            short_rows_sweep_kernel, self.tiles, sweep.grid.programs, self.outputs, sweep=sweep, **shared
+        )
 
 
 class FewRows(Float32Problem):
@@ -179,21 +189,21 @@ class FewRows(Float32Problem):
 
     def _span(self) -> int:
         """How many tiles of features a program takes."""
-        learning = max(1, len(self.blocks_of(self.learning, self.tiles.rows)))
-        return ceil_div(self.features, self.tiles.features * self.splits_to_fill(learning, self.tiles))
+        grad_blocks = max(1, len(self.blocks_of(self.grad_rows, self.tiles.rows)))
+        return ceil_div(self.features, self.tiles.features * self.splits_to_fill(grad_blocks, self.tiles))
 
     def chunks(self) -> int:
         return ceil_div(self.features, self.tiles.features * self._span())
 
-    def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
+    def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
         part_room = ceil_div(self.longest_part, self.tiles.columns) * self.tiles.columns
-        shape = grid.programs, 1 + self.draws, part_room, self.tiles.rows
+        shape = sweep.grid.programs, 1 + self.draws, part_room, self.tiles.rows
         self.launch(
             few_rows_sweep_kernel,
             self.tiles,
-            grid.programs,
+            sweep.grid.programs,
             self.outputs,
-            grid=grid,
+            sweep=sweep,
             stored=self.whole,
             coefficients_ptr=self.gradients and self.builder.allocate(*shape),
             part_room=part_room,
@@ -214,10 +224,10 @@ class Fused(Float32Problem):
         fitting = int(room / (2 * self.half.itemsize * len(self.all_rows) * self.tiles.features))
         self.slabs = spans(ceil_div(self.features, self.tiles.features), max(1, fitting))
         self.packed: slice | None = None
-        # The longest turn that still fills the device.
+        # The longest stripe that still fills the device.
         programs = builder.batch * len(self.blocks_of(self.swept, self.tiles.rows)) * self.chunks()
         longest = power_of_two(self.longest_part * programs // (2 * MULTIPROCESSORS) + 1) // 2
-        self.turn = max(self.tiles.columns, 64, min(256, longest))
+        self.stripe_width = max(self.tiles.columns, 64, min(256, longest))
 
     def sweep_tiles(self) -> Tiles:
         return self.builder.tiles[f"sweep {max(32, power_of_two(self.features))}"]
@@ -252,9 +262,9 @@ class Fused(Float32Problem):
         self.launch(pack_kernel, tiles, programs, anchored=self.anchored, assigned=assigned, **self.gaps)
         self.packed = slab
 
-    def fill(self, window: Window, kernel: bool = False, known: Window | None = None) -> None:
-        if known or (kernel and self.gram_needs_float64()):
-            super().fill(window, kernel, known)
+    def fill(self, window: Window, kernel: bool = False, distances: Window | None = None) -> None:
+        if distances or (kernel and self.gram_needs_float64()):
+            super().fill(window, kernel, distances)
             return
         tiles = self.builder.tiles["products"]
         if self.builder.batch * tiles_in(window, tiles.rows) < MULTIPROCESSORS:
@@ -266,23 +276,24 @@ class Fused(Float32Problem):
                 tiles._replace(features=min(tiles.features, self.tiles.features)),
                 tiles_in(window, tiles.rows),
                 formula=self.formula if kernel else formula_of(self.task.profile.identity()),
-                facts_ptr=self.facts if kernel else None,
+                params_ptr=self.params if kernel else None,
                 anchored=self.anchored,
                 window=window,
                 PRODUCTS=self.products,
             )
 
-    def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
+    def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
+        grid = sweep.grid
         # Backwards, as the last slab is still packed.
         for slab in reversed(self.slabs if shared["partials"] else self.slabs[:1]):
             self._pack(slab)
-            programs = grid.splits * (grid.blocks + grid.learning_blocks * (slab.stop - slab.start - 1))
+            programs = grid.splits * (grid.blocks + grid.grad_blocks * (slab.stop - slab.start - 1))
             self.launch(
                 product_sweep_kernel,
                 self.tiles,
                 programs,
                 self.outputs,
-                grid=grid._replace(programs=programs),
+                sweep=sweep._replace(grid=grid._replace(programs=programs)),
                 anchored=self.anchored,
                 stored=stored or self.whole,
                 PRODUCTS=self.products,
@@ -299,22 +310,26 @@ class Tiled(Fused):
         ]
 
     def panels(self) -> list[Panel]:
-        """Where they do not all fit in one, each set's rows meet the columns that `turn_of` gives them."""
+        """Where they do not all fit in one, each set's rows meet the columns that `stripe_of` gives them."""
         task, count, scales = self.task, len(self.all_rows), self.task.scales(self.n, self.m)
-        fits = 4 * count * count <= PANEL_BYTES and len(self.learning) <= self.most_panel_rows()
+        fits = 4 * count * count <= PANEL_BYTES and len(self.grad_rows) <= self.most_panel_rows()
         if fits and task.blocks != "cross":
             return [Panel(self.swept, self.all_rows)]
-        panels, sets, learns = [], (range(self.n), range(self.n, count)), (task.grad_a, task.grad_b)
+        panels, sets, needs_grad = [], (range(self.n), range(self.n, count)), (task.grad_a, task.grad_b)
         for side, own in enumerate(sets):
-            meets_other = sets[1] and (learns[side] or (side == 0 and not learns[1]))
+            meets_other = sets[1] and (needs_grad[side] or (side == 0 and not needs_grad[1]))
             met = [each for each, meets in ((own, scales[side]), (sets[1 - side], meets_other)) if meets]
-            if not (own and met) or (task.gradient_only and not learns[side]):
+            if not (own and met) or (task.gradient_only and not needs_grad[side]):
                 continue
             first, stop = min(each.start for each in met), max(each.stop for each in met)
             for rows in self.cut(own, min(self.most_panel_rows(), PANEL_BYTES // (4 * (stop - first)))):
-                start = max(first, rows.start - self.turn) if scales[side] and not learns[side] else first
+                start = (
+                    max(first, rows.start - self.stripe_width)
+                    if scales[side] and not needs_grad[side]
+                    else first
+                )
                 panels.append(Panel(rows, range(start, stop)))
         return panels
 
-    def launch_sweep(self, panel: Panel, stored: Window | None, grid: Grid, **shared: Any) -> None:
-        super().launch_sweep(panel, stored or self.arguments(panel), grid, **shared)
+    def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
+        super().launch_sweep(panel, stored or self.arguments(panel), sweep, **shared)

@@ -1,13 +1,11 @@
 """The shape of each kernel's tiles, and the tuning that may replace some."""
 
 import functools
-import json
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from ... import _machine
+from ..._machine import saved_tuning
 from .kernels.layout import INTERPRETED
 
 
@@ -85,19 +83,13 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def tuning_file(device: torch.device) -> Path:
-    """Its name holds the device and the versions, so that a tuning is never used for others."""
-    words = [_machine.device_name(device), *_machine.versions().values()]
-    return _machine.cache_folder() / f"tiles {' '.join(words)}.json".replace(" ", "-").replace("/", "-")
-
-
 @functools.cache
 def tile_table(device: torch.device) -> dict[str, Tiles]:
-    """With the winners of `python -m fastmmd check --tune`. A missing or damaged file means the defaults."""
+    """With the tuned shapes, if all of them are sound."""
     if INTERPRETED:
         return dict(INTERPRETER_TILES)
     try:
-        tuned = {name: Tiles(*shape) for name, shape in json.loads(tuning_file(device).read_bytes()).items()}
+        tuned = {name: Tiles(*shape) for name, shape in saved_tuning(device).items()}
         sound = all(
             shape.features == TILES[name].features
             and shape.rows in (32, 64, 128)
@@ -106,6 +98,6 @@ def tile_table(device: torch.device) -> dict[str, Tiles]:
             and shape.stages in (1, 2, 3)
             for name, shape in tuned.items()
         )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError):
         sound = False
     return TILES | (tuned if sound else {})

@@ -5,9 +5,9 @@
 
 // The thresholds of tolerances.py, and those of the "scale" rule in task.py.
 struct Tolerances {
-    double near, near_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error, value_relative,
-        value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient, most_alignment,
-        flat_share, most_condition, blind_below, blind_above, typical_distance;
+    double near_pair, near_pair_float64, harmless, cluster, nearer, least_size, most_size, gradient_bound, term_error,
+        value_relative, value_absolute, value_error, alike, alike_dot, centred_share, diagonal_mass, diagonal_gradient,
+        most_alignment, flat_share, most_condition, blind_below, blind_above, typical_distance;
 };
 inline Tolerances tolerances = {};
 
@@ -74,8 +74,8 @@ struct PairSumCall {
     double weight_sum;    // of all pairs; NaN if it is not known
     Index self_pairs[2];  // within each set
     Index per_bandwidth, nonnegative, guarded, symmetric_weights, float64_total, gradient_only;
-    const double* mix;  // (batch, bandwidths) factors of the kernel's terms, or null
-    char* distances;    // that `matrix` kept, or null
+    const double* bandwidth_weights;  // (batch, bandwidths) factors of the kernel's terms, or null
+    char* distances;                  // that `matrix` kept, or null
     char *total, *gradients[2];
 
     void set_total(Index index, double value) const {
@@ -93,7 +93,7 @@ struct ConditionedCall {
 
 struct MatrixCall {
     Sets sets;
-    char *values, *distances, *known;  // (batch, n, m): the result, room to keep t, and t from an earlier call
+    char *values, *distances, *given_distances;  // (batch, n, m): the result, room to keep t, and t from an earlier call
 };
 
 struct MarginsCall {

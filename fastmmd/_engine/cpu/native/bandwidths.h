@@ -17,14 +17,14 @@ void keep_distances(Team& team, Scratch& scratch, Distances<T>& distances) {
         const Matrix<T> t = kept.from(patch.rows.first, patch.columns.first);
         distances.sweep(team, patch, [&](Index start, Index stop) { distances.fill(patch, start, stop, t); });
     });
-    distances.known = kept;
+    distances.kept = kept;
 }
 
 // Order statistics of the kept distances between distinct rows.
 template <class T>
 class Selection {
 public:
-    Selection(Team& team, const Distances<T>& distances) : team(team), t(distances.known), parts(distances.rows.parts) {
+    Selection(Team& team, const Distances<T>& distances) : team(team), t(distances.kept), parts(distances.rows.parts) {
         for (const Span& part : parts)
             for (Index local = 0; local < part.count; ++local) places.push_back(part.first + local);
     }
@@ -156,7 +156,7 @@ struct Prepared {
         distances.forgive_for(profile, largest_rate);
         const Span columns = rows.parts.back();
         if (kept && rows.sets.item_bytes() == sizeof(T))
-            distances.known = {(T*)kept + rows.problem * rows.sets.rows[0] * columns.count - columns.first, columns.count};
+            distances.kept = {(T*)kept + rows.problem * rows.sets.rows[0] * columns.count - columns.first, columns.count};
     }
 
     int publish_rates() const {

@@ -14,15 +14,16 @@ struct Criteria {
     double* margins[2];    // each gram's row sums, and after `centre` what each row adds to its entries
 
     void centre(Index n, bool unbiased) {
-        const double near = unbiased ? n - 2 : n, far = unbiased ? (n - 1) * near : n * near;
+        const double row_divisor = unbiased ? n - 2 : n, total_divisor = (unbiased ? n - 1 : n) * row_divisor;
         double sums[2] = {}, products[3] = {};
         for (Index i = 0; i < n; ++i) {
             for (int side : {0, 1}) sums[side] += margins[side][i], products[side] += margins[side][i] * margins[side][i];
             products[XY] += margins[0][i] * margins[1][i];
         }
-        for (int pair : {XX, YY, XY}) inner[pair] += sums[pair == YY] * sums[pair != XX] / far - 2 * products[pair] / near;
+        for (int pair : {XX, YY, XY})
+            inner[pair] += sums[pair == YY] * sums[pair != XX] / total_divisor - 2 * products[pair] / row_divisor;
         for (int side : {0, 1})
-            for (Index i = 0; i < n; ++i) margins[side][i] = margins[side][i] / near - sums[side] / far / 2;
+            for (Index i = 0; i < n; ++i) margins[side][i] = margins[side][i] / row_divisor - sums[side] / total_divisor / 2;
     }
 
     // What divides the inner product of the centred grams to give the result.
@@ -45,72 +46,93 @@ struct Criteria {
     }
 };
 
+// Sweeps both sides' gram matrices together: for the value, and then for the gradients.
 template <class T>
-int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool clustered) {
-    constexpr Index STEP = LANES<double>, MOST_KEPT_ROWS = 4096;
-    const Index n = call.sides[0].rows[0];
-    const bool learns = call.gradients[0] || call.gradients[1];
+class DependenceSweep {
+public:
+    DependenceSweep(Team& team, const DependenceCall& call, Index problem, bool clustered)
+        : team(team), call(call), problem(problem) {
+        constexpr Index MOST_KEPT_ROWS = 4096;
+        for (int side : {0, 1}) {
+            const Sets& sets = call.sides[side];
+            auto& prepared = sides[side].emplace(team, scratch, sets, problem, clustered,
+                                                 Packing{call.gradients[side] != nullptr, is_linear(sets.profile)});
+            if (needs_grad && n <= MOST_KEPT_ROWS && sets.features > 48 && !prepared.distances.kept.data)
+                keep_distances(team, scratch, prepared.distances);
+            mixtures.emplace_back(sets.profile, prepared.rates.data(), sets.bandwidths, nullptr, prepared.is_flat());
+            buffers[side] = patch_buffer(scratch, prepared.rows);
+        }
+        row_sums = {scratch.take<double>(PATCH_SIDE * 5), 5};
+        column_sums = {scratch.take<double>(ceil_div(std::min(n, PATCH_SIDE), BAND_ROWS) * 2 * width), 2 * width};
+    }
+
+    int run() {
+        find_criteria();
+        if (!sides[0]->rows.finite || !sides[1]->rows.finite) criteria.inner[Criteria::XY] = NAN;
+        if (sizeof(T) == 4 && criteria.weights_cancel(call)) throw NeedsFloat64();
+        criteria.write(call, problem);
+        if (needs_grad) write_gradients();
+        return sides[0]->publish_rates() | sides[1]->publish_rates();
+    }
+
+private:
+    using BothRows = T[2][ROW_ROOM];
+
+    Team& team;
+    const DependenceCall& call;
+    const Index problem, n = call.sides[0].rows[0], width = round_up(std::min(n, PATCH_SIDE), LANES<T>);
+    const bool needs_grad = call.gradients[0] || call.gradients[1];
+    const T own_factor = call.unbiased ? 0 : 0.5;
     Scratch scratch;
     std::optional<Prepared<T>> sides[2];
     std::vector<Mixture<T>> mixtures;
     Matrix<T> buffers[2];
-    for (int side : {0, 1}) {
-        const Sets& sets = call.sides[side];
-        auto& prepared = sides[side].emplace(team, scratch, sets, problem, clustered,
-                                             Packing{call.gradients[side] != nullptr, is_linear(sets.profile)});
-        if (learns && n <= MOST_KEPT_ROWS && sets.features > 48 && !prepared.distances.known.data)
-            keep_distances(team, scratch, prepared.distances);
-        mixtures.emplace_back(sets.profile, prepared.rates.data(), sets.bandwidths, nullptr, prepared.is_flat());
-        buffers[side] = patch_buffer(scratch, prepared.rows);
-    }
-    const T own_factor = call.unbiased ? 0 : 0.5;
-
     // What each row adds to the entries of each side's gram. A later level holds what rounding left of the one before.
     std::vector<std::array<const T*, 2>> effects;
+    // For each row of a patch, the three inner products and both margins; for each band, both grams' column sums.
+    Matrix<double> row_sums, column_sums;
+    Criteria criteria;
 
-    // Calls use(patch, i, values, slopes) for each row of each patch, and then finish(patch). The values are less the effects.
-    auto sweep = [&](bool with_slopes, auto use, auto finish) {
+    // Calls use(patch, i, values, slopes) for each row of each patch, and then finish(patch).
+    template <class Use, class Finish>
+    void sweep(bool with_slopes, Use use, Finish finish) {
         const Block blocks[] = {{0, 0}};
         each_patch<T>(sides[0]->rows.parts, blocks, [&](const Patch& patch, Block) {
             for (auto& side : sides) side->distances.begin(patch);
             each_band(team, patch, [&](Index start, Index stop) {
                 for (int side : {0, 1})
                     if (!sides[side]->distances.fill(patch, start, stop, buffers[side])) return;
-                alignas(64) T values[2][ROW_ROOM], slopes[2][ROW_ROOM];
+                alignas(64) BothRows values, slopes;
                 for (Index i = start; i < stop; ++i) {
-                    const Index from = patch.start<T>(i);
-                    for (int side : {0, 1}) {
-                        const bool sloped = with_slopes && call.gradients[side];
-                        trim_row(patch, i, &buffers[side](i, 0), T(1));
-                        mixtures[side](&buffers[side](i, from), patch.columns.count - from, values[side] + from,
-                                       sloped ? slopes[side] + from : nullptr);
-                        if (sloped) trim_row(patch, i, slopes[side], own_factor);
-                        for (const auto& level : effects) {
-                            const T own = level[side][patch.rows.first + i], *others = level[side] + patch.columns.first;
-                            for (Index j = from; j < patch.columns.count; j += LANES<T>)
-                                store<T>(values[side] + j, load<T>(values[side] + j) - own - load<T>(others + j));
-                        }
-                    }
+                    for (int side : {0, 1})
+                        evaluate_row(patch, i, side, values[side], with_slopes && call.gradients[side] ? slopes[side] : nullptr);
                     use(patch, i, values, slopes);
                 }
             });
             for (auto& side : sides) side->distances.end();
             finish(patch);
         });
-    };
+    }
 
-    // For each row of a patch, the three inner products and both margins; for each band, both grams' column sums.
-    const Matrix<double> row_sums{scratch.take<double>(PATCH_SIDE * 5), 5};
-    const Index side_rows = std::min(n, PATCH_SIDE), width = round_up(side_rows, LANES<T>);
-    const Matrix<double> column_sums{scratch.take<double>(ceil_div(side_rows, BAND_ROWS) * 2 * width), 2 * width};
-    Criteria criteria;
-    auto add_row = [&](const Patch& patch, Index i, auto& values, auto&) {
+    // The values are less the effects.
+    void evaluate_row(const Patch& patch, Index i, int side, T* values, T* slopes) {
+        const Index from = patch.start<T>(i), count = patch.columns.count;
+        trim_row(patch, i, &buffers[side](i, 0), T(1));
+        mixtures[side](&buffers[side](i, from), count - from, values + from, slopes ? slopes + from : nullptr);
+        if (slopes) trim_row(patch, i, slopes, own_factor);
+        for (const auto& level : effects) {
+            const T own = level[side][patch.rows.first + i], *others = level[side] + patch.columns.first;
+            for (Index j = from; j < count; j += LANES<T>) store<T>(values + j, load<T>(values + j) - own - load<T>(others + j));
+        }
+    }
+
+    void add_row(const Patch& patch, Index i, BothRows& values) {
         const double x = patch.diagonal() * own_factor * values[0][i], y = patch.diagonal() * own_factor * values[1][i];
         for (int side : {0, 1}) trim_row(patch, i, values[side], own_factor);
         double *const of_x = &column_sums(i / BAND_ROWS, 0), *const of_y = of_x + width;
         if (i % BAND_ROWS == 0) std::fill_n(of_x, 2 * width, 0);
         Vector<double> sums[5] = {};
-        for (Index j = patch.start<T>(i), count = patch.columns.count; j < count; j += STEP) {
+        for (Index j = patch.start<T>(i), count = patch.columns.count; j < count; j += LANES<double>) {
             const Vector<double> first = load<double>(values[0] + j), second = load<double>(values[1] + j);
             sums[0] += first * first, sums[1] += second * second, sums[2] += first * second, sums[3] += first, sums[4] += second;
             store<double>(of_x + j, load<double>(of_x + j) + first), store<double>(of_y + j, load<double>(of_y + j) + second);
@@ -120,8 +142,9 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
         UNROLL for (int pair = 0; pair < 3; ++pair) row_sums(i, pair) =
             2 * (sum_lanes<double>(sums[pair]) + (patch.diagonal() ? diagonal[pair] : 0));
         row_sums(i, 3) = sum_lanes<double>(sums[3]), row_sums(i, 4) = sum_lanes<double>(sums[4]);
-    };
-    auto add_patch = [&](const Patch& patch) {
+    }
+
+    void add_patch(const Patch& patch) {
         for (Index i = 0; i < patch.rows.count; ++i) {
             for (int pair = 0; pair < 3; ++pair) criteria.inner[pair] += row_sums(i, pair);
             for (int side : {0, 1}) {
@@ -131,42 +154,42 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
                     columns[j] += column_sums(i / BAND_ROWS, side * width + j);
             }
         }
-    };
+    }
+
     // The sums of uncentred products lose twice the digits that centring takes. Where that matters, a second sweep
     // multiplies entries that are centred already.
-    for (bool cancels = true; cancels && effects.size() < 2;) {
-        criteria = {};
-        for (int side : {0, 1}) criteria.margins[side] = scratch.zeros<double>(sides[side]->rows.count);
-        sweep(false, add_row, add_patch);
-        const Criteria uncentred = criteria;
-        criteria.centre(n, call.unbiased);
-        cancels = false;
-        effects.emplace_back();
-        for (int side : {0, 1}) {
-            // A float32 result can spare more of float64's digits.
-            const double share = tolerances.centred_share * (Index(sizeof(T)) > call.sides[0].item_bytes() ? 1e-3 : 1);
-            cancels |= criteria.inner[side] < share * uncentred.inner[side];
-            T* level = scratch.take<T>(sides[side]->rows.count);
-            std::copy_n(criteria.margins[side], sides[side]->rows.count, level);
-            effects.back()[side] = level;
+    void find_criteria() {
+        for (bool cancels = true; cancels && effects.size() < 2;) {
+            criteria = {};
+            for (int side : {0, 1}) criteria.margins[side] = scratch.zeros<double>(sides[side]->rows.count);
+            sweep(
+                false, [&](const Patch& patch, Index i, BothRows& values, BothRows&) { add_row(patch, i, values); },
+                [&](const Patch& patch) { add_patch(patch); });
+            const Criteria uncentred = criteria;
+            criteria.centre(n, call.unbiased);
+            cancels = false;
+            effects.emplace_back();
+            for (int side : {0, 1}) {
+                // A float32 result can spare more of float64's digits.
+                const double share = tolerances.centred_share * (Index(sizeof(T)) > call.sides[0].item_bytes() ? 1e-3 : 1);
+                cancels |= criteria.inner[side] < share * uncentred.inner[side];
+                T* level = scratch.take<T>(sides[side]->rows.count);
+                std::copy_n(criteria.margins[side], sides[side]->rows.count, level);
+                effects.back()[side] = level;
+            }
+            if (cancels && sizeof(T) == 4) throw NeedsFloat64();
         }
-        if (cancels && sizeof(T) == 4) throw NeedsFloat64();
     }
-    if (!sides[0]->rows.finite || !sides[1]->rows.finite) criteria.inner[Criteria::XY] = NAN;
-    if (sizeof(T) == 4 && criteria.weights_cancel(call)) throw NeedsFloat64();
-    criteria.write(call, problem);
-    if (!learns) return sides[0]->publish_rates() | sides[1]->publish_rates();
 
-    std::optional<Gradient<T>> gradients[2];
-    double squares[2] = {}, sizes[2];
-    for (int side : {0, 1}) {
-        char* const targets[2] = {call.gradients[side], nullptr};
-        gradients[side].emplace(team, scratch, sides[side]->distances, targets);
-        sizes[side] = criteria.inner[side] > 0 ? std::sqrt(criteria.inner[side]) : 1;
-    }
-    sweep(
-        true,
-        [&](const Patch& patch, Index i, auto& values, auto& slopes) {
+    void write_gradients() {
+        std::optional<Gradient<T>> gradients[2];
+        double squares[2] = {}, sizes[2];
+        for (int side : {0, 1}) {
+            char* const targets[2] = {call.gradients[side], nullptr};
+            gradients[side].emplace(team, scratch, sides[side]->distances, targets);
+            sizes[side] = criteria.inner[side] > 0 ? std::sqrt(criteria.inner[side]) : 1;
+        }
+        auto weigh_row = [&](const Patch& patch, Index i, BothRows& values, BothRows& slopes) {
             for (int side : {0, 1}) {
                 if (!call.gradients[side]) continue;
                 // Weights of unit norm keep the coefficients within the range of float32.
@@ -175,21 +198,21 @@ int sweep_dependence(Team& team, const DependenceCall& call, Index problem, bool
                     return load<T>(slopes[side] + j) * (other * load<T>(values[1 - side] + j) + own * load<T>(values[side] + j));
                 });
             }
-        },
-        [&](const Patch& patch) {
+        };
+        sweep(true, weigh_row, [&](const Patch& patch) {
             for (int side : {0, 1}) {
                 if (!call.gradients[side]) continue;
                 for (Index i = 0; i < patch.rows.count; ++i) squares[side] += 2 * row_sums(i, side);
                 gradients[side]->add(patch, buffers[side]);
             }
         });
-    for (int side : {0, 1}) {
-        if (!call.gradients[side]) continue;
-        const double factor = (call.sides[side].profile.radial ? 4 : 2) * sizes[1 - side] / criteria.divisor(call);
-        if (gradient_cancels(gradients[side]->finish(0, factor), squares[side]) && sizeof(T) == 4) throw NeedsFloat64();
+        for (int side : {0, 1}) {
+            if (!call.gradients[side]) continue;
+            const double factor = (call.sides[side].profile.radial ? 4 : 2) * sizes[1 - side] / criteria.divisor(call);
+            if (gradient_cancels(gradients[side]->finish(0, factor), squares[side]) && sizeof(T) == 4) throw NeedsFloat64();
+        }
     }
-    return sides[0]->publish_rates() | sides[1]->publish_rates();
-}
+};
 
 // With linear kernels, the inner product of two centred grams is the squared norm of a covariance.
 inline bool suits_covariances(const DependenceCall& call) {

@@ -71,15 +71,15 @@ template <class T>
 class Distances {
 public:
     const Rows<T>& rows;
-    Matrix<T> known = {};  // t from an earlier sweep, by the pairs' places in `rows`
-    std::vector<NearPair<T>> near[PATCH_SIDE / BAND_ROWS];
+    Matrix<T> kept = {};  // t from an earlier sweep, by the pairs' places in `rows`
+    std::vector<NearPair<T>> near_pairs[PATCH_SIDE / BAND_ROWS];
 
     Distances(const Rows<T>& rows, bool may_give_up) : rows(rows), may_give_up(may_give_up) {}
 
     // A smooth kernel that is far wider than a pair's norms does not notice the pair's rounding.
     void forgive_for(const Profile& profile, double largest_rate) {
         if (profile.bounded && profile.smooth)
-            harmless_norms = tolerances.harmless / tolerances.near / largest_rate / std::max(1., std::abs(profile.exponent));
+            harmless_norms = tolerances.harmless / tolerances.near_pair / largest_rate / std::max(1., std::abs(profile.exponent));
     }
 
     // Which pairs are near, given t and the sums of their norms.
@@ -95,7 +95,7 @@ public:
         end();
     }
     void begin(const Patch& patch) {
-        for (auto& pairs : near) pairs.clear();
+        for (auto& pairs : near_pairs) pairs.clear();
         // Anchors cost about as much as repairing two dozen pairs in each row, or a pair in 200.
         const double share = std::max(24. / rows.sets.total_rows(), 1. / 200) / (patch.diagonal() ? 2 : 1);
         repairs_left = may_give_up ? Index(share * patch.rows.count * patch.columns.count) + 16 : INT64_MAX;
@@ -108,16 +108,16 @@ public:
     bool fill(const Patch& patch, Index start, Index stop, Matrix<T> t) {
         if (repairs_left < 0) return false;
         const Index count = patch.columns.count;
-        if (!known.data && !rows.direct) multiply_residuals(patch, start, stop, t);
-        if (!known.data && rows.direct)
+        if (!kept.data && !rows.direct) multiply_residuals(patch, start, stop, t);
+        if (!kept.data && rows.direct)
             in_steps<4>(start, stop, [&](auto height, Index i) {
                 rows.radial ? by_features<true, height>(patch, i, t) : by_features<false, height>(patch, i, t);
             });
         for (Index i = start; i < stop; ++i) {
             const Index from = patch.start<T>(i), row = patch.rows.first + i;
             T* out = &t(i, 0);
-            if (known.data) {
-                const T* source = &known(row, patch.columns.first);
+            if (kept.data) {
+                const T* source = &kept(row, patch.columns.first);
                 for (Index j = from; j < count; j += LANES<T>) store<T>(out + j, load<T>(source + j, count - j));
             }
             if (rows.radial && !rows.direct && !finish_row(patch, i, out)) return false;
@@ -127,7 +127,7 @@ public:
 
 private:
     const bool may_give_up;
-    const T strict = sizeof(T) == 4 ? tolerances.near : tolerances.near_float64, lenient = tolerances.near_float64;
+    const T strict = sizeof(T) == 4 ? tolerances.near_pair : tolerances.near_pair_float64, lenient = tolerances.near_pair_float64;
     T harmless_norms = 0;
     std::atomic<Index> repairs_left{0};
 
@@ -174,8 +174,8 @@ private:
         const T own_norm = rows.norms[row], own_offset = rows.anchors > 1 ? 0 : own_norm, share = strict;
         const T* norms = rows.norms + patch.columns.first;
         const T* offsets = rows.column_offsets + rows.anchor_of[row] * rows.count + patch.columns.first;
-        const bool fresh = !known.data;
-        auto& pairs = near[i / BAND_ROWS];
+        const bool fresh = !kept.data;
+        auto& pairs = near_pairs[i / BAND_ROWS];
         const size_t before = pairs.size();
         for (Index j = from; j < count; j += LANES<T>) {
             Vector<T> t = load<T>(out + j);

@@ -160,7 +160,7 @@ EXPORT fastmmd_dependence(const char* bytes, int threads) {
         if (suits_covariances(call) && (x.float64 ? by_covariances<double> : by_covariances<float>)(team, call, problem))
             return USED_SHORTCUT;
         return cheapest_first(
-            x, [&](auto zero, bool clustered) { return sweep_dependence<decltype(zero)>(team, call, problem, clustered); });
+            x, [&](auto zero, bool clustered) { return DependenceSweep<decltype(zero)>(team, call, problem, clustered).run(); });
     });
 }
 

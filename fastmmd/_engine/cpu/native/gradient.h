@@ -81,10 +81,10 @@ public:
     }
 
     void add(const Patch& patch, Matrix<T> coefficients) {
-        near.clear();
-        for (const auto& pairs : distances.near)
+        near_pairs.clear();
+        for (const auto& pairs : distances.near_pairs)
             for (NearPair<T> pair : pairs)
-                if ((pair.coefficient = std::exchange(coefficients(pair.row, pair.column), 0)) != 0) near.push_back(pair);
+                if ((pair.coefficient = std::exchange(coefficients(pair.row, pair.column), 0)) != 0) near_pairs.push_back(pair);
         for (bool of_columns : {false, true})
             if (wants(of_columns ? patch.columns : patch.rows))
                 rows.direct ? add_by_features(patch, coefficients, of_columns) : add_by_product(patch, coefficients, of_columns);
@@ -124,7 +124,7 @@ private:
     T* row_products;   // Σ C r, in strips
     Matrix<T> one_hot;
     std::vector<bool> started;  // whether the row products of the span that starts at a panel hold anything
-    std::vector<NearPair<T>> near;
+    std::vector<NearPair<T>> near_pairs;
 
     // out = C · right for some of the rows or columns, which skips the empty triangle of a diagonal patch.
     static void multiply_coefficients(const Patch& patch, Matrix<T> coefficients, bool of_columns, Index start, Index stop,
@@ -157,7 +157,7 @@ private:
             multiply_coefficients(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0),
                                   width, out, add);
         });
-        if (!near.empty()) add_near_pairs(own, other, of_columns);
+        if (!near_pairs.empty()) add_near_pairs(own, other, of_columns);
         if (!rows.radial) return;
         if (rows.anchors == 1) return add_margins<8>(team, patch, coefficients, of_columns, row_sums + own.first);
         team.for_ranges(own.count, 48, [&](Index start, Index stop) {
@@ -182,7 +182,7 @@ private:
                         stop = std::min(rows.features, first + WIDTH);
             const Matrix<T> strip = rows.strip(row_products, first).from(own.first, 0);
             const Index strip_step = PANEL<T> * rows.count;
-            for (const NearPair<T> pair : near) {
+            for (const NearPair<T> pair : near_pairs) {
                 const Index i = of_columns ? pair.column : pair.row, j = of_columns ? pair.row : pair.column;
                 if (i < start || i >= start + height) continue;
                 const char *from = own_rows + i * own_step, *to = other_rows + j * other_step;

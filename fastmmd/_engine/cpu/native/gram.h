@@ -11,7 +11,7 @@ int write_matrix(Team& team, const MatrixCall& call, Index problem, bool cluster
     // Short dot products have tails so heavy that the largest entries' rounding shows beside the mean entry.
     if (sizeof(T) == 4 && !sets.profile.radial && sets.features < 8) throw NeedsFloat64();
     Scratch scratch;
-    Prepared<T> prepared(team, scratch, sets, problem, clustered, {}, call.known);
+    Prepared<T> prepared(team, scratch, sets, problem, clustered, {}, call.given_distances);
     const Rows<T>& rows = prepared.rows;
     const Mixture<T> mixture(sets.profile, prepared.rates.data(), sets.bandwidths);
     const Index last = rows.parts.size() - 1, m = rows.parts[last].count, offset = problem * sets.rows[0] * m;

@@ -25,19 +25,19 @@ public:
     static constexpr Index GROUP = 4;  // vectors that are worked on together, to hide the series' latency
 
     // With `shifted`, the values are k − k(0), which keeps the digits of a kernel that is nearly flat.
-    Mixture(const Profile& profile, const double* rates, Index count, const double* mix = nullptr, bool shifted = false)
-        : profile(profile), shifted(shifted), mixes_squares(mix && profile.squared) {
+    Mixture(const Profile& profile, const double* rates, Index count, const double* weights = nullptr, bool shifted = false)
+        : profile(profile), shifted(shifted), weighs_squares(weights && profile.squared) {
         Family family = PLAIN;
 #define CHOOSE(NAME, FAMILY, VALUE, SLOPE) \
     if (!run && !std::strcmp(profile.formula, #NAME)) run = &Mixture::evaluate<&Mixture::NAME, FAMILY>, family = FAMILY;
         FORMULAS(CHOOSE)
         terms.reserve(count);
         for (Index index = 0; index < count; ++index) {
-            const double scale = family >= ROOTED ? std::sqrt(rates[index]) : rates[index], factor = mix ? mix[index] : 1;
+            const double scale = family >= ROOTED ? std::sqrt(rates[index]) : rates[index], factor = weights ? weights[index] : 1;
             terms.push_back({T(scale), T(-LOG2_E * scale), T(factor), T(factor * (family == CUSP ? scale : rates[index]))});
         }
-        if (family != PLAIN && count > 1) share_exponentials(family == DECAYING && !mix && !shifted);
-        plain = count == 1 && !mix && !shifted && !profile.squared && !profile.order;
+        if (family != PLAIN && count > 1) share_exponentials(family == DECAYING && !weights && !shifted);
+        plain = count == 1 && !weights && !shifted && !profile.squared && !profile.order;
         if (shifted) {
             T zeros[GROUP * LANES<T>] = {}, values[GROUP * LANES<T>], slopes[GROUP * LANES<T>];
             (*this)(zeros, 1, values, slopes);
@@ -62,7 +62,7 @@ private:
     };
 
     const Profile& profile;
-    const bool shifted, mixes_squares;  // The factors are then those of each bandwidth's square.
+    const bool shifted, weighs_squares;  // The factors are then those of each bandwidth's square.
     bool plain, drops_terms = false;
     T slope_at_zero = 0, flat_below = 0;
     std::vector<Term> terms;
@@ -131,7 +131,7 @@ private:
                     UNROLL for (Index g = 0; g < GROUP; ++g) e[g] = exp2_flushed<T>(base[g] * term.decay);
                 for (int done = 0; FAMILY != PLAIN && done < term.squarings; ++done)
                     UNROLL for (Index g = 0; g < GROUP; ++g) e[g] *= e[g];
-                if (!shifted && !mixes_squares) {
+                if (!shifted && !weighs_squares) {
                     UNROLL for (Index g = 0; g < GROUP; ++g) {
                         const ValueAndSlope one = FORMULA(base[g] * term.scale, e[g], p, c);
                         value[g] += term.factor * one.value, slope[g] += term.slope_factor * one.slope;
@@ -140,7 +140,7 @@ private:
                 }
                 UNROLL for (Index g = 0; g < GROUP; ++g) {
                     ValueAndSlope one = FORMULA(base[g] * term.scale, e[g], p, c);
-                    if (mixes_squares) one = {one.value * one.value, 2 * one.value * one.slope};
+                    if (weighs_squares) one = {one.value * one.value, 2 * one.value * one.slope};
                     value[g] += term.factor * (one.value - shift), slope[g] += term.slope_factor * one.slope;
                 }
             }
@@ -148,7 +148,7 @@ private:
                 if (wants_slopes) slope[g] = over_root(slope[g], base[g]);
                 if (shifted && sizeof(T) == 4)  // So near 0, the trapezoid rule keeps more digits than k − k(0).
                     value[g] = argument[g] < flat_below ? argument[g] * (slope[g] + slope_at_zero) / 2 : value[g];
-                if (profile.squared && !mixes_squares) slope[g] *= 2 * value[g], value[g] *= value[g];
+                if (profile.squared && !weighs_squares) slope[g] *= 2 * value[g], value[g] *= value[g];
                 store<T>(values + at + g * LANES<T>, profile.order ? slope[g] : value[g]);
                 if (slopes) store<T>(slopes + at + g * LANES<T>, slope[g]);
             }

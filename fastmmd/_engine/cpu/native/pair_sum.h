@@ -22,7 +22,7 @@ public:
         const Sets& sets = call.sets;
         for (Index output = 0; output < outputs; ++output)
             mixtures.emplace_back(sets.profile, &prepared.rates[output], call.per_bandwidth ? 1 : sets.bandwidths,
-                                  call.mix ? call.mix + problem * sets.bandwidths : nullptr, shifted);
+                                  call.bandwidth_weights ? call.bandwidth_weights + problem * sets.bandwidths : nullptr, shifted);
     }
 
     int run() {

@@ -11,7 +11,8 @@ inline bool suits_ranks(const PairSumCall& call) {
     const bool absolute =
         !std::strcmp(profile.formula, "energy") && profile.exponent == 0.5 && !profile.order && !profile.squared;
     const bool uniform = !call.weights[AB].left && !call.weights[AB].dense && call.scales[BB] && sets.draws == 1;
-    return absolute && uniform && sets.features == 1 && !call.mix && (sets.batch >= 4 || sets.total_rows() <= MOST_ROWS_ALONE);
+    return absolute && uniform && sets.features == 1 && !call.bandwidth_weights &&
+           (sets.batch >= 4 || sets.total_rows() <= MOST_ROWS_ALONE);
 }
 
 // For each of `own` and each of `others` that is less, adds 1 to the first's sum and takes 1 from the second's.

@@ -160,10 +160,10 @@ private:
         for (Index index = 0; index < size; ++index) {
             const char* row = scattered(index);
             const T reach = tolerances.cluster * distance_to(0, row);
-            const auto near = std::find_if(leaders.begin(), leaders.end(),
-                                           [&](Leader leader) { return direct_distance(row, leader.row) <= reach; });
-            if (near != leaders.end())
-                ++near->members;
+            const auto leader_of_row = std::find_if(leaders.begin(), leaders.end(),
+                                                    [&](Leader leader) { return direct_distance(row, leader.row) <= reach; });
+            if (leader_of_row != leaders.end())
+                ++leader_of_row->members;
             else if (std::isfinite(reach))
                 leaders.push_back({row, 1});
         }

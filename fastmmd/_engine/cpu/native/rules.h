@@ -15,16 +15,16 @@ inline Index counted_rows(const Sets& sets, int side, Index problem) {
 template <class Stored>
 double squared_scale(const Sets& sets, Index problem) {
     const double below = std::pow(tolerances.blind_below, 2), above = std::pow(tolerances.blind_above, 2);
-    double typical_if_far = 0, typical_if_near = 0;
+    double typical_if_wide = 0, typical_if_narrow = 0;
     bool seen = false;
     for (int side : {0, 1}) {
         const Index count = counted_rows(sets, side, problem), size = std::min(count, SCALE_ROWS);
         const double* weights = sets.row_weights[side] ? sets.row_weights[side] + problem * sets.rows[side] : nullptr;
         const Stored* sample[SCALE_ROWS];
         double squares[SCALE_ROWS * SCALE_ROWS / 2];
-        Index pairs = 0, near = 0;
+        Index pairs = 0, within_reach = 0;
         // Most data show after a few pairs that the bandwidths are not blind.
-        auto settled = [&] { return seen && 20 * near > size * (size - 1); };
+        auto settled = [&] { return seen && 20 * within_reach > size * (size - 1); };
         for (Index i = 0, row = 0, passed = 0; i < size && !settled(); ++i) {
             const Index rank = (i * 65536 + i * 40503 % 65536) * std::max(count, SCALE_ROWS) / (65536 * SCALE_ROWS);
             while (weights && (weights[row] == 0 || passed < rank)) passed += weights[row++] != 0;
@@ -33,15 +33,15 @@ double squared_scale(const Sets& sets, Index problem) {
                 double t = squared_distance<Stored>(sample[i], sample[j], sets.features);
                 if (t < tolerances.least_size || t > tolerances.most_size)
                     t = squared_distance<double>(sample[i], sample[j], sets.features);
-                if (t > 0 && t < INFINITY) squares[pairs++] = t, near += t <= above, seen |= t >= below;
+                if (t > 0 && t < INFINITY) squares[pairs++] = t, within_reach += t <= above, seen |= t >= below;
             }
         }
         if (settled() || !pairs) continue;
         std::nth_element(squares, squares + (pairs - 1) / 2, squares + pairs);
-        typical_if_near = std::max(typical_if_near, squares[(pairs - 1) / 2]);
-        if (10 * near <= pairs) typical_if_far = std::max(typical_if_far, squares[(pairs - 1) / 2]);
+        typical_if_narrow = std::max(typical_if_narrow, squares[(pairs - 1) / 2]);
+        if (10 * within_reach <= pairs) typical_if_wide = std::max(typical_if_wide, squares[(pairs - 1) / 2]);
     }
-    const double typical = seen ? typical_if_far : typical_if_near;
+    const double typical = seen ? typical_if_wide : typical_if_narrow;
     return typical ? std::ldexp(1, std::ilogb(2 * typical / std::pow(tolerances.typical_distance, 2)) & ~1) : 1;
 }
 

@@ -61,10 +61,10 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
     // No pair adds more than its weight times this, which bounds the gradient that is dropped.
     for (Index index = 0; index < sets.bandwidths; ++index)
         strongest += 4 * std::sqrt(rates[index]) * (1 + std::abs(sets.profile.exponent));
-    const bool learns = call.gradients[0] || call.gradients[1];
+    const bool needs_grad = call.gradients[0] || call.gradients[1];
     const double largest = *std::max_element(t, t + n);
     if (!std::isfinite(total) || largest < tolerances.least_size || largest > tolerances.most_size ||
-        (learns && dropped * strongest > tolerances.diagonal_gradient * std::sqrt(squares)))
+        (needs_grad && dropped * strongest > tolerances.diagonal_gradient * std::sqrt(squares)))
         return false;
     call.set_total(problem, total);
     return true;
@@ -73,7 +73,7 @@ inline bool paired_rows(Team& team, const PairSumCall& call, Index problem) {
 // With the linear kernel, MMD² depends on the sums of the rows and of their squares alone.
 inline bool is_linear_mmd(const PairSumCall& call) {
     const bool uniform = !call.weights[AB].dense && !call.weights[AB].left;
-    return is_linear(call.sets.profile) && uniform && call.scales[BB] && call.weight_sum == 0 && !call.mix;
+    return is_linear(call.sets.profile) && uniform && call.scales[BB] && call.weight_sum == 0 && !call.bandwidth_weights;
 }
 
 template <class T>
@@ -215,7 +215,7 @@ bool linear_cmmd(Team& team, const PairSumCall& call, Index problem) {
 }
 
 inline bool take_shortcut(Team& team, const PairSumCall& call, Index problem) {
-    if (call.mix || call.per_bandwidth) return false;
+    if (call.bandwidth_weights || call.per_bandwidth) return false;
     if (call.sets.float64) return linear_cmmd<double>(team, call, problem);
     return paired_rows(team, call, problem) || linear_cmmd<float>(team, call, problem);
 }

@@ -82,7 +82,7 @@ private:
     Team& alone;
     const PairSumCall& call;
     const Sets& sets = call.sets;
-    const bool radial = sets.profile.radial, learns = call.gradients[0] || call.gradients[1];
+    const bool radial = sets.profile.radial, needs_grad = call.gradients[0] || call.gradients[1];
     const Index n = sets.rows[0], count = sets.total_rows(), pairs = count * (count - 1) / 2;
     const Index arguments = pairs + (radial ? 1 : count), room = pairs + count + Mixture<T>::GROUP;
     const Mixture<T> mixture{sets.profile, sets.rates.of(0), sets.bandwidths};
@@ -123,7 +123,7 @@ private:
         const V factors = rate_factors(group, sum, within);
         if (any_lane(factors != 1))
             for (Index entry = 0; entry < arguments - radial; ++entry) t[entry] *= factors;
-        mixture((const T*)t, arguments * L, (T*)values, learns ? (T*)slopes : nullptr);
+        mixture((const T*)t, arguments * L, (T*)values, needs_grad ? (T*)slopes : nullptr);
 
         if (weights) write_weights(group);
         // A row that is not finite spoils its whole problem.
@@ -131,7 +131,7 @@ private:
         const Tally tally = weights ? weigh<true>(slope_factors, reach) : weigh<false>(slope_factors, reach);
         for (Index lane = 0; lane < group.used; ++lane) call.set_total(group.problems[lane], tally.total[lane] + 0 * sum[lane]);
         V norms[2] = {};
-        if (learns) differences.write_gradients(group, slopes, norms);
+        if (needs_grad) differences.write_gradients(group, slopes, norms);
         if (sizeof(T) == 8) return 0;
 
         auto in_range = [](V size) { return (size >= T(tolerances.least_size)) & (size <= T(tolerances.most_size)); };
@@ -211,13 +211,13 @@ private:
             const V own = add(pairs + i, values[pairs + (radial ? 0 : i)]);
             // Equal rows round alike whether or not a row meets itself.
             tally.self += WEIGHTED ? magnitude<T>(own) : broadcast<T>(std::abs(call.scales[i >= n]));
-            if (learns && !radial) slopes[pairs + i] *= 2 * own * slope_factors;
+            if (needs_grad && !radial) slopes[pairs + i] *= 2 * own * slope_factors;
             for (int side = i >= n; side < 2; ++side) {
                 V squares = {};
                 for (Index stop = pair + (side ? count - std::max(n, i + 1) : n - i - 1); pair < stop; ++pair) {
                     const V w = add(pair, values[pair]), argument = t[pair];
                     tally.alike += argument <= reach ? magnitude<T>(w) : 0;
-                    if (!learns) continue;
+                    if (!needs_grad) continue;
                     V coefficient = slopes[pair] * w * slope_factors;
                     if (radial) coefficient = argument == 0 ? spoiled : coefficient;  // Equal rows add nothing.
                     slopes[pair] = coefficient, squares += coefficient * argument * coefficient;

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from ... import tolerances
-from .formulas import MOST_SIZE, Formula, Rates, write_facts
+from .formulas import MOST_SIZE, Formula, Rates, write_params
 from .layout import (
     Batch,
     Sets,
@@ -47,10 +47,8 @@ class Anchored(NamedTuple):
 
 @triton.jit
 def anchored_of(anchored: Anchored, sets: Sets, problem: tl.tensor) -> Anchored:
-    points, lines = (
-        anchored.points + problem * ANCHORS * sets.features,
-        anchored.lines + problem * LINES * sets.count,
-    )
+    points = anchored.points + problem * ANCHORS * sets.features
+    lines = anchored.lines + problem * LINES * sets.count
     halves = anchored.halves + problem * sets.count * 2 * anchored.chunks * CHUNK
     return Anchored(
         tl.load(anchored.count + problem), points, lines, halves, anchored.first_chunk, anchored.chunks
@@ -103,9 +101,9 @@ def leaders_of(sets: Sets, sample: tl.tensor, FEATURES: tl.constexpr) -> tl.tens
     residuals = rows - centre[None, :]
     norms = tl.sum(residuals * residuals, 1)
     squares = norms[:, None] + norms[None, :] - 2 * tl.dot(residuals, residuals.T, input_precision="tf32")
-    near = (squares <= CLUSTER * norms[:, None]) & (norms[:, None] < MOST_SIZE)
-    leads = tl.min(tl.where(near, order[None, :], SAMPLE), 1) == order
-    others = tl.sum((near & (sample[:, None] != sample[None, :])).to(tl.int32), 1)
+    same_cluster = (squares <= CLUSTER * norms[:, None]) & (norms[:, None] < MOST_SIZE)
+    leads = tl.min(tl.where(same_cluster, order[None, :], SAMPLE), 1) == order
+    others = tl.sum((same_cluster & (sample[:, None] != sample[None, :])).to(tl.int32), 1)
     # Among many clusters, a lone row of the sample most likely stands for one more.
     chosen = leads & ((others > 0) | (2 * tl.sum((others > 0).to(tl.int32), 0) > SAMPLE))
     place = 1 + ranks_of(tl.where(chosen, others, -1))
@@ -119,7 +117,7 @@ def anchors_kernel(
     FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
     """All programs choose the same anchors. Each writes one chunk of their features, and that chunk's share
-    of their squared gaps. The first also writes the facts, if `rates` are given."""
+    of their squared gaps. The first also writes the parameters, if `rates` are given."""
     problem, chunk = problem_and_program(chunks)
     sets = sets_of(batch, problem)
     sample, slots = scattered(sets, tl.arange(0, SAMPLE)), tl.arange(0, ANCHORS)
@@ -128,7 +126,7 @@ def anchors_kernel(
     if chunk == 0:
         tl.store(anchored.count + problem, anchors)
         if is_given(rates):
-            write_facts(rates, formula, sets, problem, None)
+            write_params(rates, formula, sets, problem, None)
 
     k = chunk * FEATURES + tl.arange(0, FEATURES)
     centre = tl.zeros((FEATURES,), tl.float32)

@@ -1,8 +1,7 @@
 """The centred gram matrices of HSIC: their inner products, and the pair weights that they give each other.
 
 An entry is centred by taking away the effects of its row and its column. A first pass finds the effects. A
-second multiplies the centred entries, and finds what rounding left in their sums, as a second level of
-effects.
+second multiplies the centred entries, and takes what rounding left in their sums as further effects.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import triton.language as tl
 
 from ... import tolerances
 from .differences import float64_arguments
-from .formulas import ARRIVED, OUT_OF_RANGE, facts_of, float64_mixture, mixture
+from .formulas import ARRIVED, OUT_OF_RANGE, float64_mixture, mixture, params_of
 from .guard import entry_of, is_finite, sum_of_slots, verdict_on
 from .layout import (
     Window,
@@ -37,7 +36,7 @@ class Gram(NamedTuple):
 
     batch: Any
     formula: Any
-    facts_ptr: Any
+    params_ptr: Any
     rates: Any  # `Numbers`
     stored: Any  # the `Window` of its float32 t, or None to form t in float64
     effects: Any  # (batch, 2, n)
@@ -65,7 +64,7 @@ def centred_tile(
         values = float64_mixture(t, side.formula, side.rates, None, problem)[0]
     else:
         t = read_window(side.stored, problem, i[:, None], j[None, :])
-        values = mixture(t, side.formula, facts_of(side.facts_ptr, side.formula, problem))[0]
+        values = mixture(t, side.formula, params_of(side.params_ptr, side.formula, problem))[0]
     for level in tl.static_range(LEVELS):
         effects_ptr = side.effects + (problem * 2 + level) * side.batch.n
         values = values - tl.load(effects_ptr + i[:, None]) - tl.load(effects_ptr + j[None, :])
@@ -120,8 +119,8 @@ def write_weights(
 @triton.jit
 def centre_kernel(
     centring: Centring, guarded_sums: tl.tuple, shares_ptr: tl.tensor, tiles_ptr: tl.tensor,
-    total_ptr: tl.tensor, first_block: tl.tensor, programs: tl.tensor, learns: tl.tensor, LEVEL: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    total_ptr: tl.tensor, first_block: tl.tensor, programs: tl.tensor, needs_grad: tl.tensor,
+    LEVEL: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """One pass over some blocks of rows. The last program of all passes' launches finishes the level.
 
@@ -136,8 +135,8 @@ def centre_kernel(
         needed = tl.load(criteria_ptr + GATE) != 0
         for side in tl.static_range(2 if LEVEL == 0 else 0):
             if is_given(guarded_sums[side]):
-                facts_ptr = facts_of(centring.sides[side].facts_ptr, centring.sides[side].formula, problem)
-                verdict = verdict_on(guarded_sums[side], centring.sides[side].formula, facts_ptr, problem)
+                params_ptr = params_of(centring.sides[side].params_ptr, centring.sides[side].formula, problem)
+                verdict = verdict_on(guarded_sums[side], centring.sides[side].formula, params_ptr, problem)
                 needed |= verdict.doubtful & ~verdict.has_nan
     if needed:
         wanted, blocks = block * ROWS + tl.arange(0, ROWS), tl.cdiv(n, ROWS)
@@ -166,14 +165,14 @@ def centre_kernel(
         shares_ptr += problem * blocks * 4
         for entry in tl.static_range(4):
             tl.store(shares_ptr + block * 4 + entry, tl.sum(tl.sum(inner[entry], 1).to(tl.float64), 0))
-        counter_ptr = facts_of(centring.sides[0].facts_ptr, centring.sides[0].formula, problem) + ARRIVED
+        counter_ptr = params_of(centring.sides[0].params_ptr, centring.sides[0].formula, problem) + ARRIVED
         if is_last_to_arrive(counter_ptr, blocks):
             for side in tl.static_range(2):
                 sums_to_effects(
                     centring.sides[side].effects + (problem * 2 + LEVEL) * n, n, centring.unbiased
                 )
             write_criteria(
-                centring, problem, sum_of_slots(shares_ptr, blocks, 4, True), total_ptr, learns, LEVEL
+                centring, problem, sum_of_slots(shares_ptr, blocks, 4, True), total_ptr, needs_grad, LEVEL
             )
 
 
@@ -196,7 +195,7 @@ def write_criteria(
     problem: tl.tensor,
     inner: tl.tensor,
     total_ptr: tl.tensor,
-    learns: tl.tensor,
+    needs_grad: tl.tensor,
     LEVEL: tl.constexpr,
 ) -> None:
     n, criteria_ptr = centring.sides[0].batch.n.to(tl.float64), centring.criteria + problem * CRITERIA
@@ -214,7 +213,9 @@ def write_criteria(
         tl.store(total_ptr + problem, across / divisor)
         tl.store(criteria_ptr + OTHER, 1 / divisor)
         doubtful = (
-            (learns != 0) & (across > MOST_ALIGNMENT * divisor) if centring.normalised else ~is_finite(across)
+            (needs_grad != 0) & (across > MOST_ALIGNMENT * divisor)
+            if centring.normalised
+            else ~is_finite(across)
         )
         for side in tl.static_range(2):
             tl.store(criteria_ptr + OWN + side, -across / squares[side] / divisor)
@@ -222,7 +223,7 @@ def write_criteria(
             doubtful |= ~(
                 (squares[side] > rounding) & (squares[side] > 1e-24 * n * n) & is_finite(squares[side])
             )
-            facts_ptr = facts_of(centring.sides[side].facts_ptr, centring.sides[side].formula, problem)
-            doubtful |= tl.load(facts_ptr + OUT_OF_RANGE) != 0
+            params_ptr = params_of(centring.sides[side].params_ptr, centring.sides[side].formula, problem)
+            doubtful |= tl.load(params_ptr + OUT_OF_RANGE) != 0
         if centring.sides[0].stored is not None:
             tl.store(criteria_ptr + GATE, doubtful.to(tl.float64))

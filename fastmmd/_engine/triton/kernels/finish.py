@@ -7,21 +7,19 @@ import triton.language as tl
 
 from .centring import CRITERIA, GATE, Centring, centred_weights
 from .differences import add_differences, features_of, float64_arguments
-from .formulas import ARRIVED, SHIFT, Formula, facts_of, float64_mixture
+from .formulas import ARRIVED, SHIFT, float64_mixture, params_of
 from .guard import sum_of_slots, value_cancels, verdict_on
-from .layout import Batch, decoded, is_given, is_last_to_arrive, part_pointers, sets_at, sets_of
+from .layout import decoded, is_given, is_last_to_arrive, part_pointers, sets_at, sets_of
 from .pairs import (
-    Grid,
-    Pairs,
     Place,
     Sums,
-    Weights,
+    Sweep,
     counted_pairs,
     pair_weights,
     place_of,
     rows_of,
-    turn_of,
-    turns_of,
+    stripe_count,
+    stripe_of,
 )
 
 
@@ -36,11 +34,11 @@ class Float64Sweep(NamedTuple):
     """Its operands, and float64 room for each of its programs."""
 
     rates: Any  # `Numbers`
-    mix_ptr: Any
+    bandwidth_weights_ptr: Any
     gradients: Any
     totals: Any  # one number
     tiles: Any  # (ROWS, COLUMNS)
-    coefficients: Any  # (turn, ROWS)
+    coefficients: Any  # (stripe_width, ROWS)
     pulls: Any  # (ROWS, features)
 
 
@@ -51,24 +49,23 @@ def write_total(total: Total, case: tl.tensor, value: tl.tensor) -> None:
 
 @triton.jit
 def finish_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
-    sums: Sums, total: Total, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr,
+    sweep: Sweep, sums: Sums, total: Total, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    FEATURES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After a float32 sweep, every program reads its `sums` and comes to the same verdict, and most often has
-    no more to do. For a SIDE of HSIC, the weights and, if it is GATED, the verdict come from the
-    `centring`."""
-    place = place_of(grid, formula)
-    facts_ptr, needed = facts_of(facts_ptr, formula, place.case), place.program >= 0
+    """After a float32 sweep, every program reads its `sums`, comes to the same verdict, and most often ends.
+    A SIDE of HSIC takes its weights from the `centring`, and if it is GATED, its verdict too."""
+    place = place_of(sweep)
+    params_ptr, needed = params_of(sweep.params_ptr, sweep.formula, place.case), place.program >= 0
     if GATED:
         needed = tl.load(centring.criteria + place.problem * CRITERIA + GATE) != 0
     if is_given(sums):
-        verdict = verdict_on(sums, formula, facts_ptr, place.problem)
+        verdict = verdict_on(sums, sweep.formula, params_ptr, place.problem)
         needed = verdict.doubtful
         if total.pointer is not None:
             value = tl.sum(sum_of_slots(sums.totals + place.case * sums.slots, sums.slots, 1, False), 0)
-            value += tl.load(facts_ptr + SHIFT) * formula.bandwidths * decoded(total.weight_sum)
-            needed |= value_cancels(verdict.checks, value, total.whole != 0, formula, facts_ptr)
+            value += tl.load(params_ptr + SHIFT) * sweep.formula.bandwidths * decoded(total.weight_sum)
+            needed |= value_cancels(verdict.checks, value, total.whole != 0, sweep.formula, params_ptr)
         needed &= ~verdict.has_nan & (is_given(redo))
         if total.pointer is not None:  # noqa: SIM102  The first test is made when compiling, and the second when running.
             if (place.program == 0) & ~needed:
@@ -77,90 +74,83 @@ def finish_kernel(
         if needed:
             share = tl.zeros((), tl.float64)
             for block in range(
-                grid.first_block + place.program, grid.first_block + grid.blocks, grid.programs
+                sweep.grid.first_block + place.program,
+                sweep.grid.first_block + sweep.grid.blocks,
+                sweep.grid.programs,
             ):
                 share += sweep_in_float64(
-                    batch,
-                    formula,
-                    pairs,
-                    weights,
-                    place,
-                    block,
-                    redo,
-                    centring,
-                    SIDE,
-                    ROWS,
-                    COLUMNS,
-                    STEP,
-                    FEATURES,
+                    sweep, place, block, redo, centring, SIDE, ROWS, COLUMNS, STEP, FEATURES
                 )
             if total.pointer is not None:
-                totals_ptr = redo.totals + place.case * grid.programs
+                totals_ptr = redo.totals + place.case * sweep.grid.programs
                 tl.store(totals_ptr + place.program, share)
-                if is_last_to_arrive(facts_ptr + ARRIVED, grid.programs):
+                if is_last_to_arrive(params_ptr + ARRIVED, sweep.grid.programs):
                     write_total(
-                        total, place.case, tl.sum(sum_of_slots(totals_ptr, grid.programs, 1, True), 0)
+                        total, place.case, tl.sum(sum_of_slots(totals_ptr, sweep.grid.programs, 1, True), 0)
                     )
 
 
 @triton.jit
 def sweep_in_float64(
-    batch: Batch, formula: Formula, pairs: Pairs, weights: Weights, place: Place, block: tl.tensor,
-    redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    STEP: tl.constexpr, FEATURES: tl.constexpr,
+    sweep: Sweep, place: Place, block: tl.tensor, redo: Float64Sweep, centring: Centring, SIDE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, FEATURES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One block of rows, by direct differences. Writes their gradient and returns their share of the sum."""
-    sets, offsets = sets_of(batch, place.problem), tl.arange(0, ROWS)[:, None]
-    rows = rows_of(sets, pairs, block, offsets)
+    sets, offsets = sets_of(sweep.batch, place.problem), tl.arange(0, ROWS)[:, None]
+    rows = rows_of(sets, sweep.pairs, block, offsets)
     i = rows.first + tl.sum(rows.local, 1)
-    totals, stop = tl.zeros((ROWS, 1), tl.float64), tl.where(rows.learns, sets.features, 0)
+    totals, stop = tl.zeros((ROWS, 1), tl.float64), tl.where(rows.needs_grad, sets.features, 0)
     if redo.gradients is not None:
-        coefficients_ptr = redo.coefficients + tl.program_id(0).to(tl.int64) * pairs.turn * ROWS
+        coefficients_ptr = redo.coefficients + tl.program_id(0).to(tl.int64) * sweep.pairs.stripe_width * ROWS
         pulls_ptr = redo.pulls + (tl.program_id(0).to(tl.int64) * ROWS + offsets) * sets.features
         targets = part_pointers(
-            sets_at(batch, redo.gradients[0], redo.gradients[1], place.problem), rows.first, rows.local
+            sets_at(sweep.batch, redo.gradients[0], redo.gradients[1], place.problem), rows.first, rows.local
         )
-    parts = 1 + batch.draws
-    steps = turns_of(sets, pairs) * parts
+    parts = 1 + sweep.batch.draws
+    steps = stripe_count(sets, sweep.pairs) * parts
     for step in range(steps):
-        turn = turn_of(sets, pairs, weights, place.problem, rows, step % parts, step // parts)
-        for left in range(turn.start, turn.stop, COLUMNS):
+        stripe = stripe_of(sweep, sets, place.problem, rows, step % parts, step // parts)
+        for left in range(stripe.start, stripe.stop, COLUMNS):
             wanted = left + tl.arange(0, COLUMNS)
-            j = tl.minimum(wanted, turn.count - 1)
-            t = float64_arguments(sets, formula, i, turn.first + j, redo.tiles, STEP)
-            values, slopes = float64_mixture(t, formula, redo.rates, redo.mix_ptr, place.case)
+            j = tl.minimum(wanted, stripe.count - 1)
+            t = float64_arguments(sets, sweep.formula, i, stripe.first + j, redo.tiles, STEP)
+            values, slopes = float64_mixture(
+                t, sweep.formula, redo.rates, redo.bandwidth_weights_ptr, place.case
+            )
             if not is_given(centring):
-                w = pair_weights(weights, sets, place.problem, rows, turn, j[None, :], tl.float64)[0]
+                w = pair_weights(sweep.weights, sets, place.problem, rows, stripe, j[None, :], tl.float64)[0]
             else:
                 w = centred_weights(centring, place.problem, i, j, redo.tiles, SIDE, STEP)
-            w = tl.where(counted_pairs(pairs, rows, turn, wanted[None, :]), w, 0.0)
-            totals += turn.copies * turn.factors * tl.sum(values * w, 1, keep_dims=True)
+            w = tl.where(counted_pairs(sweep.pairs, rows, stripe, wanted[None, :]), w, 0.0)
+            totals += stripe.copies * stripe.factors * tl.sum(values * w, 1, keep_dims=True)
             if redo.gradients is not None:
                 tl.store(
-                    coefficients_ptr + ((wanted[None, :] - turn.start) * ROWS + offsets),
-                    slopes * w * (2 * turn.factors),
+                    coefficients_ptr + ((wanted[None, :] - stripe.start) * ROWS + offsets),
+                    slopes * w * (2 * stripe.factors),
                 )
         if redo.gradients is not None:
             for start in range(0, stop, FEATURES):
                 k = start + tl.arange(0, FEATURES)[None, :]
                 tl.debug_barrier()
-                own = features_of(sets, formula, part_pointers(sets, rows.first, rows.local), k, tl.float64)
+                own = features_of(
+                    sets, sweep.formula, part_pointers(sets, rows.first, rows.local), k, tl.float64
+                )
                 pulls = tl.load(pulls_ptr + k, (k < sets.features) & (step > 0), 0.0)
                 pulls = add_differences(
                     (pulls, pulls),
                     sets,
-                    formula,
+                    sweep.formula,
                     own,
                     k,
                     coefficients_ptr,
-                    turn.first + turn.start,
-                    turn.stop - turn.start,
+                    stripe.first + stripe.start,
+                    stripe.stop - stripe.start,
                 )[0]
                 tl.debug_barrier()  # Several warps may have read one number.
                 tl.store(pulls_ptr + k, pulls, k < sets.features)
                 tl.store(
                     targets + k,
-                    2 * pulls if formula.radial else pulls,
+                    2 * pulls if sweep.formula.radial else pulls,
                     rows.present & (k < sets.features) & (step == steps - 1),
                 )
     return tl.sum(tl.sum(totals, 1), 0)

@@ -1,4 +1,4 @@
-"""The kernel and its slope inside a Triton program, and the facts about its bandwidths."""
+"""The kernel and its slope inside a Triton program, and the parameters that its bandwidths give."""
 
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ from ... import tolerances
 from .layout import Numbers, Sets, constant, number_of, ranks_of, row_pointers, scattered
 from .scale import squared_scale
 
-# The float32 facts of a case, which is one output of one problem. From TERMS on, each bandwidth has its rate
-# and the factor of its slope. ARRIVED is a counter.
+# The float32 parameters of a case, which is one output of one problem. From TERMS on, each bandwidth has
+# its rate and the factor of its slope. ARRIVED is a counter.
 SHIFT, FLAT, SLOPE_AT_ZERO, FLAT_BELOW, HARMLESS_NORMS, ALIKE_BELOW, OUT_OF_RANGE, ARRIVED, TERMS = (
     constant(entry) for entry in range(9)
 )
@@ -30,17 +30,17 @@ class Formula(NamedTuple):
     bounded: Any
     bandwidths: Any  # in each output
     outputs: Any
-    mixed: Any  # each bandwidth has a factor, and only the slope is used
+    weighted: Any  # each bandwidth has a factor, and only the slope is used
     centred: Any  # a kernel of the dot product whose caller has no use for the rows' origin
 
 
 class Rates(NamedTuple):
-    """What `write_facts` reads and writes."""
+    """What `write_params` reads and writes."""
 
     given: Any  # `Numbers`
-    mix_ptr: Any
+    bandwidth_weights_ptr: Any
     resolved_ptr: Any  # float64 (batch, outputs, bandwidths)
-    facts_ptr: Any
+    params_ptr: Any
     may_shift: Any
     flat_below: Any  # over the largest rate, as is the next
     harmless: Any
@@ -116,46 +116,50 @@ def add_term(
 ) -> tuple:
     """The sums of the values and of the slopes, with one more bandwidth."""
     value, slope = value_and_slope(t, rate, formula)
-    if formula.squared and formula.mixed:  # It is the squares that are mixed.
+    if formula.squared and formula.weighted:  # It is the squares that are weighted.
         slope *= 2 * value
     value, slope = value - shift, factor * slope
     if TERM > 0:
         value, slope = sums[0] + value, sums[1] + slope
-    if formula.squared and not formula.mixed and formula.bandwidths - 1 == TERM:
+    if formula.squared and not formula.weighted and formula.bandwidths - 1 == TERM:
         value, slope = value * value, 2 * value * slope
     return value, slope
 
 
 @triton.jit
-def mixture(t: tl.tensor, formula: Formula, facts_ptr: tl.tensor) -> tuple:
+def mixture(t: tl.tensor, formula: Formula, params_ptr: tl.tensor) -> tuple:
     """The kernel and its derivative in t, in float32. Where the kernel is nearly flat, it is less k(0)."""
-    sums, shift = (t, t), tl.load(facts_ptr + SHIFT) if formula.bounded else 0.0
+    sums, shift = (t, t), tl.load(params_ptr + SHIFT) if formula.bounded else 0.0
     for term in tl.static_range(formula.bandwidths):
-        terms_ptr = facts_ptr + TERMS + 2 * term
+        terms_ptr = params_ptr + TERMS + 2 * term
         sums = add_term(sums, t, tl.load(terms_ptr), tl.load(terms_ptr + 1), shift, formula, term)
     values, slopes = sums
     # So near 0, the trapezoid rule keeps more digits than k − k(0).
     if formula.bounded and not formula.squared:
-        trapezoid = t * (0.5 * slopes + tl.load(facts_ptr + SLOPE_AT_ZERO) * 0.5)
-        values = tl.where(t < tl.load(facts_ptr + FLAT_BELOW), trapezoid, values)
+        trapezoid = t * (0.5 * slopes + tl.load(params_ptr + SLOPE_AT_ZERO) * 0.5)
+        values = tl.where(t < tl.load(params_ptr + FLAT_BELOW), trapezoid, values)
     return values, slopes
 
 
 @triton.jit
 def float64_mixture(
-    t: tl.tensor, formula: Formula, rates: Numbers, mix_ptr: tl.tensor, case: tl.tensor
+    t: tl.tensor, formula: Formula, rates: Numbers, bandwidth_weights_ptr: tl.tensor, case: tl.tensor
 ) -> tuple:
     sums = (t, t)
     for term in tl.static_range(formula.bandwidths):
         rate = number_of(rates, case, formula.bandwidths, term)
-        factor = rate if mix_ptr is None else rate * tl.load(mix_ptr + case * formula.bandwidths + term)
+        factor = (
+            rate
+            if bandwidth_weights_ptr is None
+            else rate * tl.load(bandwidth_weights_ptr + case * formula.bandwidths + term)
+        )
         sums = add_term(sums, t, rate, factor, 0.0, formula, term)
     return sums
 
 
 @triton.jit
-def facts_of(facts_ptr: tl.tensor, formula: Formula, case: tl.tensor) -> tl.tensor:
-    return facts_ptr + case * (TERMS + 2 * formula.bandwidths)
+def params_of(params_ptr: tl.tensor, formula: Formula, case: tl.tensor) -> tl.tensor:
+    return params_ptr + case * (TERMS + 2 * formula.bandwidths)
 
 
 @triton.jit
@@ -171,7 +175,7 @@ def typical_square(sets: Sets) -> tl.tensor:
 
 
 @triton.jit
-def write_facts(
+def write_params(
     rates: Rates, formula: Formula, sets: Sets, problem: tl.tensor, squared_spread: tl.tensor
 ) -> None:
     """With the rates over `squared_spread`, if there is one and it is not zero, or over the squared scale."""
@@ -182,7 +186,7 @@ def write_facts(
     elif rates.scale_step > 0:
         divisor = squared_scale(rates.row_weights, sets, problem, rates.scale_step)
     for output in tl.static_range(formula.outputs):
-        facts_ptr = facts_of(rates.facts_ptr, formula, problem * formula.outputs + output)
+        params_ptr = params_of(rates.params_ptr, formula, problem * formula.outputs + output)
         largest, slope_at_zero, out_of_range = 0 * typical, 0 * typical, 0 * typical
         for term in tl.static_range(formula.bandwidths):
             exact = number_of(rates.given, problem, COUNT, output * formula.bandwidths + term) / divisor
@@ -190,20 +194,22 @@ def write_facts(
             tl.store(rates.resolved_ptr + place, exact)
             rate = exact.to(tl.float32)
             factor = (
-                rate if rates.mix_ptr is None else (exact * tl.load(rates.mix_ptr + place)).to(tl.float32)
+                rate
+                if rates.bandwidth_weights_ptr is None
+                else (exact * tl.load(rates.bandwidth_weights_ptr + place)).to(tl.float32)
             )
-            tl.store(facts_ptr + TERMS + 2 * term, rate)
-            tl.store(facts_ptr + TERMS + 2 * term + 1, factor)
+            tl.store(params_ptr + TERMS + 2 * term, rate)
+            tl.store(params_ptr + TERMS + 2 * term + 1, factor)
             largest = tl.maximum(largest, rate)
             slope_at_zero += rate * value_and_slope(0 * typical, rate, formula)[1]
             out_of_range = tl.where((rate < LEAST_SIZE) | (rate > MOST_SIZE), 1.0, out_of_range)
         flat = typical * largest < (1.0 if formula.bounded and not formula.squared else 0.0)
         shifted = flat & (rates.may_shift != 0)
-        tl.store(facts_ptr + SHIFT, shifted.to(tl.float32))
-        tl.store(facts_ptr + FLAT, flat.to(tl.float32))
-        tl.store(facts_ptr + SLOPE_AT_ZERO, slope_at_zero)
-        tl.store(facts_ptr + FLAT_BELOW, tl.where(shifted, rates.flat_below / largest, -1.0))
-        tl.store(facts_ptr + HARMLESS_NORMS, rates.harmless / largest)
-        tl.store(facts_ptr + ALIKE_BELOW, ALIKE * typical / 2)
-        tl.store(facts_ptr + OUT_OF_RANGE, out_of_range)
-        tl.store(facts_ptr + ARRIVED, 0.0)
+        tl.store(params_ptr + SHIFT, shifted.to(tl.float32))
+        tl.store(params_ptr + FLAT, flat.to(tl.float32))
+        tl.store(params_ptr + SLOPE_AT_ZERO, slope_at_zero)
+        tl.store(params_ptr + FLAT_BELOW, tl.where(shifted, rates.flat_below / largest, -1.0))
+        tl.store(params_ptr + HARMLESS_NORMS, rates.harmless / largest)
+        tl.store(params_ptr + ALIKE_BELOW, ALIKE * typical / 2)
+        tl.store(params_ptr + OUT_OF_RANGE, out_of_range)
+        tl.store(params_ptr + ARRIVED, 0.0)

@@ -48,12 +48,12 @@ def is_finite(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def verdict_on(sums: Sums, formula: Formula, facts_ptr: tl.tensor, problem: tl.tensor) -> Verdict:
+def verdict_on(sums: Sums, formula: Formula, params_ptr: tl.tensor, problem: tl.tensor) -> Verdict:
     """On all of a problem's outputs together, as the caller may add them up."""
     slots = formula.outputs * sums.slots
     checks = sum_of_slots(sums.checks + problem * slots * CHECKS, slots, CHECKS, False)
     doubtful = ~is_finite(tl.sum(checks, 0)) | (entry_of(checks, LARGE_ENOUGH) == 0)
-    doubtful |= tl.load(facts_ptr + OUT_OF_RANGE) != 0
+    doubtful |= tl.load(params_ptr + OUT_OF_RANGE) != 0
     if sums.gradient_squares is not None:
         squares = sum_of_slots(
             sums.gradient_squares + problem * sums.gradient_slots * 2, sums.gradient_slots, 2, False
@@ -70,7 +70,7 @@ def verdict_on(sums: Sums, formula: Formula, facts_ptr: tl.tensor, problem: tl.t
 
 @triton.jit
 def value_cancels(
-    checks: tl.tensor, total: tl.tensor, whole: tl.tensor, formula: Formula, facts_ptr: tl.tensor
+    checks: tl.tensor, total: tl.tensor, whole: tl.tensor, formula: Formula, params_ptr: tl.tensor
 ) -> tl.tensor:
     """`whole` is false for a lone block, whose caller may yet subtract another from it."""
     weight = entry_of(checks, WEIGHT)
@@ -81,5 +81,5 @@ def value_cancels(
     cancels = VALUE_ERROR * mean * tl.abs(entry_of(checks, ALIKE)) > allowed + relative
     if formula.bandwidths > 1:
         cancels |= ~whole & (VALUE_ERROR * mean * tl.abs(entry_of(checks, ALIKE)) > allowed)
-        cancels |= tl.load(facts_ptr + FLAT) > tl.load(facts_ptr + SHIFT)
+        cancels |= tl.load(params_ptr + FLAT) > tl.load(params_ptr + SHIFT)
     return cancels | ~is_finite(total)

@@ -17,7 +17,7 @@ from .anchors import (
     split_in_halves,
 )
 from .differences import direct_arguments
-from .formulas import HARMLESS_NORMS, Formula, Rates, facts_of, float64_mixture, mixture, write_facts
+from .formulas import HARMLESS_NORMS, Formula, Rates, float64_mixture, mixture, params_of, write_params
 from .layout import (
     Batch,
     Sets,
@@ -33,15 +33,15 @@ from .products import distances_of, near_share, offsets_of, paired_distances, pr
 
 
 class DirectMatrix(NamedTuple):
-    """A window to fill by direct differences: with the kernel from its float32 facts or its float64 `rates`,
-    or with t itself if it has neither."""
+    """A window to fill by direct differences: with the kernel, from its float32 parameters or its float64
+    `rates`, or with t itself if it has neither."""
 
     batch: Any
     formula: Any
-    facts_ptr: Any
+    params_ptr: Any
     rates: Any
     window: Any
-    known: Any  # the `Window` of t, if there is one
+    distances: Any  # the `Window` of t, if there is one
     steps: Any  # of the features in each split
     programs: Any
 
@@ -75,27 +75,27 @@ def write_direct_tile(
     top, left = tile_of(matrix.window, program // matrix.window.splits, ROWS)
     i = tl.minimum(top + tl.arange(0, ROWS), matrix.window.first_row + matrix.window.rows - 1)
     j = tl.minimum(left + tl.arange(0, ROWS), matrix.window.first_column + matrix.window.columns - 1)
-    if matrix.known is None:
+    if matrix.distances is None:
         start = split * matrix.steps * STEP
         stop = tl.minimum(start + matrix.steps * STEP, sets.features)
         if not is_given(matrix.rates):
             values = direct_arguments(sets, matrix.formula, i, j, start, stop, sets.a.dtype.element_ty, STEP)
         else:
             values = direct_arguments(sets, matrix.formula, i, j, start, stop, tl.float64, STEP)
-        applies_kernel: tl.constexpr = is_given(matrix.rates) or matrix.facts_ptr is not None
+        applies_kernel: tl.constexpr = is_given(matrix.rates) or matrix.params_ptr is not None
         if STEP > 1 and applies_kernel and values.dtype == matrix.window.pointer.dtype.element_ty:
             write_tile(matrix.window, problem, 0, top, left, values)  # See `float64_arguments`.
             tl.debug_barrier()
             values = read_window(matrix.window, problem, i[:, None], j[None, :])
             tl.debug_barrier()
     else:
-        values = read_window(matrix.known, problem, i[:, None], j[None, :])
+        values = read_window(matrix.distances, problem, i[:, None], j[None, :])
     if is_given(matrix.rates):
         values = float64_mixture(values.to(tl.float64), matrix.formula, matrix.rates, None, problem)[
             matrix.formula.order
         ]
-    elif matrix.facts_ptr is not None:
-        values = mixture(values, matrix.formula, facts_of(matrix.facts_ptr, matrix.formula, problem))[
+    elif matrix.params_ptr is not None:
+        values = mixture(values, matrix.formula, params_of(matrix.params_ptr, matrix.formula, problem))[
             matrix.formula.order
         ]
     write_tile(matrix.window, problem, split, top, left, values)
@@ -107,7 +107,7 @@ def differences_kernel(
     programs: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr, CONDITION_ROWS: tl.constexpr,
     CONDITION_STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Whichever are given of a matrix, the gram matrix of cmmd's conditions, and the facts. None needs
+    """Whichever are given of a matrix, the gram matrix of cmmd's conditions, and the parameters. None needs
     another, so they share a launch."""
     problem, program = problem_and_program(programs)
     if is_given(conditions):  # These take longest, so they start first.
@@ -120,15 +120,15 @@ def differences_kernel(
         program -= matrix.programs
     if is_given(rates):  # noqa: SIM102  The first test is made when compiling, and the second when running.
         if program == 0:
-            write_facts(rates, formula, sets_of(batch, problem), problem, None)
+            write_params(rates, formula, sets_of(batch, problem), problem, None)
 
 
 @triton.jit
 def products_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, anchored: Anchored, window: Window,
+    batch: Batch, formula: Formula, params_ptr: tl.tensor, anchored: Anchored, window: Window,
     programs: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills a window with the kernel, or without `facts_ptr` with t, which is accurate relative to itself.
+    """Fills a window with the kernel, or without `params_ptr` with t, which is accurate relative to itself.
     Until the last slab of features, the window holds the products so far."""
     problem, tile = problem_and_program(programs)
     sets = sets_of(batch, problem)
@@ -152,30 +152,32 @@ def products_kernel(
         t = tl.where(norms != norms, norms, t)
         if formula.radial:
             harmless_norms = (
-                0.0 if facts_ptr is None else tl.load(facts_of(facts_ptr, formula, problem) + HARMLESS_NORMS)
+                0.0
+                if params_ptr is None
+                else tl.load(params_of(params_ptr, formula, problem) + HARMLESS_NORMS)
             )
             t = distances_of(offsets_of(sets, anchored, i, j) if anchored.count > 1 else norms, t)
-            near = t < near_share(own_norms, harmless_norms) + near_share(other_norms, harmless_norms)
-            near = (near | (norms == float("inf"))) & (left + order[None, :] <= last_column)
+            near_pairs = t < near_share(own_norms, harmless_norms) + near_share(other_norms, harmless_norms)
+            near_pairs = (near_pairs | (norms == float("inf"))) & (left + order[None, :] <= last_column)
             t = tl.where(i == j, tl.where(norms != norms, norms, 0.0), t)
-            t = repaired(sets, i, left, t, near & (i != j))
-        if facts_ptr is not None:
-            t = mixture(t, formula, facts_of(facts_ptr, formula, problem))[formula.order]
+            t = repaired(sets, i, left, t, near_pairs & (i != j))
+        if params_ptr is not None:
+            t = mixture(t, formula, params_of(params_ptr, formula, problem))[formula.order]
     write_tile(window, problem, 0, top, left, t)
 
 
 @triton.jit
-def repaired(sets: Sets, i: tl.tensor, left: tl.tensor, t: tl.tensor, near: tl.tensor) -> tl.tensor:
+def repaired(sets: Sets, i: tl.tensor, left: tl.tensor, t: tl.tensor, near_pairs: tl.tensor) -> tl.tensor:
     """All rows take one near pair at a time, so a tile costs as much as its most crowded row."""
     ROWS: tl.constexpr = t.shape[1]
     order = tl.arange(0, ROWS)[None, :]
-    column = tl.min(tl.where(near, order, ROWS), 1, keep_dims=True)
+    column = tl.min(tl.where(near_pairs, order, ROWS), 1, keep_dims=True)
     while tl.min(tl.min(column, 1), 0) < ROWS:
         exact = paired_distances(
             sets, row_pointers(sets, i), row_pointers(sets, left + column), column < ROWS
         )
         t = tl.where(order == column, exact, t)
-        column = tl.min(tl.where(near & (order > column), order, ROWS), 1, keep_dims=True)
+        column = tl.min(tl.where(near_pairs & (order > column), order, ROWS), 1, keep_dims=True)
     return t
 
 

@@ -1,9 +1,9 @@
 """What every sweep shares: which pairs a program meets, how they are weighted, and the sums that it keeps.
 
 A program takes a block of rows past the columns, for the value and for those rows' gradient. With C = w · k′,
-row i's gradient is 2 Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. The parts take
-turns by a few columns, so that their sums cancel before float32 has rounded them much. No program adds to
-another's memory, so the same input gives the same bits.
+row i's gradient is 2 Σ_j C_ij (z_i − z_j), or Σ_j C_ij z_j for a kernel of the dot product. It takes a
+stripe of a few columns from one part after another, so that their sums cancel before float32 has rounded them
+much. No program adds to another's memory, so the same input gives the same bits.
 
 Rows and columns are index tensors that broadcast against each other, so a tile may lie either way; AXIS is
 that of its columns.
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from ... import tolerances
-from .formulas import ALIKE_BELOW, LEAST_SIZE, MOST_SIZE, Formula, mixture
+from .formulas import ALIKE_BELOW, LEAST_SIZE, MOST_SIZE, mixture
 from .layout import Sets, constant, decoded, part_bounds, problem_and_program
 
 ALIKE_DOT = constant(tolerances.ALIKE_DOT)
@@ -30,20 +30,20 @@ class Pairs(NamedTuple):
     self_pairs_in_a: Any  # constant
     grad_a: Any
     grad_b: Any
-    turn: Any  # columns; a power of two, as a block's rows are
+    stripe_width: Any  # columns; a power of two, as a block's rows are
 
 
 class Grid(NamedTuple):
-    """A launch's programs for one problem. The turns are dealt out among `splits`, and a block that needs a
+    """A launch's programs for one problem. The stripes are dealt out among `splits`, and a block that needs a
     gradient has a program for each of the `chunks` of its features. Only the first of those keeps sums."""
 
     programs: Any
     first_block: Any
     blocks: Any
-    first_learning: Any
-    learning_blocks: Any
-    splits: Any
-    first_slot: Any
+    first_grad_block: Any = 0
+    grad_blocks: Any = 0
+    splits: Any = 1
+    first_slot: Any = 0
 
 
 class Weights(NamedTuple):
@@ -56,6 +56,18 @@ class Weights(NamedTuple):
     symmetric: Any  # constant: they are one matrix, which is symmetric
     first_row: Any  # of a symmetric one, only `rows` from this on are in memory
     rows: Any
+
+
+class Sweep(NamedTuple):
+    """What every sweep is launched with. Triton would turn the constants of a local variable into tensors, so
+    its parts are always reached through it."""
+
+    batch: Any
+    formula: Any
+    params_ptr: Any
+    pairs: Any
+    weights: Any
+    grid: Any
 
 
 class Sums(NamedTuple):
@@ -83,10 +95,12 @@ class Rows(NamedTuple):
     top: Any  # of the block, within its part
     local: Any  # each row's place in the part
     present: Any
-    learns: Any
+    needs_grad: Any
 
 
-class Turn(NamedTuple):
+class Stripe(NamedTuple):
+    """Some columns of one part, as a block of rows meets them."""
+
     part: Any
     first: Any
     count: Any  # of the part's rows
@@ -102,7 +116,7 @@ class Tally(NamedTuple):
     """A number for each row."""
 
     total: Any  # float64
-    coarse: Any  # In this turn: the sum of the terms' leading bits, which is exact even for equal terms,
+    coarse: Any  # In this stripe: the sum of the terms' leading bits, which is exact even for equal terms,
     fine: Any  # and of the rest.
     size: Any  # Σ |w k|
     weight: Any  # Σ |w|
@@ -111,14 +125,23 @@ class Tally(NamedTuple):
 
 
 @triton.jit
-def place_of(grid: Grid, formula: Formula) -> Place:
+def place_of(sweep: Sweep) -> Place:
     """The grid is (batch × programs, outputs)."""
-    problem, program = problem_and_program(grid.programs)
-    later, each = program // grid.splits - grid.blocks, tl.maximum(grid.learning_blocks, 1)
-    block = tl.where(later < 0, grid.first_block + grid.blocks + later, grid.first_learning + later % each)
+    problem, program = problem_and_program(sweep.grid.programs)
+    later, each = program // sweep.grid.splits - sweep.grid.blocks, tl.maximum(sweep.grid.grad_blocks, 1)
+    block = tl.where(
+        later < 0,
+        sweep.grid.first_block + sweep.grid.blocks + later,
+        sweep.grid.first_grad_block + later % each,
+    )
     chunk = tl.where(later < 0, 0, 1 + later // each)
     return Place(
-        problem, problem * formula.outputs + tl.program_id(1), program, block, chunk, program % grid.splits
+        problem,
+        problem * sweep.formula.outputs + tl.program_id(1),
+        program,
+        block,
+        chunk,
+        program % sweep.grid.splits,
     )
 
 
@@ -128,13 +151,13 @@ def rows_of(sets: Sets, pairs: Pairs, block: tl.tensor, offsets: tl.tensor) -> R
     later, each = block - tl.cdiv(sets.n, HEIGHT), tl.cdiv(sets.part_rows, HEIGHT)
     part, top = tl.where(later < 0, 0, 1 + later // each), tl.where(later < 0, block, later % each) * HEIGHT
     first, count = part_bounds(sets, part)
-    learns = tl.where(part == 0, pairs.grad_a, pairs.grad_b) != 0
-    return Rows(part, first, top, tl.minimum(top + offsets, count - 1), top + offsets < count, learns)
+    needs_grad = tl.where(part == 0, pairs.grad_a, pairs.grad_b) != 0
+    return Rows(part, first, top, tl.minimum(top + offsets, count - 1), top + offsets < count, needs_grad)
 
 
 @triton.jit
-def turns_of(sets: Sets, pairs: Pairs) -> tl.tensor:
-    return tl.cdiv(tl.maximum(sets.n, sets.part_rows), pairs.turn)
+def stripe_count(sets: Sets, pairs: Pairs) -> tl.tensor:
+    return tl.cdiv(tl.maximum(sets.n, sets.part_rows), pairs.stripe_width)
 
 
 @triton.jit
@@ -152,31 +175,30 @@ def factors_of(
 
 
 @triton.jit
-def turn_of(
-    sets: Sets,
-    pairs: Pairs,
-    weights: Weights,
-    problem: tl.tensor,
-    rows: Rows,
-    part: tl.tensor,
-    index: tl.tensor,
-) -> Turn:
+def stripe_of(
+    sweep: Sweep, sets: Sets, problem: tl.tensor, rows: Rows, part: tl.tensor, index: tl.tensor
+) -> Stripe:
     """A pair adds to the value from the side that is swept for a gradient anyway, or the earlier side."""
     first, count = part_bounds(sets, part)
     between, same = (rows.part == 0) != (part == 0), rows.part == part
-    scale = tl.where(between, pairs.scales[2], tl.where(part == 0, pairs.scales[0], pairs.scales[1]))
-    other_learns = tl.where(part == 0, pairs.grad_a, pairs.grad_b) != 0
-    start, square = index * pairs.turn, tl.maximum(pairs.turn, rows.local.shape[0] * rows.local.shape[1])
+    scale = tl.where(
+        between, sweep.pairs.scales[2], tl.where(part == 0, sweep.pairs.scales[0], sweep.pairs.scales[1])
+    )
+    other_needs_grad = tl.where(part == 0, sweep.pairs.grad_a, sweep.pairs.grad_b) != 0
+    start = index * sweep.pairs.stripe_width
+    square = tl.maximum(sweep.pairs.stripe_width, rows.local.shape[0] * rows.local.shape[1])
     ahead = tl.where(same, start // square - rows.top // square, part - rows.part)
-    idle_copies = tl.where(other_learns | (ahead < 0), 0, tl.where(ahead > 0, 2, 1))
-    copies = tl.where(rows.learns, tl.where(other_learns, 1, 2), idle_copies)
+    idle_copies = tl.where(other_needs_grad | (ahead < 0), 0, tl.where(ahead > 0, 2, 1))
+    copies = tl.where(rows.needs_grad, tl.where(other_needs_grad, 1, 2), idle_copies)
     one_draw = same & (part > 0) & (sets.count > sets.n + sets.part_rows)
-    stop = tl.where(one_draw | (scale == 0) | (copies == 0), start, tl.minimum(start + pairs.turn, count))
+    stop = tl.where(
+        one_draw | (scale == 0) | (copies == 0), start, tl.minimum(start + sweep.pairs.stripe_width, count)
+    )
     factors = tl.where(rows.present, decoded(scale), 0.0)
-    if weights.across is not None:
-        factors *= factors_of(weights, sets, problem, rows.part, part, rows.local)
+    if sweep.weights.across is not None:
+        factors *= factors_of(sweep.weights, sets, problem, rows.part, part, rows.local)
     rounded = factors.to(tl.float32)
-    return Turn(part, first, count, start, stop, copies, factors, rounded * copies, 2 * rounded)
+    return Stripe(part, first, count, start, stop, copies, factors, rounded * copies, 2 * rounded)
 
 
 @triton.jit
@@ -185,41 +207,41 @@ def pair_weights(
     sets: Sets,
     problem: tl.tensor,
     rows: Rows,
-    turn: Turn,
+    stripe: Stripe,
     j: tl.tensor,
     dtype: tl.constexpr,
 ) -> tuple:
     """The weights without the rows' factors, and what rounding took from the columns' factors."""
     w, remainders = tl.full(j.shape, 1.0, dtype), tl.zeros(j.shape, dtype)
     if weights.across is not None:
-        factors = factors_of(weights, sets, problem, turn.part, rows.part, j)
+        factors = factors_of(weights, sets, problem, stripe.part, rows.part, j)
         w = factors.to(dtype)
         remainders = (factors - w).to(dtype)  # Equal factors would all round the same way.
     if weights.groups is not None:
         own = tl.load(of_set(weights.groups, sets, rows.part, problem) + rows.local)
-        same = own == tl.load(of_set(weights.groups, sets, turn.part, problem) + j)
+        same = own == tl.load(of_set(weights.groups, sets, stripe.part, problem) + j)
         w, remainders = tl.where(same, w, 0.0), tl.where(same, remainders, 0.0)
     if weights.dense is not None:
         if weights.symmetric:
-            matrix = weights.dense[0] + problem * weights.rows * turn.count
-            w = tl.load(matrix + ((rows.local - weights.first_row) * turn.count + j)).to(dtype)
+            matrix = weights.dense[0] + problem * weights.rows * stripe.count
+            w = tl.load(matrix + ((rows.local - weights.first_row) * stripe.count + j)).to(dtype)
         else:  # Within a set only the symmetric part counts. `b` sees the cross matrix transposed.
-            between, count = (rows.part == 0) != (turn.part == 0), part_bounds(sets, rows.part)[1]
+            between, count = (rows.part == 0) != (stripe.part == 0), part_bounds(sets, rows.part)[1]
             matrix = tl.where(
                 between, weights.dense[2], tl.where(rows.part == 0, weights.dense[0], weights.dense[1])
             )
-            matrix += problem * count * turn.count
-            forward = tl.load(matrix + (rows.local * turn.count + j), ~between | (rows.part == 0), 0.0)
+            matrix += problem * count * stripe.count
+            forward = tl.load(matrix + (rows.local * stripe.count + j), ~between | (rows.part == 0), 0.0)
             backward = tl.load(matrix + (j * count + rows.local), ~between | (rows.part != 0), 0.0)
             w = (forward.to(dtype) + backward.to(dtype)) * tl.where(between, 1.0, 0.5)
     return w, remainders
 
 
 @triton.jit
-def counted_pairs(pairs: Pairs, rows: Rows, turn: Turn, j: tl.tensor) -> tl.tensor:
-    counted = j < turn.stop
+def counted_pairs(pairs: Pairs, rows: Rows, stripe: Stripe, j: tl.tensor) -> tl.tensor:
+    counted = j < stripe.stop
     if not pairs.self_pairs:
-        within = rows.part == turn.part
+        within = rows.part == stripe.part
         if pairs.self_pairs_in_a:
             within &= rows.part > 0
         counted &= j != tl.where(within, rows.local, -1)
@@ -239,74 +261,82 @@ def leading_bits(values: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weigh(
-    tally: Tally, formula: Formula, facts_ptr: tl.tensor, weights: Weights, turn: Turn, t: tl.tensor,
-    norms: tl.tensor, tile_weights: tl.tuple, counted: tl.tensor, AXIS: tl.constexpr,
+    sweep: Sweep, tally: Tally, params_ptr: tl.tensor, stripe: Stripe, t: tl.tensor, norms: tl.tensor,
+    tile_weights: tl.tuple, counted: tl.tensor, AXIS: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The tally with the `counted` pairs of a tile, and their coefficients. `norms` are the sums of the
     squared lengths of the vectors that a pair multiplies, to which its rounding is proportional."""
-    values, slopes = mixture(t, formula, facts_ptr)
+    values, slopes = mixture(t, sweep.formula, params_ptr)
     w = tl.where(counted, tile_weights[0], 0.0)
     terms = values * w
     leading = leading_bits(terms, -4096)
     rest = terms - leading
-    if weights.across is not None:
+    if sweep.weights.across is not None:
         rest += values * tl.where(counted, tile_weights[1], 0.0)
     size, weight = tally.size, tally.weight
-    if weights.dense is not None or not formula.radial:  # Terms of one sign are sized by their sum.
-        size += tl.abs(turn.in_value) * tl.sum(tl.abs(terms), AXIS, keep_dims=True)
-    if weights.dense is not None or weights.across is not None:
-        weight += tl.abs(turn.in_value) * tl.sum(tl.abs(w), AXIS, keep_dims=True)
+    if (
+        sweep.weights.dense is not None or not sweep.formula.radial
+    ):  # Terms of one sign are sized by their sum.
+        size += tl.abs(stripe.in_value) * tl.sum(tl.abs(terms), AXIS, keep_dims=True)
+    if sweep.weights.dense is not None or sweep.weights.across is not None:
+        weight += tl.abs(stripe.in_value) * tl.sum(tl.abs(w), AXIS, keep_dims=True)
     # Rows so nearly equal that their pairs with other rows round the same way.
-    alike = t <= tl.load(facts_ptr + ALIKE_BELOW) if formula.radial else 2 * t >= (1 - ALIKE_DOT) * norms
-    coefficients = slopes * w * turn.in_gradient
-    squares = coefficients * (t + norms if formula.radial else norms) * coefficients
+    alike = (
+        t <= tl.load(params_ptr + ALIKE_BELOW) if sweep.formula.radial else 2 * t >= (1 - ALIKE_DOT) * norms
+    )
+    coefficients = slopes * w * stripe.in_gradient
+    squares = coefficients * (t + norms if sweep.formula.radial else norms) * coefficients
     return Tally(
         tally.total,
         tally.coarse + tl.sum(leading, AXIS, keep_dims=True),
         tally.fine + tl.sum(rest, AXIS, keep_dims=True),
         size,
         weight,
-        tally.alike + turn.in_value * tl.sum(tl.where(alike, w, 0.0), AXIS, keep_dims=True),
+        tally.alike + stripe.in_value * tl.sum(tl.where(alike, w, 0.0), AXIS, keep_dims=True),
         tally.squares + tl.sum(squares, AXIS, keep_dims=True),
     ), coefficients
 
 
 @triton.jit
-def close_turn(tally: Tally, formula: Formula, weights: Weights, turn: Turn) -> Tally:
-    total = (turn.copies * tally.coarse).to(tl.float64) + (turn.copies * tally.fine).to(tl.float64)
+def close_stripe(sweep: Sweep, tally: Tally, stripe: Stripe) -> Tally:
+    """Moves the float32 sums of a stripe into the total."""
+    total = (stripe.copies * tally.coarse).to(tl.float64) + (stripe.copies * tally.fine).to(tl.float64)
     size, weight, zeros = tally.size, tally.weight, tl.zeros_like(tally.coarse)
-    if weights.dense is None and formula.radial:
-        size += tl.abs(turn.in_value * tally.coarse)
-    if weights.dense is None and weights.across is None:
-        weight += tl.abs(turn.in_value) * tl.maximum(turn.stop - turn.start, 0)
-    return Tally(tally.total + turn.factors * total, zeros, zeros, size, weight, tally.alike, tally.squares)
+    if sweep.weights.dense is None and sweep.formula.radial:
+        size += tl.abs(stripe.in_value * tally.coarse)
+    if sweep.weights.dense is None and sweep.weights.across is None:
+        weight += tl.abs(stripe.in_value) * tl.maximum(stripe.stop - stripe.start, 0)
+    return Tally(tally.total + stripe.factors * total, zeros, zeros, size, weight, tally.alike, tally.squares)
 
 
 @triton.jit
 def write_sums(
-    sums: Sums, grid: Grid, place: Place, sets: Sets, pairs: Pairs, weights: Weights, formula: Formula,
-    facts_ptr: tl.tensor, rows: Rows, tally: Tally, reach: tl.tensor,
+    sweep: Sweep, sums: Sums, place: Place, sets: Sets, params_ptr: tl.tensor, rows: Rows, tally: Tally,
+    reach: tl.tensor,
 ) -> None:  # fmt: skip
     """`reach` is the largest square that each row took part in, or NaN for a row that is not finite."""
-    turn = turn_of(sets, pairs, weights, place.problem, rows, rows.part, rows.top // pairs.turn)
-    own = turn.in_value * pair_weights(weights, sets, place.problem, rows, turn, rows.local, tl.float32)[0]
-    own = tl.where((turn.start < turn.stop) & (place.split == 0), own, 0.0)
+    stripe = stripe_of(sweep, sets, place.problem, rows, rows.part, rows.top // sweep.pairs.stripe_width)
+    own = (
+        stripe.in_value
+        * pair_weights(sweep.weights, sets, place.problem, rows, stripe, rows.local, tl.float32)[0]
+    )
+    own = tl.where((stripe.start < stripe.stop) & (place.split == 0), own, 0.0)
     not_finite = reach != reach
-    if not formula.radial:  # It is the kernel's values that must fit.
-        largest = mixture(reach, formula, facts_ptr)[0]
+    if not sweep.formula.radial:  # It is the kernel's values that must fit.
+        largest = mixture(reach, sweep.formula, params_ptr)[0]
         reach = tl.where(largest > MOST_SIZE, float("inf"), tl.where(largest < LEAST_SIZE, 0.0, reach))
-    squares = tl.where(rows.learns, tally.squares, 0.0)
+    squares = tl.where(rows.needs_grad, tally.squares, 0.0)
     checks = (
         tl.where(reach > MOST_SIZE, float("inf"), tally.size),
         tally.weight,
-        tally.alike if pairs.self_pairs else tally.alike + own,
+        tally.alike if sweep.pairs.self_pairs else tally.alike + own,
         tl.abs(own),
         not_finite.to(tl.float32),
         (reach >= LEAST_SIZE).to(tl.float32),
         tl.where(rows.part == 0, squares, 0.0),
         tl.where(rows.part == 0, 0.0, squares),
     )
-    slot = place.case * sums.slots + grid.first_slot + place.program
+    slot = place.case * sums.slots + sweep.grid.first_slot + place.program
     tl.store(sums.totals + slot, tl.sum(tl.sum(tally.total, 1), 0))
     for entry in tl.static_range(CHECKS):
         tl.store(sums.checks + slot * CHECKS + entry, tl.sum(tl.sum(checks[entry], 1), 0))

@@ -1,7 +1,7 @@
 """The float32 sweep on tensor cores, and `gather`, which puts a gradient together from its splits.
 
 The sweep leaves Σ_j C_ij r_j and Σ_j C_ij for each row. Its loop over the tiles only marks the pairs that are
-too near for a product. They are taken by direct differences at the end of the turn, so that loop stays short.
+too near for a product. They are taken by direct differences after the stripe, so that loop stays short.
 """
 
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from .anchors import (
     line_of,
     split_in_halves,
 )
-from .formulas import HARMLESS_NORMS, Formula, facts_of
+from .formulas import HARMLESS_NORMS, Formula, params_of
 from .layout import (
     Batch,
     Sets,
@@ -36,23 +36,21 @@ from .layout import (
     sets_of,
 )
 from .pairs import (
-    Grid,
-    Pairs,
     Place,
     Rows,
+    Stripe,
     Sums,
+    Sweep,
     Tally,
-    Turn,
-    Weights,
-    close_turn,
+    close_stripe,
     counted_pairs,
     empty_tally,
     leading_bits,
     pair_weights,
     place_of,
     rows_of,
-    turn_of,
-    turns_of,
+    stripe_count,
+    stripe_of,
     weigh,
     write_gradient_squares,
     write_sums,
@@ -72,6 +70,7 @@ from .products import (
 class Block(NamedTuple):
     """What a program keeps of its rows."""
 
+    rows: Any
     numbers: Any
     norms: Any
     scales: Any
@@ -81,28 +80,27 @@ class Block(NamedTuple):
 
 class Pulls(NamedTuple):
     products: Any  # (ROWS, FEATURES): Σ_j C_ij r_j
-    sums: Any  # Σ_j C_ij, in this turn
+    sums: Any  # Σ_j C_ij, in this stripe
     anchor_sums: Any  # (ROWS, ANCHORS): the same, over each anchor's rows
 
 
 @triton.jit
 def product_sweep_kernel(
-    batch: Batch, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights, grid: Grid,
-    sums: Sums, anchored: Anchored, stored: Window, partials: Partials, ROWS: tl.constexpr,
+    sweep: Sweep, sums: Sums, anchored: Anchored, stored: Window, partials: Partials, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, FEATURES: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tiles are (ROWS, COLUMNS). Rows of up to FEATURES form their own t. For longer ones it is `stored`, and
     a program has the gradient of one chunk of FEATURES."""
-    place = place_of(grid, formula)
-    sets, facts_ptr = sets_of(batch, place.problem), facts_of(facts_ptr, formula, place.case)
-    anchored, rows = (
-        anchored_of(anchored, sets, place.problem),
-        rows_of(sets, pairs, place.block, tl.arange(0, ROWS)[:, None]),
-    )
+    place = place_of(sweep)
+    sets = sets_of(sweep.batch, place.problem)
+    params_ptr = params_of(sweep.params_ptr, sweep.formula, place.case)
+    anchored = anchored_of(anchored, sets, place.problem)
+    rows = rows_of(sets, sweep.pairs, place.block, tl.arange(0, ROWS)[:, None])
     i, in_slab = rows.first + rows.local, place.chunk * FEATURES + tl.arange(0, FEATURES)[None, :]
-    start, kept = anchored.first_chunk * CHUNK + place.chunk * FEATURES, rows.present & rows.learns
+    start, kept = anchored.first_chunk * CHUNK + place.chunk * FEATURES, rows.present & rows.needs_grad
     k = start + tl.arange(0, FEATURES)[None, :]
     block = Block(
+        rows,
         i,
         line_of(anchored, sets, NORM, i),
         line_of(anchored, sets, SCALE, i),
@@ -116,62 +114,50 @@ def product_sweep_kernel(
             kept & (k < sets.features),
         )
         tl.debug_barrier()
-    tally, zeros, row_sums = (
-        empty_tally(rows),
-        tl.zeros((ROWS, 1), tl.float32),
-        tl.zeros((ROWS, 1), tl.float64),
-    )
+    tally = empty_tally(rows)
+    zeros = tl.zeros((ROWS, 1), tl.float32)
+    row_sums = tl.zeros((ROWS, 1), tl.float64)
     row_products = tl.zeros((ROWS, FEATURES), tl.float32)
 
-    parts = tl.where(rows.learns | (start == 0), 1 + batch.draws, 0)
+    parts = tl.where(rows.needs_grad | (start == 0), 1 + sweep.batch.draws, 0)
     # Hoisted out of this loop, the addresses of the near pairs would crowd the sums out of the registers.
     for step in tl.range(
-        tl.cdiv(turns_of(sets, pairs) - place.split, grid.splits) * parts, disable_licm=True
+        tl.cdiv(stripe_count(sets, sweep.pairs) - place.split, sweep.grid.splits) * parts, disable_licm=True
     ):
-        turn = turn_of(
-            sets, pairs, weights, place.problem, rows, step % parts, place.split + step // parts * grid.splits
+        stripe = stripe_of(
+            sweep, sets, place.problem, rows, step % parts, place.split + step // parts * sweep.grid.splits
         )
         pulls = Pulls(row_products, zeros, tl.zeros((ROWS, ANCHORS), tl.float32))
         state = (tally, pulls, tl.zeros((ROWS, COLUMNS), tl.int32))
         # So that it has no branch, the loop over the tiles is compiled with and without anchors.
-        for clustered in tl.static_range(2 if formula.radial else 1):
+        for clustered in tl.static_range(2 if sweep.formula.radial else 1):
             for left in range(
-                turn.start, tl.where((anchored.count > 1) == (clustered == 1), turn.stop, turn.start), COLUMNS
+                stripe.start,
+                tl.where((anchored.count > 1) == (clustered == 1), stripe.stop, stripe.start),
+                COLUMNS,
             ):
                 state = add_tile(
-                    state, sets, formula, facts_ptr, pairs, weights, anchored, stored, place, rows, block,
-                    turn, left, clustered, partials is not None, PRODUCTS,
+                    sweep, state, sets, params_ptr, anchored, stored, place.problem, block, stripe, left,
+                    clustered, partials is not None, PRODUCTS,
                 )  # fmt: skip
         tally, pulls, marks = state
-        if formula.radial and partials is not None:
+        if sweep.formula.radial and partials is not None:
             lines = (
                 row_sum_pointers(partials, place.problem, place.split, i)
                 + (1 + tl.arange(0, ANCHORS)[None, :]) * partials.rows
             )
             if (anchored.count > 1) & (start == 0):
                 tl.store(lines, tl.load(lines, kept & (step > 0), 0.0) + pulls.anchor_sums, kept)
-        if formula.radial and (stored is None or partials is not None):
+        if sweep.formula.radial and (stored is None or partials is not None):
             tally = take_near_pairs(
-                tally,
-                marks,
-                sets,
-                formula,
-                facts_ptr,
-                weights,
-                place,
-                rows,
-                turn,
-                stored,
-                partials,
-                start,
-                FEATURES,
+                sweep, tally, marks, sets, params_ptr, place, rows, stripe, stored, partials, start, FEATURES
             )
-        tally = close_turn(tally, formula, weights, turn)
+        tally = close_stripe(sweep, tally, stripe)
         row_products, row_sums = pulls.products, row_sums + pulls.sums.to(tl.float64)
 
     if start == 0:
         reach = line_of(anchored, sets, CENTRE_DISTANCE, i)
-        write_sums(sums, grid, place, sets, pairs, weights, formula, facts_ptr, rows, tally, reach)
+        write_sums(sweep, sums, place, sets, params_ptr, rows, tally, reach)
     if partials is not None:
         tl.debug_barrier()
         add_to_partials(partials, sets, place, i, k, kept, row_products)
@@ -184,38 +170,36 @@ def product_sweep_kernel(
 
 @triton.jit
 def add_tile(
-    state: tl.tuple, sets: Sets, formula: Formula, facts_ptr: tl.tensor, pairs: Pairs, weights: Weights,
-    anchored: Anchored, stored: Window, place: Place, rows: Rows, block: Block, turn: Turn, left: tl.tensor,
-    CLUSTERED: tl.constexpr, GRADIENT: tl.constexpr, PRODUCTS: tl.constexpr,
+    sweep: Sweep, state: tl.tuple, sets: Sets, params_ptr: tl.tensor, anchored: Anchored, stored: Window,
+    problem: tl.tensor, block: Block, stripe: Stripe, left: tl.tensor, CLUSTERED: tl.constexpr,
+    GRADIENT: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The tally, the pulls and the marks of the near pairs, with the columns from `left` on."""
     tally, pulls, marks = state
     COLUMNS: tl.constexpr = marks.shape[1]
     wanted = left + tl.arange(0, COLUMNS)[None, :]
-    local = tl.minimum(wanted, turn.count - 1)
-    j, down = (
-        turn.first + local,
-        turn.first + tl.minimum(left + tl.arange(0, COLUMNS)[:, None], turn.count - 1),
-    )
+    local = tl.minimum(wanted, stripe.count - 1)
+    j = stripe.first + local
+    down = stripe.first + tl.minimum(left + tl.arange(0, COLUMNS)[:, None], stripe.count - 1)
     others, scales = halves_of(anchored, down, block.features), line_of(anchored, sets, SCALE, j)
     other_norms = line_of(anchored, sets, NORM, j)
     norms = block.norms + other_norms
     if stored is None:
         t = product_of_halves(block.halves, (others[0].T, others[1].T), PRODUCTS) * scales * block.scales
-        if formula.radial:
+        if sweep.formula.radial:
             t = distances_of(offsets_of(sets, anchored, block.numbers, j) if CLUSTERED else norms, t)
     else:
-        t = read_window(stored, place.problem, block.numbers, j)
-    counted = counted_pairs(pairs, rows, turn, wanted)
-    if formula.radial and (stored is None or GRADIENT):
-        harmless_norms = tl.load(facts_ptr + HARMLESS_NORMS)
-        near = counted & (
+        t = read_window(stored, problem, block.numbers, j)
+    counted = counted_pairs(sweep.pairs, block.rows, stripe, wanted)
+    if sweep.formula.radial and (stored is None or GRADIENT):
+        harmless_norms = tl.load(params_ptr + HARMLESS_NORMS)
+        near_pairs = counted & (
             t < near_share(block.norms, harmless_norms) + near_share(other_norms, harmless_norms)
         )
-        marks = tl.where(near, marks | 1 << (left - turn.start) // COLUMNS, marks)
-        counted &= ~near
-    w = pair_weights(weights, sets, place.problem, rows, turn, local, tl.float32)
-    tally, coefficients = weigh(tally, formula, facts_ptr, weights, turn, t, norms, w, counted, 1)
+        marks = tl.where(near_pairs, marks | 1 << (left - stripe.start) // COLUMNS, marks)
+        counted &= ~near_pairs
+    w = pair_weights(sweep.weights, sets, problem, block.rows, stripe, local, tl.float32)
+    tally, coefficients = weigh(sweep, tally, params_ptr, stripe, t, norms, w, counted, 1)
     if GRADIENT:
         anchor_sums = pulls.anchor_sums
         if CLUSTERED:
@@ -250,21 +234,18 @@ def row_sum_pointers(partials: Partials, problem: tl.tensor, split: tl.tensor, r
 def add_to_partials(
     partials: Partials, sets: Sets, place: Place, i: tl.tensor, k: tl.tensor, kept: tl.tensor, more: tl.tensor
 ) -> None:
-    targets, inside = (
-        partial_pointers(partials, sets, place.problem, place.split, i) + k,
-        kept & (k < sets.features),
-    )
+    targets = partial_pointers(partials, sets, place.problem, place.split, i) + k
+    inside = kept & (k < sets.features)
     tl.store(targets, tl.load(targets, inside, 0.0) + more, inside)
 
 
 @triton.jit
 def take_near_pairs(
-    tally: Tally, marks: tl.tensor, sets: Sets, formula: Formula, facts_ptr: tl.tensor, weights: Weights,
-    place: Place, rows: Rows, turn: Turn, stored: Window, partials: Partials, start: tl.tensor,
-    FEATURES: tl.constexpr,
+    sweep: Sweep, tally: Tally, marks: tl.tensor, sets: Sets, params_ptr: tl.tensor, place: Place, rows: Rows,
+    stripe: Stripe, stored: Window, partials: Partials, start: tl.tensor, FEATURES: tl.constexpr,
 ) -> Tally:  # fmt: skip
-    """Bit b of a mark stands for that place in tile b of the turn. All rows take one pair at a time, so a
-    turn costs as much as its most crowded row."""
+    """Bit b of a mark stands for that place in tile b of the stripe. All rows take one pair at a time, so a
+    stripe costs as much as its most crowded row."""
     COLUMNS: tl.constexpr = marks.shape[1]
     i, own_ptr = rows.first + rows.local, part_pointers(sets, rows.first, rows.local)
     while tl.max(tl.max(marks, 1), 0) != 0:
@@ -274,18 +255,16 @@ def take_near_pairs(
         marks -= tl.where(keys == key, lowest, 0)
         paired = key >= COLUMNS
         tile = ((key // COLUMNS).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-        local = tl.where(paired, turn.start + tile * COLUMNS + key % COLUMNS, turn.start)
-        other_ptr = part_pointers(sets, turn.first, local)
+        local = tl.where(paired, stripe.start + tile * COLUMNS + key % COLUMNS, stripe.start)
+        other_ptr = part_pointers(sets, stripe.first, local)
         if stored is None:
             t = paired_distances(sets, own_ptr, other_ptr, paired)
         else:
-            t = read_window(stored, place.problem, i, turn.first + local)
-        w = pair_weights(weights, sets, place.problem, rows, turn, local, tl.float32)
-        tally, coefficients = weigh(
-            tally, formula, facts_ptr, weights, turn, t, tl.zeros_like(t), w, paired, 1
-        )
+            t = read_window(stored, place.problem, i, stripe.first + local)
+        w = pair_weights(sweep.weights, sets, place.problem, rows, stripe, local, tl.float32)
+        tally, coefficients = weigh(sweep, tally, params_ptr, stripe, t, tl.zeros_like(t), w, paired, 1)
         if partials is not None:
-            stop = tl.where(rows.learns, tl.minimum(start + FEATURES, sets.features), 0)
+            stop = tl.where(rows.needs_grad, tl.minimum(start + FEATURES, sets.features), 0)
             for first in range(start, stop, STEP):
                 k = first + tl.arange(0, STEP)[None, :]
                 inside = paired & (k < sets.features)

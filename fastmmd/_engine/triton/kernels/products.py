@@ -3,8 +3,7 @@
 PRODUCTS says how two float32 tiles are multiplied: as "halves", the high and low float16 parts of each
 number, which keep 22 bits in three products; as "high" parts alone, which is tf32's precision; or in plain
 "float32", where Triton has no tensor cores. Tensor cores round their sums toward zero, so each product is a
-short one that starts from zero, and ordinary additions gather them. No bound then rests on the order of a
-long sum.
+short one that starts from zero, and ordinary additions gather them. So no bound rests on a long sum's order.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +15,8 @@ from ... import tolerances
 from .anchors import ANCHOR, COLUMN_OFFSETS, ROW_OFFSETS, Anchored, line_of
 from .layout import Sets, constant
 
-NEAR, NEAR_FLOAT64 = constant(tolerances.NEAR_TENSOR_CORES), constant(tolerances.NEAR_FLOAT64)
+NEAR_PAIR = constant(tolerances.NEAR_PAIR_TENSOR_CORES)
+NEAR_PAIR_FLOAT64 = constant(tolerances.NEAR_PAIR_FLOAT64)
 STEP = constant(16)  # features at a time, for near pairs
 
 
@@ -64,7 +64,7 @@ def distances_of(offsets: tl.tensor, products: tl.tensor) -> tl.tensor:
 def near_share(norms: tl.tensor, harmless_norms: tl.tensor) -> tl.tensor:
     """A pair is near if its t is under the sum of its rows' shares. A smooth kernel that is far wider than
     the rows' norms does not notice the pair's rounding."""
-    return norms * tl.where(2 * norms > harmless_norms, NEAR, NEAR_FLOAT64)
+    return norms * tl.where(2 * norms > harmless_norms, NEAR_PAIR, NEAR_PAIR_FLOAT64)
 
 
 @triton.jit

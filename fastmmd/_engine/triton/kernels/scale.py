@@ -15,8 +15,8 @@ INFINITE = constant(0x7FF0000000000000)
 
 @triton.jit
 def squared_scale(row_weights: tl.tuple, sets: Sets, problem: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
-    """Both sets' samples lie along one axis. Each turn pairs one row of a set with its later ones, and for
-    most data the first turn settles that the bandwidths are not blind."""
+    """Both sets' samples lie along one axis. Each step pairs one row of a set with its later ones, and for
+    most data the first step settles that the bandwidths are not blind."""
     slots = tl.arange(0, 2 * SAMPLE)
     in_b, slot = slots >= SAMPLE, slots % SAMPLE
     of_a = counted_before(row_weights, sets, problem, sets.n)
@@ -26,20 +26,22 @@ def squared_scale(row_weights: tl.tuple, sets: Sets, problem: tl.tensor, STEP: t
     size = tl.minimum(count, SAMPLE)
 
     # The squares are kept as bits, which are in the same order. Pairs that do not count are infinite.
-    squares, turn = tl.full((2 * SAMPLE, SAMPLE), INFINITE, tl.int64), tl.zeros((), tl.int32)
-    near, turns, seen = tl.zeros_like(slots), tl.max(size, 0) - 1, tl.zeros((), tl.int32)
-    while turn < turns:
-        t = squared_distances(sets, rows, sums_by_set(tl.where(slot == turn, rows, 0), in_b), STEP)
-        distinct = (slot > turn) & (slot < size) & (t > 0) & (t < float("inf"))
+    squares, step = tl.full((2 * SAMPLE, SAMPLE), INFINITE, tl.int64), tl.zeros((), tl.int32)
+    within_reach, steps, seen = tl.zeros_like(slots), tl.max(size, 0) - 1, tl.zeros((), tl.int32)
+    while step < steps:
+        t = squared_distances(sets, rows, sums_by_set(tl.where(slot == step, rows, 0), in_b), STEP)
+        distinct = (slot > step) & (slot < size) & (t > 0) & (t < float("inf"))
         bits = tl.where(distinct, t.to(tl.int64, bitcast=True), INFINITE)
-        squares = tl.where(tl.arange(0, SAMPLE)[None, :] == turn, bits[:, None], squares)
-        near += sums_by_set((distinct & (t <= ABOVE)).to(tl.int32), in_b)
+        squares = tl.where(tl.arange(0, SAMPLE)[None, :] == step, bits[:, None], squares)
+        within_reach += sums_by_set((distinct & (t <= ABOVE)).to(tl.int32), in_b)
         seen += tl.sum((distinct & (t >= BELOW)).to(tl.int32), 0)
-        open_sets = tl.sum(((size > 1) & (20 * near <= size * (size - 1))).to(tl.int32), 0)
-        turn = tl.where((open_sets == 0) & (seen > 0), turns, turn + 1)
+        open_sets = tl.sum(((size > 1) & (20 * within_reach <= size * (size - 1))).to(tl.int32), 0)
+        step = tl.where((open_sets == 0) & (seen > 0), steps, step + 1)
 
     pairs = sums_by_set(tl.sum((squares < INFINITE).to(tl.int32), 1), in_b)
-    blind = (pairs > 0) & ((10 * near <= pairs) & (20 * near <= size * (size - 1)) | (seen == 0))
+    blind = (pairs > 0) & (
+        (10 * within_reach <= pairs) & (20 * within_reach <= size * (size - 1)) | (seen == 0)
+    )
     scale = tl.full((), 1.0, tl.float64)
     if tl.sum(blind.to(tl.int32), 0) > 0:
         # The median's exponent is all that is needed, and is found a bit at a time.

@@ -6,10 +6,8 @@ import triton.language as tl
 from ... import tolerances
 from .layout import Numbers, constant, decoded, number_of, problem_and_program
 
-NEARLY_DIAGONAL, DIAGONAL_FLOAT64 = (
-    constant(tolerances.NEARLY_DIAGONAL),
-    constant(tolerances.DIAGONAL_FLOAT64),
-)
+NEARLY_DIAGONAL = constant(tolerances.NEARLY_DIAGONAL)
+DIAGONAL_FLOAT64 = constant(tolerances.DIAGONAL_FLOAT64)
 REFINEMENTS = constant(2)
 
 

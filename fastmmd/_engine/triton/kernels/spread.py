@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .counted_rows import counted_before, is_counted, rows_of_rank
-from .formulas import Formula, Rates, write_facts
+from .formulas import Formula, Rates, write_params
 from .layout import Batch, Sets, Window, constant, problem_and_program, read_window, row_pointers, sets_of
 
 BINS = constant(256)  # The median is found a byte at a time, the highest first.
@@ -60,7 +60,7 @@ def variance_kernel(
             sums += tl.load(sources, k < sets.features, 0.0)
             total += tl.load(sources + sets.features, k < sets.features, 0.0)
         total -= sums * sums / count
-    write_facts(rates, formula, sets, problem, tl.where(count < 2, 0.0, tl.sum(total, 0) / (count - 1)))
+    write_params(rates, formula, sets, problem, tl.where(count < 2, 0.0, tl.sum(total, 0) / (count - 1)))
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def median_kernel(
     if roots == 0:  # Squares that were too small for float32 must not pass for equal rows.
         has_nan |= rows_differ(rates.row_weights, sets, problem)
     square = tl.where(count < 2, 0.0, tl.where(has_nan, float("nan"), roots * roots / 4))
-    write_facts(rates, formula, sets, problem, square)
+    write_params(rates, formula, sets, problem, square)
 
 
 @triton.jit

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._inputs import check_count, check_options, check_positive
+from .._checks import check_count, check_positive
+from .._inputs import check_options
 from .bandwidths import PAPER_KERNEL, chosen_kernel
 from .cmmd import cmmd
 from .mmd import mmd2
@@ -41,7 +42,7 @@ def _inner_tensors(name: str, value: Any) -> dict[str, Tensor]:
 class _Loss(nn.Module):
     """Each option is an attribute, which may be set at any time."""
 
-    _known: tuple[str, ...]
+    _option_names: tuple[str, ...]
 
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
@@ -54,14 +55,14 @@ class _Loss(nn.Module):
                 PAPER_KERNEL,
             )
         for name, value in options.items():
-            if name not in self._known:
+            if name not in self._option_names:
                 raise TypeError(
-                    f"{type(self).__name__} has no option {name!r}; it takes {', '.join(self._known)}"
+                    f"{type(self).__name__} has no option {name!r}; it takes {', '.join(self._option_names)}"
                 )
             setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._known:
+        if name not in self._option_names:
             super().__setattr__(name, value)
             return
         if name in _CHECKS and not (value is None and name in ("ridge", "draws")):
@@ -101,8 +102,7 @@ class _Loss(nn.Module):
         return self
 
     def _current(self, name: str) -> Any:
-        """An option with the tensors that the module now holds for it, which may have moved or been
-        swapped."""
+        """An option with the tensors now held for it, which may have moved or been swapped."""
         value = getattr(self, name)
         if not _inner_tensors(name, value):
             return value
@@ -140,7 +140,7 @@ class MMDLoss(_Loss):
         torch.Size([])
     """
 
-    _known = _keyword_options(mmd2)
+    _option_names = _keyword_options(mmd2)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
@@ -164,7 +164,7 @@ class CMMDLoss(_Loss):
         torch.Size([])
     """
 
-    _known = _keyword_options(cmmd)
+    _option_names = _keyword_options(cmmd)
 
     def __init__(self, **options: Any) -> None:
         super().__init__(options)

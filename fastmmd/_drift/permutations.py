@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._checks import check_count
 from .._engine.ops import BoundKernel, scattered_rows
 from .._engine.task import is_custom, spans
-from .._inputs import check_count, shuffled
+from .._inputs import shuffled
 from ..kernels import Kernel
 from .results import MMDTestResult
 

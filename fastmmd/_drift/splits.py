@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs import check_count, shuffled
+from .._checks import check_count
+from .._inputs import shuffled
 from .permutations import block_sizes
 
 LIKE_SIZES = 3  # A group changes places only with groups that are within this factor of its size.
@@ -68,8 +69,7 @@ class Splits:
         return members.T.contiguous()
 
     def scales(self, members: Tensor) -> tuple[Tensor, Tensor]:
-        """For each split, the rows of `a`, and what evens out the variance of a difference of means as that
-        changes.
+        """For each split, the size of `a`, and the factor that evens out a difference of means' variance.
 
         Rows of a group are taken to be half alike, which is within a small factor of any truth for like
         sizes.
@@ -105,8 +105,7 @@ def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -
 
 
 def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Generator | None) -> Splits:
-    """A group with rows in both sets swaps them. Past the budget of `pairs`, the kernel meets a sample of the
-    rows."""
+    """A group with rows in both sets swaps them. Past the budget of `pairs`, the rows are sampled."""
     group_of_row = _numbered(labels, n, m)
     keys, unit_of_row = (2 * group_of_row + (torch.arange(n + m, device="cpu") >= n)).unique(
         return_inverse=True

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._engine.ops import BoundKernel, margins
-from .._inputs import Options, shuffled
+from .._engine.task import Options
+from .._inputs import shuffled
 from .._tables.changes import Size, size_of_numbers
 from .splits import Splits
 

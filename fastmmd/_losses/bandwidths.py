@@ -8,32 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._engine.operands import numbers_as_tensor
+from .._checks import check_count, check_positive
+from .._engine.operands import flat, numbers_as_tensor
 from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, resolved
-from .._engine.spreads import median_sample
-from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS
+from .._engine.spreads import counted_masks, median_sample
+from .._engine.task import DISTANCE, EXACT_MEDIAN_ROWS, Options
 from .._engine.torch_compat import is_differentiated
-from .._inputs import (
-    Array,
-    Options,
-    as_tensor,
-    can_sync,
-    check_count,
-    check_finite,
-    check_options,
-    check_positive,
-    checked,
-    flat,
-    for_backend,
-    one_or_two_sets,
-)
+from .._engine.value_checks import can_sync, checked
+from .._inputs import Array, as_tensor, check_finite, check_options, for_backend, one_or_two_sets
 from ..kernels import Gaussian, Kernel, Radial, Sigmas, _checked_bandwidths, _WithBandwidths
 
 PAPER_SIGMAS = (1, 4, 8, 16, 24, 32, 64)
 PAPER_KERNEL, MEDIAN_KERNEL = Gaussian(PAPER_SIGMAS), Gaussian("median")
 # The default of the losses: the paper's kernel, moved by a power of two for data that it cannot see.
 LOSS_KERNEL = Gaussian(PAPER_SIGMAS)
-_LAZY_LOSS_KERNEL = LazyKernel(LOSS_KERNEL._profile(), tuple(0.5 / s / s for s in PAPER_SIGMAS), "scale")
+_LAZY_LOSS_KERNEL = LazyKernel(*LOSS_KERNEL._fixed, rule="scale")  # type: ignore[misc]
 # For "median" and "ladder": the engine's rule, and each bandwidth's square over that rule's squared spread.
 RULES = {"median": ("median", (1.0,)), "ladder": ("mean", (0.25, 0.5, 1.0, 2.0, 4.0))}
 
@@ -228,10 +217,7 @@ def _spread(sets: list[Tensor], rule: str, options: Options) -> Tensor:
 
 
 def _sampled_median(sets: list[Tensor], row_weights: Sequence[Tensor | None], options: Options) -> Tensor:
-    counted = [
-        torch.ones_like(rows[:, :, 0], dtype=torch.bool) if weights is None else weights != 0
-        for rows, weights in zip(sets, row_weights, strict=False)
-    ]
+    counted = counted_masks(sets, row_weights)
     sample, kept = median_sample(sets, counted)
     weights = kept.double()
     median = resolved(LazyKernel(DISTANCE, (1.0,), "median"), [sample], options, (weights, weights))

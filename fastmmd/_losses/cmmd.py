@@ -7,21 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import check_count, check_dense, check_positive
 from .._engine import tolerances
 from .._engine.ops import AnyKernel, LazyKernel, matrix, pair_sum, resolved, solve
+from .._engine.task import Options
 from .._engine.torch_compat import is_transformed, run_while_tracing
+from .._engine.value_checks import can_sync
 from .._engine.weights import AnyWeights, Conditions, Dense, Labels, Shared
 from .._inputs import (
     Array,
     Layout,
-    Options,
     as_tensor,
-    can_sync,
     check_beside,
-    check_count,
-    check_dense,
     check_options,
-    check_positive,
     for_backend,
     sample_sets,
     unflattened_sets,
@@ -93,11 +91,9 @@ def cmmd(
         x_gen: Generated samples: (draws, *x.shape), as `rsample((draws,))` gives, with the draws ahead of any
             batch axes; or (n, ...) for one draw; or (m, ...) with `y_gen`.
         y_gen: The conditions of `x_gen`, of shape (m, ...), if they are not `y`.
-        sigmas, kernel: The kernel on the samples. The default is that of `mmd2` for one draw, and `Energy()`
-            for more.
+        sigmas, kernel: The kernel on the samples; by default `mmd2`'s for one draw, and `Energy()` for more.
         y_sigmas, y_kernel: The kernel on the conditions; by default a Gaussian of bandwidth 1.
-        ridge: The λ of (K + λI)⁻¹. It is not multiplied by n. The default is 0.01 for one draw, and 1 for
-            more.
+        ridge: The λ of (K + λI)⁻¹, not multiplied by n; by default 0.01 for one draw, and 1 for more.
         weights: A cached (n, n) result of `cmmd_weights`, which skips the solve.
         draws: For a flat `x_gen` of (draws · n, ...): how many sets it stacks, each drawn for all of `y`, as
             `generator(y.repeat(draws, 1))` gives.
@@ -221,8 +217,7 @@ def cmmd_weights(
 ) -> Tensor:
     """The pair weights of `cmmd`, W = (K + λI)⁻¹ K (K + λI)⁻¹, where K is the gram matrix of `y`.
 
-    W depends on the conditions alone, so with fixed mini-batches it can be computed once. It is solved in
-    float64.
+    W depends on the conditions alone, so with fixed mini-batches it can be computed once.
 
     Args:
         y: Conditions of shape (n, ...), or a vector of class labels.
@@ -316,8 +311,8 @@ def holds_labels(y: Tensor, batch_dims: int) -> bool:
 def _may_collapse(y: Tensor, x_gen: Tensor, batch_dims: int) -> bool:
     """From shapes alone, so that it never synchronises."""
     few = ROWS_PER_COLUMN * math.prod(y.shape[batch_dims + 1 :]) <= y.shape[batch_dims]
-    learns = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
-    return learns and torch.is_grad_enabled() and y.is_floating_point() and few
+    needs_grad = x_gen.requires_grad or is_transformed()  # `vmap` hides the need for a gradient.
+    return needs_grad and torch.is_grad_enabled() and y.is_floating_point() and few
 
 
 @run_while_tracing

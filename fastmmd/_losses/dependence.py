@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .._engine.dependence import dependence
-from .._inputs import Array, Layout, Options, check_beside, check_options, unflattened_sets
+from .._engine.task import Options
+from .._inputs import Array, Layout, check_beside, check_options, unflattened_sets
 from ..kernels import Kernel, Linear, Sigmas
 from .bandwidths import MEDIAN_KERNEL, bind_lazily, chosen_kernel
 
@@ -28,8 +29,7 @@ def hsic(
 
     Args:
         x, y: Paired samples, each of shape (n, ...). Their features may differ.
-        sigmas, kernel: The kernel on `x`, in the forms of `mmd2`; by default a Gaussian at the median
-            distance.
+        sigmas, kernel: The kernel on `x`, as in `mmd2`; by default a Gaussian at the median distance.
         y_sigmas, y_kernel: The same for `y`.
         unbiased: Use the estimator of Song and others (2012), which may be negative.
         batch_dims, backend, precision: See `mmd2`.

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._engine.operands import flat
 from .._engine.resampling import CentredGram, shifted_inner_products
-from .._frames import as_rows
-from .._inputs import Seed, check_finite, check_options, flat, random_source, shuffled
+from .._inputs import Seed, check_finite, check_options, random_source, shuffled
+from .._losses.bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel
+from .._losses.dependence import paired_sets
+from .._tables.table import as_rows
 from ..kernels import Kernel, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel
-from .dependence import paired_sets
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,

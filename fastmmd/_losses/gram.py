@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from .._checks import check_dense
 from .._engine.ops import matrix, product
 from .._inputs import (
     Array,
     as_tensor,
     check_beside,
-    check_dense,
     check_options,
     for_backend,
     sample_sets,

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from .._engine.ops import BoundKernel
 from .._engine.resampling import quadratic_forms
-from .._frames import encoded_table, is_frame, warn_of_partly_compared
-from .._inputs import Options, Seed, check_finite, check_options, random_source, sample_sets
+from .._engine.task import Options
+from .._frames import is_frame
+from .._inputs import Seed, check_finite, check_options, random_source, sample_sets
+from .._losses.bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
+from .._losses.mmd import check_two_rows
 from .._tables.changes import Change, change_of
 from .._tables.relations import STRONG, lagged_correlations, sign_of_dependence
-from .._tables.table import Table, group_labels, row_vectors
+from .._tables.table import Table, encoded_table, group_labels, row_vectors, warn_of_partly_compared
 from ..kernels import Gaussian, Kernel, Sigmas
 from . import splits as splitting
-from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
 from .columns import ColumnTests, step_down
-from .mmd import check_two_rows
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,
@@ -66,13 +67,11 @@ def mmd_test(
     """Test whether `a` and `b` come from the same distribution, in memory linear in the rows.
 
     By default, five bandwidths from ⅛ to 2 times the median distance are each standardised and the largest is
-    tested. Every permutation is treated alike, so the level holds. Data frames are also tested column by
-    column.
+    tested. Every permutation is treated alike, so the level holds. Frames are also tested by column.
 
     Args:
         a, b: Sets of shape (n, ...) and (m, ...), or two pandas or Polars frames with the same columns.
-        sigmas, kernel: One kernel to use in place of the default, and of the verdict's tests of single
-            columns.
+        sigmas, kernel: One kernel, in place of both the default and the verdict's tests of columns.
         permutations: How many random splits to compare the real one with.
         pairs: Caps the kernel's work, by comparing rows within random blocks. By default there is no cap,
             except 2e7 for tables under the default kernel.

@@ -1,5 +1,4 @@
-"""Which columns of a table changed. Each has a few parts, such as its ranks and its blanks, that are tested
-alike."""
+"""Which columns of a table changed. A column's parts, such as its ranks and its blanks, are tested alike."""
 
 import math
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .._engine.ops import multiply
-from .._inputs import Options
+from .._engine.task import Options
 from .._tables.columns import BLANK, PRESENT, Column
 from .._tables.table import LEAST_CATEGORY_ROWS, Table, mid_ranks, row_vectors, unit_variance
 from .permutations import TIE
@@ -175,8 +174,8 @@ def _odd_values(numbers: np.ndarray) -> Iterator[np.ndarray]:
     low, high = present[len(present) // 20], present[-1 - len(present) // 20]
     with np.errstate(invalid="ignore"):
         reach = 10 * (high - low)
-        far = [numbers < low - reach, numbers > high + reach]
-    yield from (marked for marked in far if marked.sum() >= LEAST_CATEGORY_ROWS)
+        outliers = [numbers < low - reach, numbers > high + reach]
+    yield from (marked for marked in outliers if marked.sum() >= LEAST_CATEGORY_ROWS)
     starts = np.concatenate([[0], (present[1:] != present[:-1]).nonzero()[0] + 1])
     counts = np.diff(starts, append=len(present))
     spikes = (counts >= LEAST_CATEGORY_ROWS * np.median(counts)).nonzero()[0]

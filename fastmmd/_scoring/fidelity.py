@@ -6,19 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._checks import check_count, check_dense
 from .._engine.neighbours import ball_counts, nearest_rows
 from .._engine.ops import multiply
-from .._inputs import (
-    Array,
-    Options,
-    check_count,
-    check_dense,
-    check_finite,
-    check_options,
-    one_or_two_sets,
-    sample_sets,
-)
-from .mmd import check_two_rows
+from .._engine.task import Options
+from .._inputs import Array, check_finite, check_options, one_or_two_sets, sample_sets
+from .._losses.mmd import check_two_rows
 
 COVARIANCE_ENTRIES, ROWS_AT_ONCE = 1 << 28, 4096
 
@@ -81,11 +74,10 @@ def nearest(
 def precision_recall(
     real: Array, generated: Array, *, neighbours: int = 5, backend: str = "auto", precision: str = "float32"
 ) -> PrecisionRecall:
-    """Precision and recall (Kynkäänniemi et al., 2019), density and coverage (Naeem et al., 2020), in linear
-    memory.
+    """Precision and recall (Kynkäänniemi et al., 2019), and density and coverage (Naeem et al., 2020).
 
     Each row has a ball that reaches to its `neighbours`-th nearest row of its own set; the edge is outside.
-    All four scores depend on the numbers of rows, so compare models at equal numbers.
+    All four scores depend on the numbers of rows, so compare models at equal numbers. Memory is linear.
 
     Args:
         real, generated: Features of shape (n, ...) and (m, ...).

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._engine.ops import pair_sum
+from .._engine.task import Options
 from .._engine.weights import UNIFORM, Shares
-from .._inputs import Array, Layout, Options, check_options, unflattened_sets, weights_for
+from .._inputs import Array, Layout, check_options, unflattened_sets, weights_for
 from ..kernels import Kernel, Radial, Sigmas
 from .bandwidths import LOSS_KERNEL, bind_lazily, chosen_kernel
 

@@ -7,24 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._checks import check_count, check_positive
 from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, pair_sum, resolved
+from .._engine.task import Options
 from .._engine.torch_compat import is_transformed
-from .._inputs import (
-    Array,
-    Layout,
-    Options,
-    Seed,
-    check_count,
-    check_options,
-    check_positive,
-    checked,
-    random_source,
-    sample_sets,
-    shuffled,
-)
+from .._engine.value_checks import checked
+from .._inputs import Array, Layout, Seed, check_options, random_source, sample_sets, shuffled
+from .._losses.bandwidths import bind_lazily, chosen_kernel, score_shape
+from .._losses.mmd import PairSum
 from ..kernels import Kernel, Radial, Sigmas
-from .bandwidths import bind_lazily, chosen_kernel, score_shape
-from .mmd import PairSum
 from .spectra import nuclear_norm
 
 SPECTRUM_ENTRIES = 1 << 28
@@ -44,8 +35,7 @@ def rke(
 
     Args:
         a: Samples of shape (n, ...).
-        sigma: The bandwidth of a Gaussian, in the forms of `mmd2`'s `sigmas`. A sequence gives one score for
-            each.
+        sigma: The bandwidth of a Gaussian, as `mmd2`'s `sigmas`. A sequence gives one score for each.
         kernel: In place of `sigma`, an object from `fastmmd.kernels`. It is scaled to k(z, z) = 1, so
             `Linear()` is the cosine similarity.
         batch_dims, backend, precision: See `mmd2`.
@@ -129,8 +119,7 @@ def rrke(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Tensor:
-    """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, and larger as they share
-    less.
+    """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, more as they differ.
 
     Args:
         a, b: Samples of shapes (n, ...) and (m, ...).

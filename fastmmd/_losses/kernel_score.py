@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from .._checks import check_count
 from .._engine.ops import pair_sum
 from .._engine.weights import UNIFORM
-from .._inputs import Array, as_tensor, check_count, check_options, working_sets
+from .._inputs import Array, as_tensor, check_options, working_sets
 from ..kernels import Energy, Kernel, Sigmas
 from .bandwidths import bind_lazily, chosen_kernel
 

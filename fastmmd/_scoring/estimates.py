@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._drift.permutations import exact_where_ties_are_likely, has_no_spread, in_blocks
 from .._engine.ops import BoundKernel, margins, matrix, pair_sum, product, scattered_rows
 from .._engine.primitive import is_eager
-from .._engine.task import spans
-from .._frames import as_rows, frame_values, holds_numbers, is_frame, with_matched_columns
-from .._inputs import Array, Options, Seed, check_finite, check_options, random_source, sample_sets
-from .._progress import tracked
+from .._engine.recorder import tracked
+from .._engine.task import Options, spans
+from .._frames import frame_values, holds_numbers, is_frame, with_matched_columns
+from .._inputs import Array, Seed, check_finite, check_options, random_source, sample_sets
+from .._losses.bandwidths import MEDIAN_KERNEL, bind, chosen_kernel
+from .._losses.mmd import check_two_rows
+from .._tables.table import as_rows
 from ..kernels import Kernel, Polynomial, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bind, chosen_kernel
-from .mmd import check_two_rows
-from .permutations import exact_where_ties_are_likely, has_no_spread, in_blocks
 
 CONFIDENCE = 1.96  # standard errors: what ± means in every table
 ROUNDING = 3e-7  # of the kernel's size; a smaller error bar needs float64
@@ -122,8 +123,7 @@ def kid(
     backend: str = "auto",
     precision: str = "float32",
 ) -> Estimate:
-    """The kernel Inception distance of two sets of features: `mmd_estimate` with `Polynomial()`, over all
-    rows.
+    """The kernel Inception distance: `mmd_estimate` with `Polynomial()`, over all rows of two sets.
 
     Args:
         a, b: Features of shapes (n, ...) and (m, ...). Frames of numbers are their values; other frames are

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from .._engine.resampling import signed_contrasts
-from .._frames import as_rows
-from .._inputs import Options, Seed, as_tensor, check_finite, check_options, random_source, sample_sets
+from .._engine.task import Options
+from .._inputs import Seed, as_tensor, check_finite, check_options, random_source, sample_sets
+from .._losses.bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
+from .._losses.cmmd import conditions_for, holds_labels, label_rows, warn_of_labels
+from .._losses.mmd import check_two_rows
+from .._tables.table import as_rows
 from ..kernels import Gaussian, Kernel, Sigmas
-from .bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
-from .cmmd import conditions_for, holds_labels, label_rows, warn_of_labels
-from .mmd import check_two_rows
 from .permutations import (
     exact_where_ties_are_likely,
     has_no_spread,
@@ -42,16 +43,13 @@ def cmmd_test(
 ) -> MMDTestResult:
     """Test whether each row of `x_gen` is an independent draw from p(x | y) for its row of `y`.
 
-    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. It needs no solve, and linear
-    memory.
+    If so, swapping x_i with x_gen_i changes nothing, so the test is exact. It takes linear memory.
 
     Args:
         x, x_gen: Real and generated samples, each of shape (n, ...), or data frames.
         y: Their conditions, of shape (n, ...); a vector of integers holds class labels.
-        sigmas, kernel: The kernel L on the samples; by default a sum of three Gaussians up to the median
-            distance.
-        y_sigmas, y_kernel: The kernel k on the conditions; by default three bandwidths are tried, as in
-            `mmd_test`.
+        sigmas, kernel: The kernel L on the samples; by default three Gaussians up to the median distance.
+        y_sigmas, y_kernel: The kernel k on the conditions; by default three bandwidths, each tested.
         permutations, seed: See `mmd_test`.
         backend, precision: See `mmd2`.
 

@@ -1,0 +1,1 @@
+"""The permutation driver, and the three tests that it runs."""

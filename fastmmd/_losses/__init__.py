@@ -1,0 +1,1 @@
+"""The differentiable losses, their bandwidths, and the gram matrix."""

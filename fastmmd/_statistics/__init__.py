@@ -1,1 +1,0 @@
-"""One public idea a file, each reading like its formula."""
