@@ -2,7 +2,8 @@
 
 import argparse
 import warnings
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
@@ -16,40 +17,43 @@ from .regimes import relative_error, value_and_gradients
 SHAPES = ((45, 38, 300), (261, 140, 19), (261, 140, 3))
 
 
+def _results(
+    functions: Any, regime: str, shape: tuple[int, int, int], kind: str, device: str, **how: Any
+) -> dict[str, Any]:
+    """Of `fastmmd` in float32, or of `reference` in float64."""
+    n, m, features = shape
+    a, b, sigmas = regimes.make(regime, n, n, features)
+    a, b = (rows.to(device, torch.float64 if functions is reference else rows.dtype) for rows in (a, b))
+    fewer, y = b if regime == "close" else b[:m], regimes.conditions(kind, n).to(device)
+    return {
+        "gram": functions.rbf_gram(a, fewer, sigmas=sigmas, **how).cpu(),
+        "mmd2": value_and_gradients(partial(functions.mmd2, sigmas=sigmas, **how), a, fewer),
+        "cmmd": value_and_gradients(lambda x, x_gen: functions.cmmd(x, y, x_gen, sigmas=sigmas, **how), a, b),
+        "rke": functions.rke(a, sigma=sigmas[-3], **how).item(),
+    }
+
+
+_exact_results = lru_cache(64)(partial(_results, reference, device="cpu"))  # Every backend meets the same.
+
+
 def errors(
     regime: str, shape: tuple[int, int, int], backend: str, device: str, kind: str = "dense"
 ) -> dict[str, float]:
     """Errors of the gram matrix (absolute), the losses (as shares of their bounds) and their gradients."""
-    n, m, features = shape
-    a, b, sigmas = regimes.make(regime, n, n, features)
-    fewer = b if regime == "close" else b[:m]
-    y = regimes.conditions(kind, n)
-    gram = fastmmd.rbf_gram(a.to(device), fewer.to(device), sigmas=sigmas, backend=backend).cpu()
-    found = {"gram": (gram - reference.rbf_gram(a, fewer, sigmas=sigmas)).abs().max().item()}
-    losses = {
-        "mmd2": (
-            fewer,
-            1.0,
-            partial(fastmmd.mmd2, sigmas=sigmas, backend=backend),
-            partial(reference.mmd2, sigmas=sigmas),
-        ),
-        "cmmd": (
-            b,
-            reference.cmmd_weights(y).abs().sum().item(),
-            lambda x, x_gen: fastmmd.cmmd(x, y.to(device), x_gen, sigmas=sigmas, backend=backend),
-            lambda x, x_gen: reference.cmmd(x, y, x_gen, sigmas=sigmas),
-        ),
+    ours, exact = (
+        _results(fastmmd, regime, shape, kind, device, backend=backend),
+        _exact_results(regime, shape, kind),
+    )
+    found = {"gram": (ours["gram"] - exact["gram"]).abs().max().item()}
+    weights = {
+        "mmd2": 1.0,
+        "cmmd": reference.cmmd_weights(regimes.conditions(kind, shape[0])).abs().sum().item(),
     }
-    for name, (other, weight, ours, exact) in losses.items():
-        value, gradients = value_and_gradients(ours, a.to(device), other.to(device))  # type: ignore[arg-type]
-        truth, true_gradients = value_and_gradients(exact, a.double(), other.double())  # type: ignore[arg-type]
+    for name, weight in weights.items():
+        (value, gradients), (truth, true_gradients) = ours[name], exact[name]
         found[name] = abs(value.item() - truth.item()) / (3e-5 * abs(truth.item()) + 3e-7 * weight)
         found[f"{name} gradient"] = max(map(relative_error, gradients, true_gradients))
-    found["rke"] = abs(
-        fastmmd.rke(a.to(device), sigma=sigmas[-3], backend=backend).item()
-        - reference.rke(a, sigma=sigmas[-3]).item()
-    )
-    return found
+    return found | {"rke": abs(ours["rke"] - exact["rke"])}
 
 
 def is_within_bounds(found: dict[str, float], regime: str) -> bool:

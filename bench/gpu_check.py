@@ -35,7 +35,7 @@ def stages(folder: Path, cuda: bool, data: Path | None) -> list[Stage]:
     python = [sys.executable, "-u", "-m"]
     pytest = [*python, "pytest", "-v", "-p", "no:cacheprovider", "-m", "gpu"]
     parallel = ["-n", str(min(8, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
-    tests = ["tests/library", "tests/training/test_step.py"] if cuda else ["tests/library/test_cases.py"]
+    tests = ["tests"] if cuda else ["tests/losses/test_cases.py"]
     targets = [*python, "bench", "--targets" if cuda else "--quick", "--out"]
     train = [
         *python,
@@ -48,7 +48,7 @@ def stages(folder: Path, cuda: bool, data: Path | None) -> list[Stage]:
         "--overwrite",
     ]
     sanitizer = shutil.which("compute-sanitizer")
-    checked = [*pytest, "tests/library/test_triton.py", "-k", "reaches_its_kernels"]
+    checked = [*pytest, "tests/engine/test_triton.py", "-k", "reaches_its_kernels"]
     return [
         Stage("check", 180, [*python, "fastmmd", "check"]),
         Stage("tests", 240, [*pytest, *parallel, *tests]),

@@ -13,7 +13,7 @@ from fastmmd_train._config import Config, resolve
 from fastmmd_train._models import Generator, seeded
 from fastmmd_train._ranks import Ranks
 from fastmmd_train._state import Partition
-from fastmmd_train._step import WARM_UP_STEPS, Step, build_step
+from fastmmd_train._step import WARM_UP_STEPS, Step
 
 from . import rivals
 from .measure import now, peak_megabytes, seconds, summary
@@ -45,7 +45,7 @@ class PlainStep:
     def generate(self) -> Tensor:
         return self.generator(torch.cat([self.y, torch.rand(64, 2, device=self.device)], 1))
 
-    def score(self, x_gen: Tensor) -> Tensor:
+    def loss(self, x_gen: Tensor) -> Tensor:
         if not self.our_loss:
             return rivals.cached_cmmd(self.x.flatten(1), self.weights[self.batch], x_gen.flatten(1))
         return fastmmd.cmmd(self.x, None, x_gen, weights=self.weights[self.batch])
@@ -59,7 +59,7 @@ class PlainStep:
 
     def __call__(self, step: int) -> float:
         self.stage(step)
-        self.backward(loss := self.score(self.generate()))
+        self.backward(loss := self.loss(self.generate()))
         self.optimise()
         return loss.item()
 
@@ -73,9 +73,7 @@ def build(name: str, preset: str, device: torch.device, **switches: Any) -> Step
     config = resolve({"dataset": "cifar10", "preset": preset, **switches}, device)
     if name in (PLAIN, PLAIN_WITH_OUR_LOSS):
         return PlainStep(config, images, codes, device, our_loss=name == PLAIN_WITH_OUR_LOSS)
-    return build_step(
-        config, images, Partition(codes, None, torch.arange(len(codes)).view(-1, 64)), Ranks(device)
-    )
+    return Step(config, images, Partition(codes, None, torch.arange(len(codes)).view(-1, 64)), Ranks(device))
 
 
 def _phase_times(loop: Step | PlainStep, step: int, device: torch.device) -> list[float]:
@@ -83,7 +81,7 @@ def _phase_times(loop: Step | PlainStep, step: int, device: torch.device) -> lis
     loop.stage(step)
     x_gen = loop.generate()
     marks.append(now(device))
-    loss = loop.score(x_gen)
+    loss = loop.loss(x_gen)
     marks.append(now(device))
     loop.backward(loss)
     marks.append(now(device))

@@ -15,6 +15,8 @@ from ._losses.modules import CMMDLoss, MMDLoss
 from ._scoring.diversity import mode_count, rke, rrke, vendi
 from ._scoring.estimates import Estimate, kid, mmd_estimate, witness
 from ._scoring.fidelity import frechet_distance, nearest, precision_recall
+from ._scoring.inception import inception_score
+from ._scoring.scorecard import Scorecard, Scorer, scorecard
 from ._version import __version__ as __version__
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "Estimate",
     "MMDLoss",
     "MMDTestResult",
+    "Scorecard",
+    "Scorer",
     "cka",
     "cmmd",
     "cmmd_test",
@@ -32,6 +36,7 @@ __all__ = [
     "gram",
     "hsic",
     "hsic_test",
+    "inception_score",
     "kernel_matmul",
     "kernel_score",
     "kernels",
@@ -47,6 +52,7 @@ __all__ = [
     "reference",
     "rke",
     "rrke",
+    "scorecard",
     "sigma_ladder",
     "vendi",
     "witness",

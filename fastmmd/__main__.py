@@ -1,20 +1,18 @@
 """`python -m fastmmd score`, `test`, `rank` and `check`."""
 
 import gc
-import sys
 from functools import partial
 
 from tqdm import tqdm
 
 from ._cli import check, drift, rank, score
-from ._cli.toolkit import Parser, one_line_errors, pick_device, print_any_character
+from ._cli.toolkit import Parser, one_line_errors, pick_device
 from ._engine.recorder import tracking
 
 COMMANDS = {"score": score, "test": drift, "rank": rank, "check": check}
 
 
 def main(argv: list[str] | None = None) -> None:
-    print_any_character()
     parser = Parser(prog="python -m fastmmd")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
@@ -23,12 +21,9 @@ def main(argv: list[str] | None = None) -> None:
         command.add_argument("--device", help="default: cuda if there is one")
     args = parser.parse_args(argv)
     bar = partial(tqdm, desc=args.command, leave=False, delay=2, mininterval=0.5)
-    try:
-        with one_line_errors("eval", "use fewer rows, or a smaller --size"), tracking(bar):
-            args.device = str(pick_device(args.device))
-            COMMANDS[args.command].run(args)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    with one_line_errors("eval", "use fewer rows, or a smaller --size"), tracking(bar):
+        args.device = str(pick_device(args.device))
+        COMMANDS[args.command].run(args)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 from tqdm import tqdm
 
+from ._files import replacing
 from ._machine import cache_folder
 
 __all__ = ["Extractor", "ModelUnavailable"]
@@ -126,7 +127,7 @@ class Extractor:
 
     def __call__(self, images: Tensor) -> Tensor:
         if self.name == "pixels":
-            return images.flatten(1) / 127.5 - 1
+            return (images.flatten(1) / 127.5).sub_(1)
         side = min(images.shape[1:3])  # The networks take squares, and files are cropped to theirs too.
         top, left = ((length - side) // 2 for length in images.shape[1:3])
         images = images[:, top : top + side, left : left + side]
@@ -142,8 +143,8 @@ class Extractor:
         features = torch.cat(rows)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs time only.
             cached.parent.mkdir(parents=True, exist_ok=True)
-            np.save(partial := cached.with_suffix(f".{os.getpid()}.npy"), features.numpy())
-            partial.replace(cached)
+            with replacing(cached, f".{os.getpid()}") as file:
+                np.save(file, features.numpy())
         return features
 
     def _cache_file(self, images: Tensor) -> Path:

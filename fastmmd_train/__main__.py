@@ -1,23 +1,20 @@
 """The command line."""
 
 import argparse
-import sys
 import typing
 from pathlib import Path
 from typing import Any
 
-from fastmmd._cli.toolkit import Parser, one_line_errors, print_any_character
+from fastmmd._cli.toolkit import Parser, one_line_errors
 
 from . import Config, evaluate, interpolate, sample, train
-from ._config import DATASETS, FIELDS, flag
+from ._config import DATASETS, DEFAULTS, FIELDS, flag
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     for name, field in list(FIELDS.items())[1:]:
-        default = field.metadata["default"]
-        options: dict[str, Any] = {
-            "help": field.metadata["help"] + ("" if default is None else f" (default: {default})")
-        }
+        default = "" if DEFAULTS[name] is None else f" (default: {DEFAULTS[name]})"
+        options: dict[str, Any] = {"help": field.metadata["help"] + default}
         if field.type is bool:
             options["action"] = argparse.BooleanOptionalAction
         elif typing.get_origin(field.type) is tuple:
@@ -27,52 +24,34 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         else:
             options["choices"] = field.metadata.get("choices")
         parser.add_argument(flag(name), **options)
-    parser.add_argument(
-        "--resume", action="store_true", help="go on from the checkpoint; settings come from the run"
-    )
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint, with its settings")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in --out")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="python -m fastmmd_train", description="Train and use a GMMN-DP image generator.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for dataset in DATASETS:
-        _add_settings(
-            commands.add_parser(
-                dataset, help="train on your own images" if dataset == "images" else f"train on {dataset}"
-            )
-        )
+    for name in DATASETS:
+        _add_settings(commands.add_parser(name, help=f"train on {name.replace('images', 'your own images')}"))
 
-    def on_run(name: str, summary: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name, help=summary, description=summary, argument_default=argparse.SUPPRESS
-        )
+    def on_run(name: str, text: str, picture: str = "") -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS)
         command.add_argument("run", metavar="RUN", type=Path, help="a run folder")
         command.add_argument("--seed", type=int)
         command.add_argument("--device")
+        if picture:
+            command.add_argument("--out", type=Path, help=f"a .png, .npz or folder (default: RUN/{picture})")
         return command
 
-    command = on_run("sample", "draw images from a run")
+    command = on_run("sample", "draw images from a run", "sample.png")
     command.add_argument("--count", type=int, help="default: 64")
-    command.add_argument(
-        "--bandwidth", type=float, help="h of the KDE over the training codes (default: the run's)"
-    )
-    command.add_argument(
-        "--label", help="a class of a run with --recipe sharp, or --partition labels or kmeans"
-    )
-    command.add_argument("--out", type=Path, help="FILE.png, FILE.npz or a folder (default: RUN/sample.png)")
-    command = on_run(
-        "interpolate", "four sweeps of one code dimension over [-3, 3], and four paths between codes"
-    )
+    command.add_argument("--bandwidth", type=float, help="h of the KDE over the codes (default: the run's)")
+    command.add_argument("--label", help="a class, for --recipe sharp or --partition labels or kmeans")
+    command = on_run("interpolate", "sweep four code dimensions, and go between codes", "interpolation.png")
     command.add_argument("--dimension", type=int, help="default: the four that change the image most")
     command.add_argument("--frames", type=int, help="default: 10")
-    command.add_argument(
-        "--out", type=Path, help="FILE.png, FILE.npz or a folder (default: RUN/interpolation.png)"
-    )
     command = on_run("evaluate", "score a run against held-out images")
-    command.add_argument(
-        "--count", type=int, help="samples for each row (default: 1,000 on CPU, 10,000 on CUDA)"
-    )
+    command.add_argument("--count", type=int, help="samples a row (default: 1,000 on CPU, 10,000 on CUDA)")
     command.add_argument("--bandwidths", type=float, nargs="+", help="default: 0 0.08 0.15 0.3")
     command.add_argument("--features", nargs="+", help="of pixels, dinov2 and inception (default: all)")
     command.add_argument("--model", help="the name or folder of the DINOv2 model")
@@ -105,19 +84,9 @@ def _run(command: str, options: dict[str, Any]) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    print_any_character()
     options = vars(_parser().parse_args(argv))
-    try:
-        with one_line_errors(
-            "train", "try a smaller --preset, --widths, --batch-size or --limit, or --no-resident"
-        ):
-            _run(options.pop("command"), options)
-    except KeyboardInterrupt as stop:
-        print(
-            f"{stop.args[0] if stop.args else 'stopped'}; a training run goes on with --resume",
-            file=sys.stderr,
-        )
-        sys.exit(130)
+    with one_line_errors("train", "lower --preset, --widths, --batch-size or --limit, or --no-resident"):
+        _run(options.pop("command"), options)
 
 
 if __name__ == "__main__":

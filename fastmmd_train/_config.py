@@ -9,25 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastmmd._cli.toolkit import KERNEL_HELP, named_kernel
-from fastmmd._readers.pixels import RANGES
+from fastmmd._cli.toolkit import KERNEL_HELP, RANGES, named_kernel
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
 DISCRETE = ("kmeans", "labels")
+PARTITIONS = ("vae", "dae", *DISCRETE, "random")
+AMP = ("auto", "off", "bfloat16", "float16")
 LARGEST_SIDE = 256
 PAPER_PRESET_MEMORY = 7 << 30
 UNLIMITED_STEPS = 999_999_999  # for a run that the clock ends
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": {"widths": (32, 16), "vae_widths": (128, 64), "steps": 4000, "vae_steps": 2000},
-    "small": {"widths": (256, 128, 64), "vae_widths": (512, 256), "steps": 4000, "vae_steps": 2000},
-    "paper": {
-        "widths": (4096, 2048, 1024),
-        "vae_widths": (1024, 512, 256),
-        "steps": 50_000,
-        "vae_steps": 10_000,
-        "checkpoint_every": 10_000,
-    },
+    "tiny": {"widths": (32, 16), "vae_widths": (128, 64)},
+    "small": {"widths": (256, 128, 64), "vae_widths": (512, 256)},
+    "paper": {"widths": (4096, 2048, 1024), "vae_widths": (1024, 512, 256), "checkpoint_every": 10_000}
+    | {"steps": 50_000, "vae_steps": 10_000},
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -40,13 +36,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 SHARP_PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"widths": (32, 16, 8), "steps": 1000},
     "small": {"widths": (128, 64, 32), "steps": 1500},
-    "paper": {
-        "widths": (1024, 512, 256),
-        "steps": 60_000,
-        "batch_size": 160,
-        "learning_rate": 5e-4,
-        "average": 0.999,
-    },
+    "paper": {"widths": (1024, 512, 256), "steps": 60_000}
+    | {"batch_size": 160, "learning_rate": 5e-4, "average": 0.999},
 }
 
 
@@ -60,13 +51,11 @@ def _setting(text: str, default: Any = None, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of a run. Those left at None take their defaults from the preset, the recipe or a resumed
-    run.
+    """The settings of a run. Those left at None come from the preset, the recipe or a resumed run.
 
     Args:
         dataset: "digits", "mnist", "cifar10", "celeba" or "images".
-        **settings: One for each flag that `python -m fastmmd_train cifar10 --help` describes. `train` checks
-            them.
+        **settings: One for each flag of `python -m fastmmd_train cifar10 --help`. `train` checks them.
 
     Example:
         >>> fastmmd_train.Config("cifar10", preset="small", minutes=5).steps is None
@@ -74,81 +63,56 @@ class Config:
     """
 
     dataset: str = _setting("the data set", choices=DATASETS)
-    data: str | Path = _setting(
-        "a torchvision root, a .npz or .npy file, or a folder of them or of images", free=True
-    )
+    data: str | Path = _setting("a torchvision root, a .npz or .npy file, or a folder", free=True)
     out: str | Path = _setting("the run folder (default: runs/DATASET)", free=True)
     key: str = _setting("the array to take from an archive (default: images)")
     size: int = _setting("crop and scale images to this side", below=LARGEST_SIDE + 1)
     layout: str = _setting("of an array whose shape leaves it open", choices=("nhwc", "nchw"))
-    value_range: str = _setting(
-        "of an array or deep files: 0..1, -1..1, 0..255 or more bits", choices=tuple(RANGES)
-    )
+    value_range: str = _setting("of an array or deep files: 0..1, -1..1, 0..255 or more", choices=RANGES)
     limit: int = _setting("train on this many images")
-    hold_out: int = _setting(
-        "images kept for evaluation if there is no test set (default: a tenth, up to 2,000)", least=0
-    )
+    hold_out: int = _setting("images to evaluate on, without a test set (default: 10%%, to 2,000)", least=0)
 
-    preset: str = _setting("model size and step counts (default: by device)", choices=tuple(PRESETS))
-    recipe: str = _setting(
-        "the paper's; with losses on a frozen encoder; or new pictures of each class",
-        "paper",
-        choices=tuple(RECIPES),
-    )
+    preset: str = _setting("model size and step counts (default: by device)", choices=PRESETS)
+    recipe: str = _setting("on pixels, on features too, or new pictures by class", "paper", choices=RECIPES)
     loss: str = _setting("mmd is the plain GMMN baseline", "cmmd", choices=("cmmd", "mmd"))
-    partition: str = _setting(
-        "what gives each image its code", "vae", choices=("vae", "dae", *DISCRETE, "random")
-    )
-    steps: int = _setting("generator steps; may grow on resume", free=True)
-    vae_steps: int = _setting("steps of the VAE or DAE", least=0)
+    partition: str = _setting("what gives each image its code", "vae", choices=PARTITIONS)
+    steps: int = _setting("of the generator, unless the preset says; may grow on resume", 4000, free=True)
+    vae_steps: int = _setting("of the VAE or DAE, unless the preset says", 2000, least=0)
     seed: int = _setting("seeds everything", 0, least=0, below=1 << 63)
     batch_size: int = _setting("images in a fixed mini-batch", 64, least=2, below=8193)
     code_dim: int = _setting("dimensions of a code (default: 16 for digits and MNIST, else 64)")
-    noise_dim: int = _setting(
-        "uniform noise dimensions (default: 2; 16 for discrete partitions; 17 for sharp)", least=0
-    )
+    noise_dim: int = _setting("uniform noise dimensions (default: 2; 16 by class; 17 for sharp)", least=0)
     clusters: int = _setting("parts of the kmeans partition", 32)
     widths: tuple[int, ...] = _setting("the generator's channels; larger images add narrower layers")
     vae_widths: tuple[int, ...] = _setting("the hidden layers of the VAE or DAE")
     learning_rate: float = _setting("of Adam", 1e-3)
     betas: tuple[float, ...] = _setting("of Adam", (0.9, 0.999), least=0, below=1)
-    sigmas: tuple[float, ...] = _setting(
-        "bandwidths for images in [-1, 1] (default: the paper's, which a gaussian scales to large images)"
-    )
+    sigmas: tuple[float, ...] = _setting("bandwidths for pixels in [-1, 1] (default: the paper's, scaled)")
     y_sigmas: tuple[float, ...] = _setting("bandwidths for codes", (1.0,))
     ridge: float = _setting("λ", 0.01)
-    bandwidth: float = _setting(
-        "h of the sampling KDE (default: 0.15 for CIFAR-10, else 0.3)", least=0, free=True
-    )
+    bandwidth: float = _setting("h of the sampling KDE (default: 0.3; CIFAR-10: 0.15)", least=0, free=True)
 
     encoder: str = _setting("the frozen ResNet: a timm name, or a folder", "timm/resnet18.a1_in1k")
     feature_weight: float = _setting("of CMMD on the encoder's feature maps", 0.0, least=0)
     texture_weight: float = _setting("of MMD on the encoder's local features", 0.0, least=0)
-    average: float = _setting(
-        "decay of the averaged weights that are sampled; 0 for none", 0.0, least=0, below=1
-    )
+    average: float = _setting("decay of the weights' average, which is sampled", 0.0, least=0, below=1)
 
     device: str = _setting("default: cuda if there is one", free=True)
     backend: str = _setting("of fastmmd", "auto", choices=("auto", "triton", "torch"), free=True)
-    amp: str = _setting(
-        "the generator's mixed precision; auto is off on CPU",
-        "auto",
-        choices=("auto", "off", "bfloat16", "float16"),
-    )
+    amp: str = _setting("the generator's mixed precision; auto is off on CPU", "auto", choices=AMP)
     channels_last: bool = _setting("the generator's memory format", True)
     fused_adam: bool = _setting("one kernel for the optimiser", True)
     cuda_graph: bool = _setting("capture the step in a CUDA graph", True, free=True)
     resident: bool = _setting("keep the images on the device", True, free=True)
     checkpoint_every: int = _setting("steps between checkpoints", 1000, free=True)
     log_every: int = _setting("steps between looks at the loss, each of which synchronises", 50, free=True)
-    minutes: float = _setting(
-        "fit the whole run, with its set-up, into this time; may grow on resume", free=True
-    )
+    minutes: float = _setting("the whole run's time, with its set-up; may grow on resume", free=True)
     kernel: str = _setting(f"on pixels, with --sigmas as its bandwidths: {KERNEL_HELP}", "gaussian")
     y_kernel: str = _setting("on codes, with --y-sigmas as its bandwidths", "gaussian")
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+DEFAULTS = {name: field.metadata["default"] for name, field in FIELDS.items()}
 
 
 def flag(name: str) -> str:
@@ -173,7 +137,7 @@ def given_settings(config: Config) -> dict[str, Any]:
             value = seed_number(value)
         if isinstance(value, np.generic | np.ndarray):
             value = value.tolist()
-        if "choices" in limits and value not in limits["choices"]:
+        if "choices" in limits and value not in tuple(limits["choices"]):
             raise ValueError(f"{flag(name)} must be one of {', '.join(limits['choices'])}, got {value!r}")
         if field.type in (tuple[int, ...], tuple[float, ...]):
             value = tuple(value) if isinstance(value, tuple | list) else (value,)
@@ -206,42 +170,27 @@ def _length(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(given: dict[str, Any], device: torch.device) -> Config:
-    dataset = given["dataset"]
+    dataset, recipe = given["dataset"], given.get("recipe", "paper")
     discrete = given.get("partition") in DISCRETE
-    large_gpu = (
-        device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= PAPER_PRESET_MEMORY
-    )
-    preset = given.get("preset", "paper" if large_gpu else "small")
-    by_data = {
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    preset = given.get("preset", "paper" if memory >= PAPER_PRESET_MEMORY else "small")
+    by_data: dict[str, Any] = {
         "code_dim": 16 if dataset in ("digits", "mnist") else 64,
         "noise_dim": 16 if discrete else 2,
         "bandwidth": 0.0 if discrete else 0.15 if dataset == "cifar10" else 0.3,
     }
-    defaults = {name: field.metadata["default"] for name, field in FIELDS.items()}
-    recipe = RECIPES[given.get("recipe", "paper")]
-    if given.get("recipe") == "sharp":
-        recipe = recipe | SHARP_PRESETS[preset]
-        if (
-            given.get("partition", "labels") not in DISCRETE
-            or given.get("loss") == "mmd"
-            or given.get("noise_dim") == 0
-        ):
-            raise ValueError(
-                "--recipe sharp needs --partition labels or kmeans, some --noise-dim, and no --loss"
-            )
-    return Config(
-        **{**defaults, **by_data, **PRESETS[preset], **recipe, "preset": preset, **_length(given), **given}
-    )
+    chosen = PRESETS[preset] | RECIPES[recipe] | (SHARP_PRESETS[preset] if recipe == "sharp" else {})
+    config = Config(**DEFAULTS | by_data | chosen | {"preset": preset} | _length(given) | given)
+    by_class = config.partition in DISCRETE and config.loss == "cmmd"
+    if recipe == "sharp" and not (by_class and config.noise_dim):
+        raise ValueError("--recipe sharp needs --partition labels or kmeans, some --noise-dim, and no --loss")
+    return config
 
 
 def resumed(stored: dict[str, Any], given: dict[str, Any]) -> Config:
     """The stored settings, refusing any change that would make this a different run."""
-    stored = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in stored.items()
-        if name in FIELDS
-    }
-    stored = {name: field.metadata["default"] for name, field in FIELDS.items()} | stored
+    stored = {name: stored.get(name, default) for name, default in DEFAULTS.items()}
+    stored = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
     changed = [
         f"{name if name == 'dataset' else flag(name)} was {stored.get(name)} and is now {value}"
         for name, value in given.items()

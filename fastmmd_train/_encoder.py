@@ -24,15 +24,11 @@ class FrozenEncoder(nn.Module):
         if not isinstance(resnet, timm.models.ResNet):
             raise ValueError(f"--encoder {name} is a {type(resnet).__name__}, but must be a ResNet")
         for block in list(resnet.modules()):  # Frozen normalisation folds into the convolution before it.
-            for conv, norm in (("conv1", "bn1"), ("conv2", "bn2")):
-                if (
-                    type(getattr(block, conv, None)) is nn.Conv2d
-                    and type(getattr(block, norm)) is nn.BatchNorm2d
-                ):
-                    setattr(
-                        block, conv, nn.utils.fuse_conv_bn_eval(getattr(block, conv), getattr(block, norm))
-                    )
-                    setattr(block, norm, nn.Identity())
+            for index in (1, 2):
+                conv, norm = getattr(block, f"conv{index}", None), getattr(block, f"bn{index}", None)
+                if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                    setattr(block, f"conv{index}", nn.utils.fuse_conv_bn_eval(conv, norm))
+                    setattr(block, f"bn{index}", nn.Identity())
         self.stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1, resnet.maxpool)
         self.stages = nn.ModuleList([resnet.layer1, resnet.layer2, resnet.layer3][:depth])
         mean, deviation = (torch.tensor(resnet.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from . import _run_folder as files
 from ._config import UNLIMITED_STEPS, Config
-from ._pictures import save_grid
+from ._pictures import save_images
 from ._sampling import Sampler
 from ._state import Checkpoint
 from ._step import Step
@@ -41,19 +41,16 @@ def _deferred_signals() -> Iterator[list[int]]:
     """Ctrl-C and SIGTERM are noted, so that the loop can stop between steps."""
     received: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {
-        number: signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers
-    }
+    previous = [signal.signal(number, lambda caught, _: received.append(caught)) for number in numbers]
     try:
         yield received
     finally:
-        for number, handler in previous.items():
+        for number, handler in zip(numbers, previous, strict=True):
             signal.signal(number, handler)
 
 
 class Loop:
-    """If it `replaces` a run, it writes nothing until it has trained a while, or a checkpoint is due, or it
-    is done."""
+    """If it `replaces` a run, it writes nothing until it has trained a while, must checkpoint, or is done."""
 
     def __init__(self, folder: Path, step: Step, state: Checkpoint, clock: Clock, replaces: bool) -> None:
         self.folder, self.step, self.state, self.clock, self.replaces = folder, step, state, clock, replaces
@@ -78,12 +75,10 @@ class Loop:
                 ranks.on_first(lambda: self._record(losses))  # noqa: B023
                 stopping = bool(ranks.total(torch.tensor(len(signals), device=ranks.device)))
                 if stopping and self.done < config.steps and ranks.on_first(lambda: self.replaces):
-                    raise KeyboardInterrupt(
-                        f"stopped at step {self.done:,}, and kept the old run in {self.folder}"
-                    )
+                    raise KeyboardInterrupt(f"stopped at step {self.done:,}, and kept the old run")
             ranks.on_first(self._end)
             if stopping and self.done < config.steps:
-                raise KeyboardInterrupt(f"stopped at step {self.done:,} with a checkpoint in {self.folder}")
+                raise KeyboardInterrupt(f"stopped at step {self.done:,}; go on with --resume")
 
     def _window(self) -> list[float]:
         """The run's progress at each of the steps up to the next look at the loss."""
@@ -92,9 +87,8 @@ class Loop:
         count = min(config.log_every, until_due, config.steps - self.done)
         left = clock.remaining() - self.ending
         if left < math.inf:  # Half of what fits, in case the pace changes. Every run takes at least one step.
-            count = min(
-                count, math.ceil(int(left / self.pace) / 2) if self.pace else int(left > 0 or self.done == 0)
-            )
+            fitting = math.ceil(int(left / self.pace) / 2) if self.pace else int(left > 0 or self.done == 0)
+            count = min(count, fitting)
         spent = clock.elapsed() - self.unspent
         timed = ((spent + index * self.pace) / (spent + max(left, 1e-9)) for index in range(count))
         return [max(share, (self.done + index) / config.steps) for index, share in enumerate(timed)]
@@ -115,10 +109,8 @@ class Loop:
         return losses
 
     def _record(self, losses: Tensor) -> None:
-        numbered = enumerate(losses.tolist(), self.done - len(losses) + 1)
-        self.unwritten += [
-            {"step": step, "loss": loss, "seconds_per_step": self.pace} for step, loss in numbered
-        ]
+        for step, loss in enumerate(losses.tolist(), self.done - len(losses) + 1):
+            self.unwritten.append({"step": step, "loss": loss, "seconds_per_step": self.pace})
         due = self.done % self.config.checkpoint_every == 0
         if self.replaces and not due and self.clock.elapsed() < self.trial_end:
             return
@@ -159,10 +151,9 @@ class Loop:
 
     def _preview(self) -> None:
         network, self.previewed = self.step.average or self.step.generator, self.done
-        images = Sampler(self.state, network.eval(), self.ranks.device).sample(64, None, 0, None)
+        images = Sampler(self.state, network.eval(), self.ranks.device).sample(64)
         self.step.generator.train()
-        (self.folder / files.PREVIEWS).mkdir(exist_ok=True)
-        save_grid(self.folder / files.PREVIEWS / f"step-{self.done:09d}.png", images)
+        save_images(self.folder / files.PREVIEWS / f"step-{self.done:09d}.png", images)
         if len(kept := files.previews(self.folder)) > MOST_PREVIEWS:
             for path in kept[-2:0:-2]:  # every other one, but for the first and the last
                 path.unlink()

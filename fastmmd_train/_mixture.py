@@ -100,8 +100,6 @@ def _even_clusters(rows: Tensor, count: int) -> Tensor:
         for _ in range(10):
             shares = normalize(normalize(shares, 1, dim=0, eps=1e-30), 1, dim=1, eps=1e-30)
         nearest = shares.argmax(1)
-        centres = (1e-3 * centres).index_add(0, nearest, rows) / (
-            nearest.bincount(minlength=count)[:, None] + 1e-3
-        )
-    large = nearest.bincount(minlength=count) >= len(rows) / count / 2
-    return shares[:, large].argmax(1)
+        sizes = nearest.bincount(minlength=count)
+        centres = (1e-3 * centres).index_add(0, nearest, rows) / (sizes[:, None] + 1e-3)
+    return shares[:, sizes >= len(rows) / count / 2].argmax(1)

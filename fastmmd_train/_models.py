@@ -9,9 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fastmmd._engine.cpu import library
-from fastmmd._engine.ops import multiply
-from fastmmd._engine.task import Options
+from fastmmd._engine.ops import Options, multiplies_natively, multiply
 
 WIDE_LAYER = 512 * 512  # input times output channels
 
@@ -43,17 +41,27 @@ class Upsampling(nn.ConvTranspose2d):
     def forward(self, maps: Tensor, output_size: list[int] | None = None) -> Tensor:
         weights = self.weight.permute(0, 2, 3, 1)
         wide = self.in_channels * self.out_channels >= WIDE_LAYER and self.bias is None
-        in_float32 = maps.is_cpu and library.loops is not None and not torch.is_autocast_enabled("cpu")
+        in_float32 = multiplies_natively(maps) and not torch.is_autocast_enabled("cpu")
         if not (wide and in_float32 and weights.is_contiguous()):
             return super().forward(maps, output_size)
         count, _, height, width = maps.shape
         pixels = maps.permute(0, 2, 3, 1).flatten(0, 2)
-        products = multiply(pixels[None], weights.flatten(1)[None], Options("torch", "float32"))
+        products = multiply(pixels[None], weights.flatten(1)[None], Options("torch"))
         patches = products.view(count, height * width, 16, -1).permute(0, 3, 2, 1).flatten(1, 2)
         return nn.functional.fold(patches, (2 * height, 2 * width), 4, padding=1, stride=2)
 
 
-class Generator(nn.Module):
+class ImageNetwork(nn.Module):
+    """It maps codes and noise to N×C×H×W images in [−1, 1], and keeps its maps in its weights' format."""
+
+    memory_format = torch.contiguous_format
+
+    def use_channels_last(self) -> None:
+        self.memory_format = torch.channels_last
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class Generator(ImageNetwork):
     """DCGAN: a projection to at most 4×4, then 4×4 transposed convolutions that double the size."""
 
     def __init__(self, inputs: int, widths: Sequence[int], shape: Sequence[int]) -> None:
@@ -67,17 +75,8 @@ class Generator(nn.Module):
         layers: list[nn.Module] = []
         for wide, narrow in pairwise([*widths, channels]):
             last = len(layers) == 3 * (len(widths) - 1)
-            layers += [
-                nn.BatchNorm2d(wide),
-                nn.ReLU(inplace=True),
-                Upsampling(wide, narrow, bias=last),
-            ]
+            layers += [nn.BatchNorm2d(wide), nn.ReLU(inplace=True), Upsampling(wide, narrow, bias=last)]
         self.layers = nn.Sequential(*layers)
-        self.memory_format = torch.contiguous_format
-
-    def use_channels_last(self) -> None:
-        self.memory_format = torch.channels_last
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, inputs: Tensor) -> Tensor:
         maps = self.project(inputs).unflatten(1, self.start).permute(0, 3, 1, 2)

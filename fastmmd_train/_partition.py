@@ -100,16 +100,10 @@ def _autoencode(
 def _kmeans(config: Config, images: Tensor) -> Tensor:
     from sklearn.cluster import MiniBatchKMeans
 
-    def thumbnails(part: Tensor) -> Tensor:
-        return adaptive_avg_pool2d(to_float(part), 8).flatten(1)
+    def thumbnails(some: Tensor) -> Tensor:
+        return torch.cat([adaptive_avg_pool2d(to_float(part), 8).flatten(1) for part in some.split(512)])
 
-    fitted = torch.cat(
-        [thumbnails(part) for part in images[:: math.ceil(len(images) / KMEANS_ROWS)].split(512)]
-    )
-    model = MiniBatchKMeans(
-        min(config.clusters, len(fitted)), n_init=3, random_state=config.seed % 2**32
-    ).fit(fitted.numpy())
-    clusters = torch.cat(
-        [torch.from_numpy(model.predict(thumbnails(part).numpy())) for part in images.split(512)]
-    )
-    return clusters.unique(return_inverse=True)[1]
+    fitted = thumbnails(images[:: math.ceil(len(images) / KMEANS_ROWS)])
+    model = MiniBatchKMeans(min(config.clusters, len(fitted)), n_init=3, random_state=config.seed % 2**32)
+    clusters = model.fit(fitted.numpy()).predict(thumbnails(images).numpy())
+    return torch.from_numpy(clusters).unique(return_inverse=True)[1]

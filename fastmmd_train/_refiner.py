@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, leaky_relu
 
 from ._mixture import sketch_size
+from ._models import ImageNetwork
 from ._state import Mixture
 
 FULL_SIZE_CHANNELS, MODE_SIDE = 16, 4
@@ -19,7 +20,7 @@ def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), norm, nn.LeakyReLU(0.2, True))
 
 
-class Refiner(nn.Module):
+class Refiner(ImageNetwork):
     """The first noise number picks one of the class's modes, and the others a point on that mode's axes."""
 
     modes: Tensor
@@ -36,32 +37,17 @@ class Refiner(nn.Module):
         for name in MIXTURE_BUFFERS:  # The checkpoint holds them once, elsewhere.
             self.register_buffer(name, mixture[name] if mixture else None, persistent=False)  # type: ignore[literal-required]
         deep, middle, fine = widths[0], widths[len(widths) // 2], widths[-1]
-        self.down = nn.ModuleList(
-            [
-                nn.Sequential(nn.Conv2d(channels, fine, 3, 2, 1), nn.LeakyReLU(0.2, True)),
-                _layer(fine, middle, 2),
-                _layer(middle, deep, 2),
-            ]
-        )
-        self.mode_maps = nn.Parameter(
-            0.3 * torch.randn(len(self.means) if mixture else 1, deep * MODE_SIDE**2)
-        )
-        full = max(FULL_SIZE_CHANNELS, fine // 2)
+        first = nn.Sequential(nn.Conv2d(channels, fine, 3, 2, 1), nn.LeakyReLU(0.2, True))
+        self.down = nn.ModuleList([first, _layer(fine, middle, 2), _layer(middle, deep, 2)])
+        modes, full = len(self.means) if mixture else 1, max(FULL_SIZE_CHANNELS, fine // 2)
+        self.mode_maps = nn.Parameter(0.3 * torch.randn(modes, deep * MODE_SIDE**2))
         self.up = nn.ModuleList(
-            [
-                _layer(deep, middle),
-                nn.Sequential(_layer(middle, middle), _layer(middle, fine)),
-                nn.Sequential(_layer(fine, fine), _layer(fine, fine), nn.Conv2d(fine, full, 1)),
-            ]
+            [_layer(deep, middle), nn.Sequential(_layer(middle, middle), _layer(middle, fine))]
         )
+        self.up.append(nn.Sequential(_layer(fine, fine), _layer(fine, fine), nn.Conv2d(fine, full, 1)))
         # A path at full size lets it wipe the sketch's ghosts, which are finer than the U-Net's maps.
         self.near, self.last = nn.Conv2d(channels, full, 3, 1, 1), nn.Conv2d(full, channels, 3, 1, 1)
         self.last.weight.data *= 0.1
-        self.memory_format = torch.contiguous_format
-
-    def use_channels_last(self) -> None:
-        self.memory_format = torch.channels_last
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _start(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Sketches and their modes' maps. A code between two classes blends them."""

@@ -7,10 +7,12 @@ import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+
+from fastmmd._cli.toolkit import replacing, write_text
 
 from ._state import Checkpoint
 
@@ -18,32 +20,9 @@ FORMAT_VERSION = 2
 CHECKPOINT, CONFIG, METRICS, PREVIEWS = "checkpoint.pt", "config.json", "metrics.jsonl", "previews"
 PICTURES = ("samples.png", "loss.png", "sample.png", "interpolation.png", "bandwidths.png", "neighbours.png")
 DERIVED = (*PICTURES, "evaluation.json", "evaluation.md")
+UNREADABLE = (RuntimeError, EOFError, OSError, LookupError, ValueError)
 # From each old format to the next.
 MIGRATIONS = {1: lambda stored: stored | {"seconds": 0.0, "mixture": None}}
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:
-        # torch.save reports a failed write as a RuntimeError, raised while it handles the OSError.
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        kept = "; the previous one is intact" if path.exists() else ""
-        raise OSError(f"cannot write {path}: {getattr(cause, 'strerror', None) or cause}{kept}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
 
 
 @contextlib.contextmanager
@@ -57,9 +36,7 @@ def claimed(folder: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except Timeout:
-        raise BlockingIOError(
-            f"{folder} is in use by another run; wait for it, or give another --out"
-        ) from None
+        raise BlockingIOError(f"{folder} is in use by another run; wait, or give another --out") from None
     try:
         yield
     finally:
@@ -84,6 +61,21 @@ def holds_run(folder: Path) -> bool:
     return False
 
 
+def without_run_pictures(folder: Path, files: list[Path]) -> list[Path]:
+    """A run folder may lie inside the data, or be the data's folder itself."""
+    places = {parent for file in files for parent in file.relative_to(folder).parents}
+    runs = {place for place in places if (folder / place / CONFIG).is_file() and holds_run(folder / place)}
+
+    def written_by_a_run(name: Path) -> bool:
+        own = Path() in runs and (str(name) in PICTURES or name.parts[0] == PREVIEWS)
+        return own or any(parent in runs for parent in name.parents[:-1])
+
+    kept = [file for file in files if not written_by_a_run(file.relative_to(folder))] if runs else files
+    if not kept:
+        raise ValueError(f"{folder} holds no images but those of a run")
+    return kept
+
+
 def previews(folder: Path) -> list[Path]:
     return sorted((folder / PREVIEWS).glob("step-" + "[0-9]" * 9 + ".png"))
 
@@ -101,9 +93,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     try:
         return json.loads((folder / CONFIG).read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise FileNotFoundError(
-            f"{folder} holds no run to resume; check --out, or leave out --resume"
-        ) from None
+        raise FileNotFoundError(f"{folder} holds no run to resume; check --out, or drop --resume") from None
     except ValueError as error:
         raise ValueError(f"{folder / CONFIG} is damaged: {error}") from error
 
@@ -125,25 +115,14 @@ def load_checkpoint(folder: Path) -> Checkpoint:
                     raise zipfile.BadZipFile
             file.seek(0)
             state = torch.load(file, map_location="cpu", weights_only=True)
-    except (
-        RuntimeError,
-        EOFError,
-        OSError,
-        LookupError,
-        ValueError,
-        pickle.UnpicklingError,
-        zipfile.BadZipFile,
-    ) as error:
-        raise ValueError(
-            f"{path} is damaged, unreadable or not a fastmmd checkpoint ({type(error).__name__})"
-        ) from error
+    except (*UNREADABLE, pickle.UnpicklingError, zipfile.BadZipFile) as error:
+        cause = type(error).__name__
+        raise ValueError(f"{path} is damaged, unreadable or not a fastmmd checkpoint ({cause})") from error
     version = state.get("format_version") if isinstance(state, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{path} is not a fastmmd checkpoint: it has no format version")
     if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this fastmmd reads up to {FORMAT_VERSION}; upgrade it"
-        )
+        raise ValueError(f"{path} has format version {version}, which is newer than this fastmmd; upgrade it")
     try:
         for old in range(version, FORMAT_VERSION):
             state = MIGRATIONS[old](state)
@@ -154,12 +133,10 @@ def load_checkpoint(folder: Path) -> Checkpoint:
 
 def append_metrics(folder: Path, records: list[dict[str, float]]) -> None:
     try:
-        with (folder / METRICS).open("a", encoding="utf-8") as file:
+        with (path := folder / METRICS).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(record) + "\n" for record in records)
     except OSError as error:
-        raise OSError(
-            f"cannot write {folder / METRICS}: {error.strerror}; the last checkpoint is intact"
-        ) from error
+        raise OSError(f"cannot write {path}: {error.strerror}; the last checkpoint is intact") from error
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 Weights = dict[str, Tensor]
 
 
-class Facts(TypedDict):
+class Fingerprint(TypedDict):
     """Enough about the data to sample without them, and to recognise them again."""
 
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Learned:
 @dataclass(frozen=True)
 class Checkpoint:
     config: dict[str, Any]
-    data: Facts
+    data: Fingerprint
     processes: int
     partition: Partition
     learned: Learned
@@ -63,6 +63,5 @@ class Checkpoint:
         def build(kind: Any, source: dict[str, Any]) -> Any:
             return kind(**{field.name: source[field.name] for field in fields(kind)})
 
-        return build(
-            Checkpoint, stored | {"partition": build(Partition, stored), "learned": build(Learned, stored)}
-        )
+        parts = {"partition": build(Partition, stored), "learned": build(Learned, stored)}
+        return build(Checkpoint, stored | parts)

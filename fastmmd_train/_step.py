@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ._config import Config
 from ._models import seed_for, seeded
 from ._ranks import Ranks
-from ._recipes import Loss, recipe_for
+from ._recipes import recipe_for
 from ._state import Learned, Partition
 
 WARM_UP_STEPS = 3  # eager steps that compile the kernels and create Adam's state before a capture
@@ -42,30 +42,29 @@ def on_side_stream(work: Callable[[], Any]) -> None:
 
 class Step:
     def __init__(
-        self, config: Config, network: nn.Module, loss: Loss, ranks: Ranks, learned: Learned | None
+        self,
+        config: Config,
+        images: Tensor,
+        partition: Partition,
+        ranks: Ranks,
+        learned: Learned | None = None,
     ) -> None:
-        self.config, self.ranks, self.loss, device = config, ranks, loss, ranks.device
-        self.generator = network.to(device)
+        self.config, self.ranks, device = config, ranks, ranks.device
+        self.loss = recipe_for(config)(config, images, partition, ranks)
+        with seeded(config.seed, "generator"):
+            self.generator = self.loss.network(config, partition, images.shape[1:]).to(device)
         if config.channels_last:
-            self.generator.use_channels_last()  # type: ignore[operator]
+            self.generator.use_channels_last()
         self.average = copy.deepcopy(self.generator).requires_grad_(False) if config.average else None
         self.amp = amp_dtype(config.amp, device)
         cuda = device.type == "cuda"
         self.scaler = torch.amp.GradScaler(device.type, init_scale=1024.0, enabled=self.amp == torch.float16)
         # Loss scaling reads its overflow flag on the host unless Adam is fused.
-        self.graphed = (
-            config.cuda_graph
-            and cuda
-            and ranks.count == 1
-            and (config.fused_adam or self.amp != torch.float16)
-        )
-        self.optimizer = torch.optim.Adam(
-            self.generator.parameters(),
-            torch.tensor(config.learning_rate, device=device) if cuda else config.learning_rate,
-            (config.betas[0], config.betas[1]),
-            fused=config.fused_adam,
-            capturable=cuda,
-        )
+        reads_nothing = config.fused_adam or self.amp != torch.float16
+        self.graphed = config.cuda_graph and cuda and ranks.count == 1 and reads_nothing
+        rate = torch.tensor(config.learning_rate, device=device) if cuda else config.learning_rate
+        betas, weights = (config.betas[0], config.betas[1]), self.generator.parameters()
+        self.optimizer = torch.optim.Adam(weights, rate, betas, fused=config.fused_adam, capturable=cuda)
         if learned is not None:
             self._load(learned)
         self.model = DistributedDataParallel(self.generator) if ranks.count > 1 else self.generator
@@ -103,9 +102,6 @@ class Step:
         with torch.autocast(inputs.device.type, self.amp, enabled=self.amp is not None, cache_enabled=False):
             return self.model(inputs)
 
-    def score(self, generated: Tensor) -> Tensor:
-        return self.loss(generated)
-
     def backward(self, loss: Tensor) -> None:
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
@@ -114,17 +110,16 @@ class Step:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.average is not None:
-            for kept, current in zip(
-                self.average.state_dict().values(), self.generator.state_dict().values(), strict=True
-            ):
+            current = self.generator.state_dict()
+            for name, kept in self.average.state_dict().items():
                 if kept.is_floating_point():
-                    kept.lerp_(current, self.blend)
+                    kept.lerp_(current[name], self.blend)
 
     def _update(self) -> None:
         # A step's shapes never change, so it pays to let cuDNN try its algorithms.
         before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
         try:
-            loss = self.score(generated := self.generate())
+            loss = self.loss(generated := self.generate())
             self.backward(loss)
         finally:
             torch.backends.cudnn.benchmark = before
@@ -138,12 +133,8 @@ class Step:
 
     def learned(self) -> Learned:
         average = None if self.average is None else self.average.state_dict()
-        return Learned(
-            self.generator.state_dict(),
-            average,
-            self.optimizer.state_dict()["state"],
-            self.scaler.state_dict(),
-        )
+        moments = self.optimizer.state_dict()["state"]
+        return Learned(self.generator.state_dict(), average, moments, self.scaler.state_dict())
 
     def _load(self, learned: Learned) -> None:
         self.generator.load_state_dict(learned.generator)
@@ -153,12 +144,3 @@ class Step:
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": learned.optimizer})
         if learned.scaler:
             self.scaler.load_state_dict(learned.scaler)
-
-
-def build_step(
-    config: Config, images: Tensor, partition: Partition, ranks: Ranks, learned: Learned | None = None
-) -> Step:
-    loss = recipe_for(config)(config, images, partition, ranks)
-    with seeded(config.seed, "generator"):
-        network = loss.network(config, partition, images.shape[1:])
-    return Step(config, network, loss, ranks, learned)

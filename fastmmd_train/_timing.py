@@ -1,17 +1,14 @@
 """What a run says at its end: the time of an iteration, the loss's share of it, and the paper's figure."""
 
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 
-from fastmmd._machine import device_name
+from fastmmd._cli.toolkit import device_name, milliseconds
 
 from ._step import Step, capture, on_side_stream
 
 PAPER_SECONDS, PAPER_DEVICE = 0.25, "an RTX 2080 Ti"
-MOST_REPEATS, REPEAT_SECONDS = 15, 0.2
 
 
 def timing_lines(step: Step, seconds_per_step: list[float]) -> list[str]:
@@ -26,35 +23,19 @@ def timing_lines(step: Step, seconds_per_step: list[float]) -> list[str]:
         f"{config.batch_size}",
         f"the loss and its gradient, timed alone, take {1000 * loss:,.2f} ms: "
         f"{100 * loss / iteration:.3g}% of an iteration",
-        f'the paper: {PAPER_SECONDS} s per iteration on {PAPER_DEVICE}, for a "4,300 MB" model, '
-        + (
-            "of which preset paper is our reconstruction"
-            if config.preset == "paper"
-            else "which only --preset paper may be compared with"
-        ),
+        f'the paper: {PAPER_SECONDS} s per iteration on {PAPER_DEVICE}, for a "4,300 MB" model, of which '
+        "only --preset paper is our reconstruction, and may be compared with it",
     ]
 
 
 def loss_seconds(step: Step) -> float:
-    """On the last step's images, in a CUDA graph if the step was in one. A clock inside the step would have
-    to wait for the device."""
+    """On the last step's images, as a clock inside the step would have to wait for the device."""
 
     def differentiate() -> None:
         generated = step.generated.detach().requires_grad_()
-        torch.autograd.grad(step.score(generated), generated)
+        torch.autograd.grad(step.loss(generated), generated)
 
-    def now() -> float:
-        if step.ranks.device.type == "cuda":
-            torch.cuda.synchronize(step.ranks.device)
-        return time.perf_counter()
-
-    work: Callable[[], None] = differentiate
     if step.replay is not None:
         on_side_stream(differentiate)
-        work = capture(differentiate)
-    times: list[float] = []
-    while len(times) < MOST_REPEATS and sum(times) < REPEAT_SECONDS:
-        began = now()
-        work()
-        times.append(now() - began)
-    return statistics.median(times)
+    work = capture(differentiate) if step.replay else differentiate
+    return milliseconds(work, step.ranks.device, seconds=0.1) / 1000

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,15 @@ from fastmmd._cli.toolkit import check_fits_memory, pick_device
 
 from . import _run_folder as files
 from ._config import Config, given_settings, resolve, resumed
-from ._datasets import Dataset, load_dataset
+from ._datasets import Dataset, check_fingerprint, load_dataset
 from ._loop import Clock, Loop
 from ._partition import partition
 from ._pictures import plot_losses, save_side_by_side
 from ._ranks import Ranks, join
 from ._recipes import recipe_for
 from ._sampling import Sampler
-from ._state import Checkpoint, Facts, Partition
-from ._step import Step, build_step
+from ._state import Checkpoint, Partition
+from ._step import Step
 from ._timing import timing_lines
 
 PARTITION_SHARE = 0.25  # of a run's minutes, at most
@@ -38,25 +39,20 @@ def train(asked: Config, resume: bool, overwrite: bool, began: float) -> Path:
         config = dataclasses.replace(config, data=given.get("data", config.data))  # Machines may differ here.
         clock = Clock(config, began - (saved.seconds if saved else 0))
         dataset = load_dataset(config, saved.data if saved else None)
-        facts = _checked_facts(config, dataset, saved, ranks)
+        fingerprint, done = saved.data if saved else dataset.fingerprint(), saved.step if saved else 0
+        check_fingerprint(config, fingerprint, ranks.on_first(lambda: fingerprint))
+        if ranks.device.type == "cpu":
+            _check_memory(config, fingerprint["shape"][1:])
         settings = dataclasses.asdict(config)
         _introduce(config, dataset, saved, ranks)
         if not replaces:
             ranks.on_first(lambda: files.write_settings(folder, settings))
-            ranks.on_first(lambda: files.rewind_metrics(folder, saved.step if saved else 0))
-        seconds = PARTITION_SHARE * clock.remaining()
-        parts = (
-            saved.partition
-            if saved
-            else ranks.on_first(lambda: partition(config, dataset, ranks.device, seconds))
-        )
-        with closing(
-            build_step(config, dataset.images, parts, ranks, saved.learned if saved else None)
-        ) as step:
+            ranks.on_first(lambda: files.rewind_metrics(folder, done))
+        divide = partial(partition, config, dataset, ranks.device, PARTITION_SHARE * clock.remaining())
+        parts, learned = (saved.partition, saved.learned) if saved else (ranks.on_first(divide), None)
+        with closing(Step(config, dataset.images, parts, ranks, learned)) as step:
             ranks.say(*step.loss.notes())
-            state = Checkpoint(
-                settings, facts, ranks.count, parts, step.learned(), saved.step if saved else 0
-            )
+            state = Checkpoint(settings, fingerprint, ranks.count, parts, step.learned(), done)
             Loop(folder, step, state, clock, replaces).run()
         ranks.on_first(lambda: _finish(folder, dataset, step))
     return folder
@@ -70,13 +66,9 @@ def _open(
         raise ValueError("--resume and --overwrite exclude each other")
     if (present := files.files_in_the_way(folder)) and not (resume and files.CHECKPOINT in present):
         if not files.holds_run(folder):
-            raise FileExistsError(
-                f"{folder} holds {present[0]}, which is not from a fastmmd run; give another --out"
-            )
+            raise FileExistsError(f"{folder} holds {present[0]}, not from a fastmmd run; give another --out")
         if not (resume or overwrite):
-            raise FileExistsError(
-                f"{folder} already holds a run; give --resume, --overwrite or another --out"
-            )
+            raise FileExistsError(f"{folder} already holds a run; give --resume, --overwrite or a new --out")
     if not resume:
         return resolve(given, ranks.device), None, bool(present)
     if files.CHECKPOINT not in present:  # It may have stopped before the partition was done.
@@ -89,39 +81,23 @@ def _open(
     saved = files.load_checkpoint(folder)
     config = resumed(saved.config, given)
     if saved.processes != ranks.count:
-        raise ValueError(
-            "cannot resume with changed settings: "
-            f"the number of processes was {saved.processes} and is now {ranks.count}"
-        )
+        raise ValueError(f"cannot resume: the number of processes was {saved.processes}, now {ranks.count}")
     if saved.step > config.steps:
         raise ValueError(f"--steps {config.steps} is behind the run, which is at step {saved.step}")
     return config, saved, False
 
 
-def _checked_facts(config: Config, dataset: Dataset, saved: Checkpoint | None, ranks: Ranks) -> Facts:
-    facts = dataset.facts()
-    expected = saved.data if saved else ranks.on_first(lambda: facts)
-    if facts != expected:
-        raise ValueError(
-            f"the data set in {config.data or config.dataset} is not this run's: its images or labels have "
-            f"changed (shape {expected['shape']}, now {facts['shape']})"
-        )
+def _check_memory(config: Config, shape: tuple[int, ...]) -> None:
     with torch.device("meta"):
         unfitted = Partition(torch.empty(0, config.code_dim), None, torch.empty(0))
-        network = recipe_for(config).network(config, unfitted, facts["shape"][1:])
-    if ranks.device.type == "cpu":
-        check_fits_memory(
-            "a generator of these --widths",
-            BYTES_PER_PARAMETER * sum(p.numel() for p in network.parameters()),
-        )
-    return facts
+        network = recipe_for(config).network(config, unfitted, shape)
+    size = BYTES_PER_PARAMETER * sum(weights.numel() for weights in network.parameters())
+    check_fits_memory("a generator of these --widths", size)
 
 
 def _introduce(config: Config, dataset: Dataset, saved: Checkpoint | None, ranks: Ranks) -> None:
     count, height, width, channels = dataset.images.shape
-    backend = (
-        config.backend if config.backend != "auto" else "triton" if ranks.device.type == "cuda" else "torch"
-    )
+    backend = config.backend.replace("auto", "triton" if ranks.device.type == "cuda" else "torch")
     ranks.say(
         f"device {ranks.device}{f' × {ranks.count} processes' * (ranks.count > 1)}, backend {backend}, "
         f"preset {config.preset}{' (a reconstruction)' * (config.preset == 'paper')}, recipe {config.recipe}",
@@ -132,15 +108,12 @@ def _introduce(config: Config, dataset: Dataset, saved: Checkpoint | None, ranks
 
 def _finish(folder: Path, dataset: Dataset, step: Step) -> None:
     config, ranks, records = step.config, step.ranks, files.read_metrics(folder)
-    samples = Sampler.open(folder, str(ranks.device)).sample(64, config.bandwidth, 0, None)
+    samples = Sampler.open(folder, str(ranks.device)).sample(64)
     real = dataset.images[torch.linspace(0, len(dataset.images) - 1, 64).long()]
     save_side_by_side(folder / "samples.png", {"generated": samples, "real": real})
     if records:
-        plot_losses(
-            folder / "loss.png",
-            records,
-            "energy distance" if config.recipe == "sharp" else f"{config.loss.upper()}²",
-        )
+        loss_name = "energy distance" if config.recipe == "sharp" else f"{config.loss.upper()}²"
+        plot_losses(folder / "loss.png", records, loss_name)
     ranks.say(f"samples: {folder / 'samples.png'}")
     if step.calls:
         ranks.say(*timing_lines(step, [record["seconds_per_step"] for record in records[-step.calls :]]))

@@ -6,6 +6,7 @@ arrive there. Compiling cannot share a process with the interpreter:
 """
 
 import contextlib
+import gc
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import warnings
 from functools import partial
 from unittest import mock
 
+import processes
 import ptx
 import torch
 import triton
@@ -243,4 +245,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore", UserWarning)
     warnings.simplefilter("error", RuntimeWarning)  # that a route could not be built
     torch.manual_seed(0)
+    processes.keep_freed_memory()
+    gc.freeze()
     print(json.dumps({name: result for group in sys.argv[1:] for name, result in globals()[group]().items()}))

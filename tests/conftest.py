@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import gc
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import socket
 import tempfile
 from types import SimpleNamespace
 
+import processes
 import pytest
 import torch
 
@@ -24,6 +26,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers share the cores, and bit-identical results need one thread count in every process.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Inductor would spend longer on probing the compiler and precompiling headers than on its one graph here.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+processes.keep_freed_memory()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -98,6 +104,7 @@ def events():
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # Each collection would walk through all that the tests import.
     for item in items:
         if (
             "device" in item.fixturenames

@@ -1,11 +1,21 @@
-"""Runs Python in a fresh process, from the checkout."""
+"""Runs Python in a fresh process, from the checkout, and keeps a process quick."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+
+
+def keep_freed_memory():
+    """glibc hands large blocks back at once, and the emulators would spend their time on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
 def start(*arguments, **environment):

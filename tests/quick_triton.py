@@ -59,11 +59,15 @@ def _promoted(*operands):
 
 def _binary(function):
     def apply(left, right):
-        if getattr(left, "pointee", None):
-            return Block(
-                left.values + np.asarray(getattr(right, "values", right), np.int64) * left.pointee.itemsize,
-                left.pointee,
-            )
+        if type(left) is Block:
+            if left.pointee:
+                steps = np.asarray(getattr(right, "values", right), np.int64) * left.pointee.itemsize
+                return Block(left.values + steps, left.pointee)
+            dtype = left.values.dtype  # Most operands need no promotion, which costs more than the work.
+            if type(right) is Block and right.values.dtype is dtype:
+                return Block(function(left.values, right.values))
+            if type(right) is int and dtype.kind != "b":
+                return Block(function(left.values, dtype.type(right)))
         return Block(function(*_promoted(left, right)))
 
     return apply
@@ -94,12 +98,10 @@ def _where(condition, first, second):
 
 
 def _spread(pointers, mask, values):
-    every = np.broadcast_arrays(
-        pointers.values.astype(np.uint64),
-        _values(mask),
-        np.asarray(getattr(values, "values", values), pointers.pointee),
-    )
-    return every[0].shape, [np.ascontiguousarray(x) for x in every]
+    every = pointers.values.view(np.uint64), np.asarray(getattr(mask, "values", mask))
+    every += (np.asarray(getattr(values, "values", values), pointers.pointee),)
+    shape = np.broadcast(*every).shape
+    return shape, [np.ascontiguousarray(x) if x.shape == shape else np.full(shape, x) for x in every]
 
 
 def _load(pointers, mask=True, other=0, volatile=False):

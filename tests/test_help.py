@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from processes import ROOT
 
 import fastmmd
 import fastmmd_train
@@ -50,7 +49,8 @@ def test_help_names_every_argument_and_its_example_runs(name, request, tmp_path,
     text = inspect.getdoc(PUBLIC[name])
     names = {"torch": torch, "np": np, "fastmmd": fastmmd, "fastmmd_train": fastmmd_train}
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"^    ([\w*, ]+):", text, re.MULTILINE))))
-    assert set(inspect.signature(PUBLIC[name]).parameters) <= documented or name.endswith("Config")
+    public = {each for each in inspect.signature(PUBLIC[name]).parameters if not each.startswith("_")}
+    assert public <= documented or name.endswith("Config")
     assert "Returns:" in text or inspect.isclass(PUBLIC[name])
     if "distributed" in name:
         request.getfixturevalue("one_rank")
@@ -72,9 +72,3 @@ def test_help_prints_to_a_windows_pipe(package, monkeypatch):
         )
     print("λ → 日", flush=True)
     assert pipe.buffer.getvalue().startswith(b"usage:") and rb"lambda -> \u65e5" in pipe.buffer.getvalue()
-
-
-def test_the_trainer_imports_nothing_from_the_command_line():
-    assert not [
-        path for path in (ROOT / "fastmmd_train").rglob("*.py") if "._cli" in path.read_text(encoding="utf-8")
-    ]

@@ -16,7 +16,7 @@ import fastmmd_train
 from fastmmd_train import Config
 from fastmmd_train._datasets import load_dataset
 from fastmmd_train._evaluation import BANDWIDTHS
-from fastmmd_train._pictures import save_grid, smoothed
+from fastmmd_train._pictures import save_images, smoothed
 from fastmmd_train._run_folder import holds_run, read_metrics
 from fastmmd_train._sampling import Sampler
 
@@ -72,12 +72,12 @@ def comparison_grid(path: Path, runs: list[Path]) -> str:
     assert sampler.decoder is not None
     rows = [fastmmd_train.sample(run, SHOWN) for run in runs]
     rows += [sampler.render(sampler.decoder, sampler.draw(SHOWN, None, 0).codes)]
-    save_grid(path, torch.cat(rows), SHOWN)
+    save_images(path, torch.cat(rows), SHOWN)
     return f"![Rows: {', '.join(run.name for run in runs)}, VAE decoder]({path.name})"
 
 
 def interpolations(path: Path, run: Path) -> str:
-    save_grid(path, fastmmd_train.interpolate(run, frames=SHOWN)[[0, 1, 4, 5]].flatten(0, 1), SHOWN)
+    save_images(path, fastmmd_train.interpolate(run, frames=SHOWN)[[0, 1, 4, 5]].flatten(0, 1), SHOWN)
     return f"![Two sweeps of one dimension, and two paths between codes]({path.name})"
 
 

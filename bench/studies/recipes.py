@@ -17,7 +17,6 @@ from fastmmd.features import Extractor
 from fastmmd_train import Config
 from fastmmd_train._datasets import Dataset, load_dataset
 from fastmmd_train._sampling import Sampler
-from fastmmd_train._scores import set_scores
 
 from ..report import table
 from .common import arguments, write_report
@@ -47,11 +46,11 @@ class Judge:
         self.count = count
         self.extractor = Extractor("dinov2")
         held_out = data.held_out[torch.linspace(0, len(data.held_out) - 1, count).long()]
-        self.real = self.extractor(held_out)
+        self.scorer = fastmmd.Scorer(self.extractor(held_out))
         self.unseen = nearest(held_out, data.images)[0].median().item()
 
     def score(self, images: Tensor, own: Tensor | None = None) -> dict[str, float]:
-        scores = set_scores(self.extractor(images), self.real, fastmmd.median_sigma(self.real).item() / 2)
+        scores = self.scorer(self.extractor(images)).scores()
         distances, indices = nearest(images, self.images)
         return {
             "Fréchet": scores["frechet"],

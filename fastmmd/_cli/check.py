@@ -12,6 +12,7 @@ from .._engine import plans
 from .._engine.cpu import library
 from .._engine.recorder import recording
 from . import trials
+from .toolkit import milliseconds
 
 WITHOUT_LOOPS = (
     "C++ loops: missing, as {why}. On a CPU, float64 torch ops do their work, with the same results, but "
@@ -58,7 +59,7 @@ def _row(route: str, device: torch.device, timed: bool) -> tuple[str, bool]:
                 error = max(trial.error() for trial in each)
             if route not in events:
                 raise RuntimeError(f"{events[-1]} ran in its place")
-            times = [trials.milliseconds(work, device) for work in (each[-1].ours, each[-1].eager) if timed]
+            times = [milliseconds(work, device) for work in (each[-1].ours, each[-1].eager) if timed]
     except Exception as failure:  # Whatever goes wrong belongs in the report.
         cause = traceback.format_exception_only(failure)[-1].splitlines()[0][:200]
         return f"| {route} | FAILED: {cause} | | | | | |", False

@@ -2,30 +2,22 @@
 
 import argparse
 import json
-import math
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import median_sigma, mode_count, nearest, rrke
-from .._engine.task import Options
 from .._inputs import random_source, sample_sets, shuffled
-from .._losses.bandwidths import bind
-from .._scoring import fidelity
-from .._scoring.estimates import CONFIDENCE, Details, details
-from ..kernels import Polynomial
+from .._losses.bandwidths import median_sigma
+from .._scoring.copies import COPY_SHARE, CopyCheck
+from .._scoring.scorecard import MOST_KERNEL_ROWS, Scorecard, Scorer
 from . import score_table, table_sets
 from . import sets as reading
 from .toolkit import named_kernel, printable
 
-NEIGHBOURS = 5
-MOST_DIVERSITY_ROWS, LEAST_HALF_ROWS = 4096, 50
-COPY_SHARE = 0.01  # of new rows, which lie as near to the training set as a copy is taken to
+LEAST_HALF_ROWS = 50
 SHOWN_COPIES = 10
-OPTIONS = Options()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,143 +44,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     table_sets.add_arguments(parser)
 
 
-def estimate_kid(samples: Tensor, reference: Tensor) -> Details:
-    sets = [samples[None], reference[None]]
-    return details(bind(Polynomial(), sets, OPTIONS), sets[0], sets[1], OPTIONS)
-
-
-def error_of_difference(first: Details, second: Details) -> float:
-    """The reference's rows move both estimates alike, so most of their share of the error drops out."""
-    effects = torch.cat([first.b_effects, second.b_effects])
-    shared, both = effects.cov()[0, 1] / effects.shape[1], first.variance + second.variance
-    return math.sqrt((both - 2 * shared).clamp(min=both / 4))
-
-
-class Reference:
-    """What all models' scores share."""
-
-    def __init__(self, rows: Tensor, kernel: Any, source: torch.Generator | None) -> None:
-        self.rows, self.kernel, self.source = rows, kernel, source
-        self.moments = fidelity.moments(rows, OPTIONS)
-        self.radii = fidelity.squared_radii(rows, NEIGHBOURS, OPTIONS) if len(rows) > NEIGHBOURS else None
-        self.few = self.sample(rows, MOST_DIVERSITY_ROWS)
-
-    def sample(self, rows: Tensor, count: int) -> Tensor:
-        return rows if len(rows) <= count else rows[shuffled(len(rows), self.source)[:count].to(rows.device)]
-
-    def scores(self, name: str, samples: Tensor, count: int) -> tuple[dict[str, Any], Details]:
-        """KID uses every row. The other scores depend on the number of rows, so they use `count`."""
-        estimate = estimate_kid(samples, self.rows)
-        kept = self.sample(samples, count)
-        if not estimate.variance.isfinite():
-            raise ValueError(f"the KID of {name} overflows; scale the features down")
-        entry: dict[str, Any] = {
-            "name": name,
-            "kid": estimate.value.item(),
-            "kid_stderr": math.sqrt(estimate.variance),
-            "rows": len(samples),
-        }
-        entry["frechet"] = fidelity.frechet_between(
-            fidelity.moments(kept, OPTIONS), self.moments, OPTIONS
-        ).item()
-        entry |= dict.fromkeys(fidelity.PrecisionRecall._fields)
-        if self.radii is not None and len(kept) > NEIGHBOURS:
-            entry |= fidelity.scores_within(self.rows, self.radii, kept, NEIGHBOURS, OPTIONS)._asdict()
-        few = self.sample(kept, MOST_DIVERSITY_ROWS)
-        entry |= {
-            "mode_count": mode_count(few, kernel=self.kernel).item(),
-            "rrke": rrke(few, self.few, kernel=self.kernel).item(),
-        }
-        return entry, estimate
-
-
-class Copies(NamedTuple):
-    share: float
-    suspicious: bool
-    likeliest: list[int]  # rows of the samples
-    originals: list[int]  # their nearest training rows
-
-
-class CopyCheck:
-    def __init__(self, training: Tensor, reference: Tensor) -> None:
-        self.training, distances = training, nearest(reference, training).distances[:, 0].sort().values
-        self.limit = distances[int(COPY_SHARE * len(distances))]
-        self.rows = len(reference)
-        # Where new rows often equal training rows, nothing can be nearer, and equal rows are what is counted.
-        self.expected = max(COPY_SHARE, (distances == 0).double().mean().item())
-
-    def __call__(self, samples: Tensor) -> Copies:
-        distances, indices = (part[:, 0] for part in nearest(samples, self.training))
-        share = ((distances < self.limit) | (distances == 0)).double().mean().item()
-        chance = 4 * math.sqrt(self.expected * (1 - self.expected) * (1 / len(samples) + 1 / self.rows))
-        likeliest = distances.argsort(stable=True)[:SHOWN_COPIES]
-        return Copies(
-            share, share > self.expected + max(chance, 0.02), likeliest.tolist(), indices[likeliest].tolist()
-        )
-
-
 def run(args: argparse.Namespace) -> None:
     if args.plot and not args.train:
         raise ValueError("--plot shows copies beside their training rows, so it needs --train")
     reading.check_plot_path(args.plot)
     paths = [args.reference, *args.models, *([args.train] if args.train else [])]
     tables = table_sets.load_tables(paths, args)
-    loaded = (
-        [reading.Loaded(rows.to(args.device)) for rows in tables.table.rows()]
-        if tables
-        else reading.load_sets(paths, args)
-    )
-    sets = [
-        rows[0]
-        for rows in sample_sets(0, **{f"set {index}": each.rows for index, each in enumerate(loaded)})[0]
-    ]
+    if tables:
+        loaded = [reading.Loaded(rows.to(args.device)) for rows in tables.table.rows()]
+    else:
+        loaded = reading.load_sets(paths, args)
+    named = {f"set {index}": each.rows for index, each in enumerate(loaded)}
+    sets = [rows[0] for rows in sample_sets(0, **named)[0]]
     real, models = sets[0], sets[1 : 1 + len(args.models)]
     for path, rows in zip(paths, [real, *models], strict=False):
         if len(rows) < 4:
             raise ValueError(f"{path} has {len(rows)} rows, and an error bar needs at least 4")
 
     count = min(map(len, models))
-    source = random_source(args.seed)
     kernel = named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(real).item() / 2)
-    reference = Reference(real, kernel, source)
-    check = CopyCheck(sets[-1], real) if args.train else None
-    scored = [
-        reference.scores(str(path), rows, count) for path, rows in zip(args.models, models, strict=True)
+    scorer = Scorer(real, train=sets[-1] if args.train else None, kernel=kernel, seed=args.seed)
+    cards = [_scored(scorer, path, rows, count) for path, rows in zip(args.models, models, strict=True)]
+    ranked = sorted(zip(map(str, args.models), cards, strict=True), key=lambda pair: pair[1].kid)
+    entries = [
+        {"name": name, **card.scores()}
+        | {
+            "tied_with": [
+                other for other, theirs in ranked if theirs is not card and card.is_tied_with(theirs)
+            ]
+        }
+        for name, card in ranked
     ]
-    copies = [check(rows) for rows in models] if check else []
-    for (entry, _), model_copies in zip(scored, copies, strict=False):
-        entry |= {"copies": model_copies.share, "copying": model_copies.suspicious}
-    scored.sort(key=lambda pair: pair[0]["kid"])
-    for entry, estimate in scored:
-        entry["tied_with"] = [
-            other["name"]
-            for other, theirs in scored
-            if other is not entry
-            and abs(entry["kid"] - other["kid"]) <= CONFIDENCE * error_of_difference(estimate, theirs)
-        ]
-    entries = [entry for entry, _ in scored]
     if args.json:
         print(json.dumps(entries))
     else:
-        halves = _halves(reference, count)
-        score_table.show(
-            [*entries, *([halves] if halves else [])],
-            _remarks(entries, halves, count, check, tables),
-            args.format,
-        )
+        halves = _halves(real, kernel, count, args.seed)
+        remarks = _remarks(entries, halves, count, scorer._copy_check, tables)
+        score_table.show([*entries, *([halves] if halves else [])], remarks, args.format)
     if args.plot:
-        _plot(args, copies, loaded, tables)
+        _plot(args, cards, loaded, tables)
 
 
-def _halves(reference: Reference, count: int) -> dict[str, Any] | None:
+def _scored(scorer: Scorer, path: Path, samples: Tensor, count: int) -> Scorecard:
+    try:
+        return scorer(samples, rows=count)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _halves(real: Tensor, kernel: Any, count: int, seed: int) -> dict[str, Any] | None:
     """One part of the reference against the rest."""
-    taken = min(count, len(reference.rows) // 2)
-    if len(reference.rows) < 2 * LEAST_HALF_ROWS:
+    if len(real) < 2 * LEAST_HALF_ROWS:
         return None
-    mixed = reference.rows[shuffled(len(reference.rows), reference.source).to(reference.rows.device)]
-    return Reference(mixed[taken:], reference.kernel, reference.source).scores(
-        score_table.HALVES, mixed[:taken], taken
-    )[0]
+    taken, rows = min(count, len(real) // 2), real[shuffled(len(real), random_source(seed)).to(real.device)]
+    card = Scorer(rows[taken:], kernel=kernel, seed=seed)(rows[:taken])
+    return {"name": score_table.HALVES, **card.scores()}
 
 
 def _remarks(
@@ -219,7 +129,7 @@ def _remarks(
     remarks.append(
         "Lower KID, Fréchet distance and RRKE are better. KID uses every row, and ± is its 95% interval. "
         f"The other scores depend on the number of rows, so they use {count:,} of each model"
-        + (f", and mode count and RRKE {MOST_DIVERSITY_ROWS:,}" if count > MOST_DIVERSITY_ROWS else "")
+        + (f", and mode count, RRKE and MMD² {MOST_KERNEL_ROWS:,}" if count > MOST_KERNEL_ROWS else "")
         + "."
     )
     if halves:
@@ -246,7 +156,7 @@ def _remarks(
 
 def _plot(
     args: argparse.Namespace,
-    copies: list[Copies],
+    cards: list[Scorecard],
     loaded: list[reading.Loaded],
     tables: table_sets.Tables | None,
 ) -> None:
@@ -262,15 +172,11 @@ def _plot(
             return loaded[side].pictures[rows]  # type: ignore[index]
         return loaded[side].rows[rows].reshape(len(rows), -1).cpu().float()
 
-    names = [
-        f"{printable(path, 80)}: {model_copies.share:.1%} copies"
-        for path, model_copies in zip(args.models, copies, strict=True)
-    ]
-    plot_copies(
-        args.plot,
-        names,
-        [
-            (shown(1 + index, model_copies.likeliest), shown(-1, model_copies.originals))
-            for index, model_copies in enumerate(copies)
-        ],
-    )
+    names, pairs = [], []
+    for side, (path, card) in enumerate(zip(args.models, cards, strict=True), 1):
+        assert card.nearest is not None
+        distances, indices = (part[:, 0] for part in card.nearest)
+        likeliest = distances.argsort(stable=True)[:SHOWN_COPIES]
+        names.append(f"{printable(path, 80)}: {card.copies:.1%} copies")
+        pairs.append((shown(side, likeliest.tolist()), shown(-1, indices[likeliest].tolist())))
+    plot_copies(args.plot, names, pairs)

@@ -1,4 +1,4 @@
-"""The table of `rank`, in forms to read or to paste. Names stay text in each."""
+"""Scorecards as a table, in forms to read or to paste. Names stay text in each."""
 
 import csv
 import re
@@ -16,75 +16,83 @@ SCORES = {
     **{name: (name, ".3f") for name in ("precision", "recall", "density", "coverage", "copies")},
     "mode_count": ("mode count", ".4g"),
     "rrke": ("RRKE", ".3g"),
+    "mmd2": ("MMD²", ".3g"),
+    "distance_ratio": ("distance ratio", ".2f"),
+    "own_image_share": ("own image", ".2f"),
+    "inception_score": ("Inception Score", ".2f"),
+    "inception_score_std": ("its deviation", ".2f"),
 }
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}"},
-    **{
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",
-        "*": "{*}",
-        "±": r"$\pm$",
-        "é": r"\'e",
-        "–": "--",
-    },
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "±": r"$\pm$",
+    "²": "$^2$",
+    "é": r"\'e",
+    "–": "--",
 }
+Entry = dict[str, Any]  # a `name`, and a scorecard's scores
 
 
-def show(entries: list[dict[str, Any]], remarks: list[str], style: str) -> None:
+def show(entries: list[Entry], remarks: list[str], style: str) -> None:
     """For the forms that are pasted or parsed, the remarks go to the error stream, or in comments."""
-    keys = [key for key in SCORES if key in entries[0]]
     if style == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(["name", *(numbers := ["rows", "kid", "kid_stderr", *keys])])
-        # A spreadsheet would run a cell that starts like a formula.
-        writer.writerows(
-            [re.sub(r"^(?=[-=+@\t\r])", "'", entry["name"]), *map(entry.get, numbers)] for entry in entries
-        )
+        _write_csv(entries)
         print(*remarks, sep="\n", file=sys.stderr)
-        return
+    elif style == "latex":
+        print(_latex(entries), *(f"% {remark}" for remark in remarks), sep="\n")
+    elif style == "markdown":
+        print(markdown(entries), "", *(f"- {_escaped(remark)}" for remark in remarks), sep="\n")
+    else:
+        print(_text(entries), "", *remarks, sep="\n")
+
+
+def _cells(entries: list[Entry]) -> list[list[str]]:
+    """The headings, and a row for each entry."""
+    keys = [key for key in SCORES if key in entries[0]]
     rows = [["model", "rows", "KID ± 95%", *(SCORES[key][0] for key in keys)]]
     for entry in entries:
         kid = f"{entry['kid']:.4g} ± {CONFIDENCE * entry['kid_stderr']:.2g}"
         cells = ("–" if entry.get(key) is None else format(entry[key], SCORES[key][1]) for key in keys)
         rows.append([printable(entry["name"], 1000), f"{entry['rows']:,}", kid, *cells])
-    if style == "latex":
-        head, *body = (
-            " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows
-        )
-        lines = [
-            rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}",
-            r"\hline",
-            head,
-            r"\hline",
-            *body,
-            r"\hline",
-            r"\end{tabular}",
-        ]
-        lines += [f"% {remark}" for remark in remarks]
-    elif style == "markdown":
-        head, *body = ("| " + " | ".join([_escaped(row[0]), *row[1:]]) + " |" for row in rows)
-        lines = [
-            head,
-            "| --- |" + " ---: |" * (len(rows[0]) - 1),
-            *body,
-            "",
-            *(f"- {_escaped(remark)}" for remark in remarks),
-        ]
-    else:
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        places = [
-            "",
-            *(str(place) if entry["name"] != HALVES else "" for place, entry in enumerate(entries, 1)),
-        ]
-        lines = [
-            f"{place:<3}{row[0]:<{widths[0]}}"
-            + "".join(cell.rjust(width + 2) for cell, width in zip(row[1:], widths[1:], strict=True))
-            for place, row in zip(places, rows, strict=True)
-        ]
-        lines += ["", *remarks]
-    print(*lines, sep="\n")
+    return rows
+
+
+def _write_csv(entries: list[Entry]) -> None:
+    numbers = ["rows", "kid", "kid_stderr", *(key for key in SCORES if key in entries[0])]
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["name", *numbers])
+    for entry in entries:  # A spreadsheet would run a cell that starts like a formula.
+        writer.writerow([re.sub(r"^(?=[-=+@\t\r])", "'", entry["name"]), *map(entry.get, numbers)])
+
+
+def _latex(entries: list[Entry]) -> str:
+    rows, escapes = _cells(entries), str.maketrans(_LATEX)
+    head, *body = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in rows)
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
+    return "\n".join([begin, r"\hline", head, r"\hline", *body, r"\hline", r"\end{tabular}"])
+
+
+def markdown(entries: list[Entry]) -> str:
+    rows = _cells(entries)
+    head, *body = ("| " + " | ".join([_escaped(row[0]), *row[1:]]) + " |" for row in rows)
+    return "\n".join([head, "| --- |" + " ---: |" * (len(rows[0]) - 1), *body])
+
+
+def _text(entries: list[Entry]) -> str:
+    rows = _cells(entries)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    places = ["", *(str(place) * (entry["name"] != HALVES) for place, entry in enumerate(entries, 1))]
+    lines = []
+    for place, (name, *cells) in zip(places, rows, strict=True):
+        numbers = (cell.rjust(width + 2) for cell, width in zip(cells, widths[1:], strict=True))
+        lines.append(f"{place:<3}{name:<{widths[0]}}{''.join(numbers)}")
+    return "\n".join(lines)
 
 
 def _escaped(text: str) -> str:

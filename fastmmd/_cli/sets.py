@@ -144,7 +144,7 @@ def _pictures(
             files = images.image_files(path)
             sizes = set(images.sizes(files)) if side and not args.size else set()
             size = args.size or (None if len(sizes) == 1 and min(min(sizes)) <= (side or 0) else side)
-            pictures, sources = images.read_pictures(files, size, value_range)
+            pictures, sources = images.load_pages(files, size, value_range=value_range)
             sets.append(Loaded(pictures, pictures, [files[source] for source in sources]))
         elif array.ndim <= 2:  # Flat arrays are features already.
             sets.append(Loaded(array))

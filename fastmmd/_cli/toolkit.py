@@ -1,4 +1,4 @@
-"""What this command line shares with the trainer's: common flags, and how a command prints and ends."""
+"""What this command line shares with the trainer's: flags, and how a command times, prints and ends."""
 
 import argparse
 import codecs
@@ -6,16 +6,20 @@ import contextlib
 import io
 import os
 import re
+import statistics
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
 from .. import kernels
-from .._machine import device_name as device_name
-from .._readers.pixels import LAYOUTS as LAYOUTS
-from .._readers.pixels import RANGES as RANGES
+from .._files import replacing, write_text
+from .._machine import device_name
+from .._readers.pixels import RANGES
+
+__all__ = ["RANGES", "device_name", "replacing", "write_text"]  # handed on to the trainer
 
 TABLE_MODULES = ("pandas", "pyarrow", "openpyxl")
 KERNELS: dict[str, Any] = {
@@ -32,6 +36,10 @@ _SPELLED = {"→": "->", "−": "-", "λ": "lambda", "σ": "sigma", "β": "beta"
 
 
 class Parser(argparse.ArgumentParser):
+    def parse_args(self, *arguments: Any, **options: Any) -> Any:
+        _print_any_character()
+        return super().parse_args(*arguments, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see {self.prog} --help)\n")
 
@@ -61,6 +69,24 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
+def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float = 0.3) -> float:
+    """The median time of a call, measured for about this many `seconds`."""
+
+    def timed(calls: int) -> float:
+        torch.get_device_module(device).synchronize(device)
+        began = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.get_device_module(device).synchronize(device)
+        return (time.perf_counter() - began) / calls
+
+    work()
+    if (once := timed(1)) > seconds:
+        return 1e3 * once
+    calls = max(1, int(seconds / 5 / once))
+    return 1e3 * statistics.median(timed(calls) for _ in range(5 if calls > 1 else 3))
+
+
 def printable(text: Any, most: int = 200) -> str:
     """A cell or a name on one line, with nothing that a terminal would obey."""
     shown = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], str(text))
@@ -72,7 +98,7 @@ def _spell_out(error: Any) -> tuple[str, int]:
     return _SPELLED.get(character, character.encode("ascii", "backslashreplace").decode()), error.start + 1
 
 
-def print_any_character() -> None:
+def _print_any_character() -> None:
     """A Windows pipe has no "λ", which must not end a command."""
     codecs.register_error("fastmmd", _spell_out)
     for stream in (sys.stdout, sys.stderr):
@@ -106,3 +132,7 @@ def one_line_errors(extra: str, advice: str) -> Iterator[None]:
         sys.exit(f"error: out of memory{f': {error}' if type(error) is TooLarge else ''}; {advice}")
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt as stop:
+        if stop.args:
+            print(stop.args[0], file=sys.stderr)
+        sys.exit(130)

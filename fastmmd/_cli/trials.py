@@ -1,7 +1,5 @@
 """Small pieces of work that each take one route, with what they should give."""
 
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -162,17 +160,3 @@ def for_route(route: str, device: torch.device, large: bool) -> list[Trial]:
     elif large:
         each.append(loss(4096 if family == "triton" else 1024, features if kind else 128, **how, dtype=dtype))
     return each
-
-
-def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float = 0.3) -> float:
-    def timed(calls: int) -> float:
-        torch.get_device_module(device).synchronize(device)
-        began = time.perf_counter()
-        for _ in range(calls):
-            work()
-        torch.get_device_module(device).synchronize(device)
-        return (time.perf_counter() - began) / calls
-
-    work()
-    calls = max(1, int(seconds / 5 / timed(1)))
-    return 1e3 * statistics.median(timed(calls) for _ in range(5 if calls > 1 else 3))

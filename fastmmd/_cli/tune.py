@@ -8,8 +8,10 @@ import torch
 
 from .._engine import plans
 from .._engine.triton.tile_shapes import TILES, Tiles, tile_table
+from .._files import write_text
 from .._machine import tuning_file
 from . import trials
+from .toolkit import milliseconds
 
 GAIN = 0.93  # of the time, which a shape must reach to win over the noise
 ROWS = 4096
@@ -27,7 +29,7 @@ def _time(trial: trials.Trial, device: torch.device) -> float:
     plans.forget()
     if not trial.error() <= 1:
         raise ArithmeticError("its result is wrong")
-    return trials.milliseconds(trial.ours, device)
+    return milliseconds(trial.ours, device)
 
 
 def tune(device: torch.device, seconds: float) -> None:
@@ -60,6 +62,6 @@ def tune(device: torch.device, seconds: float) -> None:
                 best, least = table[name], milliseconds
         table[name] = best
         plans.forget()
-        path.write_text(json.dumps({entry: table[entry] for entry in CANDIDATES}))
+        write_text(path, json.dumps({entry: table[entry] for entry in CANDIDATES}))
         print(f"{name}: {'; '.join(notes)}", flush=True)
     print(f"saved to {path}")

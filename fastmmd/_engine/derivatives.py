@@ -246,9 +246,8 @@ def explicit_weights(task: Task, a: Tensor, b: Tensor, weights: AnyWeights) -> t
 
 def _with_explicit_weights(task: Task, inputs: PairSumInputs) -> tuple[Task, PairSumInputs]:
     a, b, weights = explicit_weights(task, inputs.a, inputs.b, weights_of(task, inputs.weight_fields))
-    explicit = PairSumInputs(
-        a, b, inputs.rates, *weights, bandwidth_weights=inputs.bandwidth_weights, distances=inputs.distances
-    )
+    explicit = PairSumInputs(a, b, inputs.rates, *weights)
+    explicit = explicit._replace(bandwidth_weights=inputs.bandwidth_weights, distances=inputs.distances)
     return task._replace(weights=type(weights).__name__), explicit
 
 

@@ -83,20 +83,37 @@ def load_images(
     """
     if isinstance(files, str | Path):
         files = image_files(files) if Path(files).is_dir() else [files]
-    return read_pictures([Path(file) for file in files], size, value_range)[0]
+    return load_pages(files, size, value_range=value_range)[0]
 
 
-def read_pictures(files: list[Path], size: int | None, value_range: str | None) -> tuple[Tensor, list[int]]:
-    """The images, and for each the number of its file."""
+def load_pages(
+    files: Sequence[str | Path], size: int | None = None, *, value_range: str | None = None
+) -> tuple[Tensor, list[int]]:
+    """`load_images`, with the file that each image came from, as a file may have several pages.
+
+    Args:
+        files: Paths.
+        size, value_range: See `load_images`.
+
+    Returns:
+        The images, and for each its file's place in `files`.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("L", (8, 8), 99).save("two.tiff", save_all=True, append_images=[Image.new("L", (8, 8))])
+        >>> fastmmd.data.load_pages(["two.tiff"])[1]
+        [0, 0]
+    """
     from PIL import Image, ImageOps
 
+    paths = [Path(file) for file in files]
     images, coloured = np.empty(0, np.uint8), False
     sources: list[int] = []
     deep_ranges: dict[str, str] = {}
-    for index, path in enumerate(tqdm(files, desc="reading images", leave=False, delay=1)):
+    for index, path in enumerate(tqdm(paths, desc="reading images", leave=False, delay=1)):
         for image, depth in _pages(path):
             if depth and depth not in deep_ranges:
-                deep_ranges[depth] = _deep_range(files[index:], depth, value_range)
+                deep_ranges[depth] = _deep_range(paths[index:], depth, value_range)
             if depth in ("I", "F"):  # `convert` would clip these
                 values = torch.from_numpy(np.array(image, np.float32)[..., None])
                 image = Image.fromarray(to_bytes(values, deep_ranges[depth], str(path))[..., 0].numpy())
@@ -110,7 +127,7 @@ def read_pictures(files: list[Path], size: int | None, value_range: str | None) 
             if pixels.shape != images.shape[1:]:
                 height, width, _ = images[0].shape
                 raise ValueError(
-                    f"{path} is {image.width}×{image.height} but {files[0].name} is {width}×{height}; "
+                    f"{path} is {image.width}×{image.height} but {paths[0].name} is {width}×{height}; "
                     "give --size to bring them to one size"
                 )
             if len(sources) == len(images):
@@ -146,13 +163,8 @@ def _pages(path: Path) -> list[tuple[Any, str]]:
         # A camera's JPEG may carry previews as further frames.
         for page in [opened] if opened.format == "MPO" else ImageSequence.Iterator(opened):
             if not (pages and getattr(page, "tag_v2", {}).get(SUBFILE_TYPE, 0) & 1):
-                depth = (
-                    page.mode[0]
-                    if page.mode[0] in "IF"
-                    else (
-                        "colour" if ";16" in str(getattr(page, "tile", "")) and page.format != "BMP" else ""
-                    )
-                )
+                deep_colour = ";16" in str(getattr(page, "tile", "")) and page.format != "BMP"
+                depth = page.mode[0] if page.mode[0] in "IF" else "colour" * deep_colour
                 pages.append((ImageOps.exif_transpose(page), depth))
     return pages
 
@@ -183,9 +195,22 @@ def sizes(files: list[Path]) -> Iterator[tuple[int, int]]:
             yield opened.size
 
 
-def typical_side(files: list[Path]) -> int:
-    """The median of the shorter sides, over an even sample."""
-    return statistics.median_high(map(min, sizes(files[:: 1 + len(files) // 256])))
+def typical_side(files: Sequence[str | Path]) -> int:
+    """A `size` that suits some image files.
+
+    Args:
+        files: Paths. A few hundred of them, evenly spread, are opened.
+
+    Returns:
+        The median of their shorter sides.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (12, 8)).save("cat.png")
+        >>> fastmmd.data.typical_side(["cat.png"])
+        8
+    """
+    return statistics.median_high(map(min, sizes([Path(file) for file in files[:: 1 + len(files) // 256]])))
 
 
 def fitted(images: Tensor, size: int) -> Tensor:

@@ -47,9 +47,7 @@ class Details(NamedTuple):
 
     value: Tensor
     variance: Tensor
-    b_effects: (
-        Tensor  # twice what each row of b adds to the value, which estimates that share b have in common
-    )
+    b_effects: Tensor  # twice what each row of b adds; estimates that share b have these in common
 
 
 @torch.no_grad()

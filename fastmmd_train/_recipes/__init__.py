@@ -3,9 +3,10 @@
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._config import Config
+from .._models import ImageNetwork
 from .._ranks import Ranks
 from .._state import Partition
 from .features import FeaturesLoss
@@ -19,8 +20,7 @@ class Loss(Protocol):
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None: ...
 
     @staticmethod
-    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> nn.Module:
-        """It maps codes and noise to N×C×H×W images in [−1, 1]."""
+    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> ImageNetwork: ...
 
     def stage(self, step: int, draws: torch.Generator) -> None:
         """Write what changes between steps into tensors that stay in place."""

@@ -42,15 +42,13 @@ class FeaturesLoss(PaperLoss):
         for real, generated, (whole, local) in zip(*encoded, self.bandwidths, strict=True):
             count = len(real)
             corner = None if weights is None else weights[:count, :count] * (len(x) / count)
-            loss = loss + config.feature_weight * self.match(
-                real, generated, corner, Gaussian((whole / 2, whole))
-            )
+            shape = self.match(real, generated, corner, Gaussian((whole / 2, whole)))
+            loss = loss + config.feature_weight * shape
             real, generated = real.flatten(0, 2), generated.flatten(0, 2)
             if len(real) > LOCAL_FEATURES:
                 stride = len(real) // LOCAL_FEATURES
                 chosen = torch.arange(LOCAL_FEATURES, device=x.device) * stride + (self.picks * stride).long()
-                real = real[chosen]
-                generated = generated.index_select(0, chosen)
+                real, generated = real[chosen], generated.index_select(0, chosen)
             texture = self.match(real, generated, None, Gaussian((local / 4, local / 2, local)))
             loss = loss + config.texture_weight * scale * texture
         return loss

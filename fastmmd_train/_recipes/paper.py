@@ -1,7 +1,9 @@
 """The paper's recipe: CMMD, or plain MMD, on the pixels of fixed mini-batches."""
 
+from functools import partial
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import fastmmd
 from fastmmd._cli.toolkit import named_kernel
@@ -34,7 +36,7 @@ class PaperLoss:
         self.order, self.epoch = partition.batches[:, 0], -1
 
     @staticmethod
-    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> nn.Module:
+    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> Generator:
         return Generator(partition.codes.shape[1] + config.noise_dim, config.widths, shape)
 
     def _solve(self) -> Tensor:
@@ -42,27 +44,16 @@ class PaperLoss:
         config, labels = self.config, self.partition.labels
         conditions = self.codes if labels is None else labels.to(self.codes.device)
         kernel = named_kernel(config.y_kernel, config.y_sigmas) if labels is None else None
-        return torch.cat(
-            [
-                fastmmd.cmmd_weights(
-                    conditions[group],
-                    y_kernel=kernel,
-                    ridge=config.ridge,
-                    batch_dims=1,
-                    backend=config.backend,
-                )
-                for group in self.batches.split(max(1, SOLVE_ENTRIES // self.batches.shape[1] ** 2))
-            ]
-        )
+        solve = partial(fastmmd.cmmd_weights, y_kernel=kernel, ridge=config.ridge, backend=config.backend)
+        groups = self.batches.split(max(1, SOLVE_ENTRIES // self.batches.shape[1] ** 2))
+        return torch.cat([solve(conditions[group], batch_dims=1) for group in groups])
 
     def stage(self, step: int, draws: torch.Generator) -> None:
         batches = self.partition.batches
         epoch, position = divmod(step * self.ranks.count + self.ranks.rank, len(batches))
         if epoch != self.epoch:
-            self.epoch = epoch
-            self.order = torch.randperm(
-                len(batches), generator=random_source(self.config.seed, "order", epoch)
-            )
+            source = random_source(self.config.seed, "order", epoch)
+            self.order, self.epoch = torch.randperm(len(batches), generator=source), epoch
         batch = int(self.order[position])
         self.batch.fill_(batch)
         if not self.config.resident:
@@ -94,10 +85,8 @@ class PaperLoss:
         """How diagonal W is, and whether classes can describe these images."""
         notes = []
         if (weights := self.weights) is not None:
-            diagonal = weights.diagonal(dim1=1, dim2=2).double().sum() / weights.abs().sum(
-                dtype=torch.float64
-            )
-            share = max(0.0, 1 - diagonal.item())
+            mass = weights.abs().sum(dtype=torch.float64)
+            share = max(0.0, 1 - (weights.diagonal(dim1=1, dim2=2).double().sum() / mass).item())
             verdict = ", so CMMD is in effect a loss on each image and its own sample" if share < 1e-3 else ""
             notes.append(f"W has {share:.2g} of its mass off the diagonal{verdict}")
         if self.partition.labels is not None and self.first_batch[0].numel() > MOST_PIXELS_BY_CLASS:

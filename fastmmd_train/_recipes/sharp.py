@@ -5,8 +5,10 @@ distributed as the conditions that sampling draws afresh, so no sample has a tra
 CMMD at each position asks for shape, and MMD over all positions for texture.
 """
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 import fastmmd
@@ -28,6 +30,7 @@ class SharpLoss:
     def __init__(self, config: Config, images: Tensor, partition: Partition, ranks: Ranks) -> None:
         assert partition.mixture is not None
         self.config, self.mixture, device = config, partition.mixture, ranks.device
+        self.options: dict[str, Any] = {"kernel": Energy(), "batch_dims": 1, "backend": config.backend}
         self.encoder = FrozenEncoder(config.encoder).to(device)
         numbers = self.mixture["images"]
         self.images = images[numbers].to(device if config.resident else "cpu")
@@ -46,7 +49,7 @@ class SharpLoss:
         self.places = self.weights.new_empty(2, TEXTURE_GROUPS * TEXTURE_ROWS)
 
     @staticmethod
-    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> nn.Module:
+    def network(config: Config, partition: Partition, shape: tuple[int, ...]) -> Refiner:
         return Refiner(partition.mixture, config.widths, shape)
 
     def _describe(self, images: Tensor) -> list[Tensor]:
@@ -77,15 +80,9 @@ class SharpLoss:
 
     def _shape(self, real: Tensor, samples: Tensor) -> Tensor:
         """Each position is one problem."""
-        return fastmmd.cmmd(
-            real.transpose(0, 1),
-            None,
-            samples.transpose(0, 1),
-            kernel=Energy(),
-            weights=self.weights.expand(real.shape[1], -1, -1),
-            batch_dims=1,
-            backend=self.config.backend,
-        ).mean()
+        weights = self.weights.expand(real.shape[1], -1, -1)
+        x, x_gen = real.transpose(0, 1), samples.transpose(0, 1)
+        return fastmmd.cmmd(x, None, x_gen, weights=weights, **self.options).mean()
 
     def _texture(self, real: Tensor, samples: Tensor) -> Tensor:
         """Some positions of all images, dealt into a few groups, which cost less than one large one."""
@@ -95,24 +92,16 @@ class SharpLoss:
             at = _spread_over(maps.shape[:2].numel(), places[: groups * TEXTURE_ROWS])
             return maps.flatten(0, 1).index_select(0, at).unflatten(0, (-1, groups)).transpose(0, 1)
 
-        return fastmmd.mmd2(
-            dealt(real, self.places[0]),
-            dealt(samples, self.places[1]),
-            kernel=Energy(),
-            unbiased=True,  # Self-pairs would reward positions for being alike.
-            batch_dims=1,
-            backend=self.config.backend,
-        ).mean()
+        a, b = dealt(real, self.places[0]), dealt(samples, self.places[1])
+        # Unbiased, as self-pairs would reward positions for being alike.
+        return fastmmd.mmd2(a, b, unbiased=True, **self.options).mean()
 
     def learning_rate_share(self, progress: float) -> float:
         return max(0.02, min(1, WARM_UP + progress / WARM_UP, 2 * (1 - progress)))
 
     def notes(self) -> list[str]:
-        sizes = self.mixture["class_sizes"]
-        modes = len(self.mixture["means"])
-        notes = [
-            f"{len(sizes)} classes or clusters, with {modes:,} modes fitted to {len(self.images):,} images"
-        ]
+        sizes, modes = self.mixture["class_sizes"], len(self.mixture["means"])
+        notes = [f"{len(sizes)} classes or clusters, with {modes:,} modes fitted to {sizes.sum():,} images"]
         if few := int((sizes < 10).sum()):
             notes.append(f"warning: {few} of them have under 10 images, so their samples will be near copies")
         return notes

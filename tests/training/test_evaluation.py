@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import fastmmd_train
-from fastmmd import nearest
+from fastmmd import nearest, scorecard
+from fastmmd.features import Extractor
+from fastmmd_train._datasets import load_dataset
 from fastmmd_train._sampling import Sampler
-from fastmmd_train._scores import inception_scores
 
 
 def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
@@ -21,25 +22,14 @@ def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
         ("training images", None),
     ]
     for row in report["rows"]:
-        assert (
-            set(row["pixels"])
-            == set(row["dinov2"])
-            == {
-                "mode_count",
-                "rrke",
-                "mmd2",
-                "frechet",
-                "precision",
-                "recall",
-                "coverage",
-                "kid",
-                "kid_stderr",
-            }
-        )
+        assert set(row["pixels"]) - set(row["dinov2"]) == {"copies", "copying", "distance_ratio"}
+    data, samples = load_dataset(Sampler.open(run, "cpu").config), fastmmd_train.sample(run, 20, bandwidth=0)
+    real, samples, train = map(Extractor("pixels"), (data.held_out, samples, data.images))
+    assert report["rows"][0]["pixels"] == pytest.approx(scorecard(real, samples, train=train).scores())
     assert report["rows"][-1]["pixels"]["frechet"] < report["rows"][0]["pixels"]["frechet"] / 5
     text = (run / "evaluation.md").read_text(encoding="utf-8")
     assert text.index("## dinov2") < text.index("## pixels") and text.count("| grey blur |") == 2
-    assert f"| {1.96 * report['rows'][0]['pixels']['kid_stderr']:.4g} |" in text
+    assert f"± {1.96 * report['rows'][0]['pixels']['kid_stderr']:.2g} |" in text
     assert all((run / name).exists() for name in ("evaluation.md", "neighbours.png", "bandwidths.png"))
 
 
@@ -55,22 +45,14 @@ def test_a_model_that_copies_is_exposed(quick, archive, monkeypatch):
     assert report["rows"][0]["novelty"] == {"distance_ratio": 0, "own_image_share": 1}
 
 
-def test_inception_scores_come_from_torch_fidelity(quick, stand_in_inception, monkeypatch):
-    # The distance's 2,048 × 2,048 eigenvalue problem is slow, and the stand-in fills 12 features.
-    from torch_fidelity import metric_fid
-
-    statistics = metric_fid.fid_features_to_statistics
-    monkeypatch.setattr(metric_fid, "fid_features_to_statistics", lambda rows: statistics(rows[:, :12]))
-    report = fastmmd_train.evaluate(quick(loss="mmd"), count=20, features=["inception"])
-    generated, real = (row["inception"] for row in report["rows"])
-    assert real["fid"] < generated["fid"] and generated["inception_score"] >= 1
-
-    features = torch.randn(400, 2048)
-    confident = torch.cat([features, 100 * torch.eye(1008)[torch.arange(400) % 2]], 1)
-    scores = inception_scores(confident, confident + 1)
-    assert scores["inception_score"] == pytest.approx(2, rel=0.05) and scores["fid"] == pytest.approx(
-        12, rel=1e-4
+def test_the_inception_network_adds_its_score_and_fid(quick, stand_in_inception):
+    run = quick(loss="mmd")
+    generated, real = (
+        row["inception"] for row in fastmmd_train.evaluate(run, count=80, features=["inception"])["rows"]
     )
+    assert real["fid"] == real["frechet"] < generated["fid"]
+    assert 1 <= generated["inception_score"] < real["inception_score"]
+    assert f"| {real['inception_score']:.2f} |" in (run / "evaluation.md").read_text(encoding="utf-8")
 
 
 def test_missing_weights_are_said_plainly(quick, monkeypatch):

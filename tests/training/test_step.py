@@ -100,14 +100,15 @@ def test_a_wide_layer_is_a_product_on_the_cpu(monkeypatch):
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("preset", "ending"), [("tiny", "only --preset paper"), ("paper", "our reconstruction")]
-)
-def test_each_figure_of_the_last_lines_names_its_hardware_and_model(preset, ending, monkeypatch):
+@pytest.mark.parametrize("preset", ["tiny", "paper"])
+def test_each_figure_of_the_last_lines_names_its_hardware_and_model(preset, monkeypatch):
     step = build(OURS, preset, torch.device("cpu"), widths=(8, 8, 8, 8))
     monkeypatch.setattr(_timing, "loss_seconds", lambda step: 0.005)
     monkeypatch.setattr(_timing, "device_name", lambda device: "Some CPU")
     ours, share, paper = _timing.timing_lines(step, [9.0, 0.04, 0.02])
     assert ours.startswith(f"40.0 ms per iteration (median of 3) on Some CPU, for preset {preset}")
     assert share.endswith("5.00 ms: 12.5% of an iteration")
-    assert "0.25 s per iteration on an RTX 2080 Ti" in paper and ending in paper
+    assert (
+        "0.25 s per iteration on an RTX 2080 Ti" in paper
+        and "only --preset paper is our reconstruction" in paper
+    )

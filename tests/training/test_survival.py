@@ -30,23 +30,8 @@ def assert_same_run(first, second):
 
 
 def flags(archive, out):
-    return (
-        "-m",
-        "fastmmd_train",
-        "images",
-        "--data",
-        archive,
-        "--out",
-        out,
-        "--preset",
-        "tiny",
-        "--vae-steps",
-        5,
-        "--batch-size",
-        16,
-        "--device",
-        "cpu",
-    )
+    settings = "--preset tiny --vae-steps 5 --batch-size 16 --device cpu"
+    return "-m", "fastmmd_train", "images", "--data", archive, "--out", out, *settings.split()
 
 
 @pytest.mark.parametrize(
@@ -194,20 +179,34 @@ def test_newer_and_damaged_checkpoints_are_named(tmp_path):
         fastmmd_train.sample(tmp_path)
 
 
-def test_two_processes_share_the_sharp_recipe_and_its_clock(archive, tiny_resnet, tmp_path):
-    options = ("--recipe", "sharp", "--encoder", tiny_resnet, "--minutes", 5, "--steps", 3)
-    processes.on_ranks(2, *flags(archive, tmp_path / "run"), *options)
-    assert load_checkpoint(tmp_path / "run").step == 3
+ON_TWO_RANKS = """
+import gc, torch.distributed as dist
+from fastmmd_train.__main__ import main
+dist.init_process_group("gloo")
+for arguments in {runs}:
+    main(arguments)
+gc.collect()
+dist.barrier()
+dist.destroy_process_group()
+"""
 
 
-def test_two_processes_train_and_resume(quick, archive, tmp_path):
-    said = processes.on_ranks(2, *flags(archive, tmp_path / "whole"), "--steps", 8)
+def test_two_processes_train_resume_and_share_a_clock(quick, archive, tiny_resnet, tmp_path):
+    said = processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 3)
     assert said.count("device cpu × 2 processes") == 1
-    processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 3)
-    processes.on_ranks(2, *flags(archive, tmp_path / "parts"), "--steps", 8, "--resume")
+    # The other runs share one pair of processes, whose group the caller has started.
+    runs = {
+        "whole": ("--steps", 8),
+        "parts": ("--steps", 8, "--resume"),
+        "sharp": ("--recipe", "sharp", "--encoder", tiny_resnet, "--minutes", 5, "--steps", 3),
+    }
+    commands = [list(map(str, (*flags(archive, tmp_path / name)[2:], *more))) for name, more in runs.items()]
+    (tmp_path / "runs.py").write_text(ON_TWO_RANKS.format(runs=commands))
+    processes.on_ranks(2, tmp_path / "runs.py")
+    assert load_checkpoint(tmp_path / "sharp").step == 3
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     assert read_metrics(tmp_path / "whole")[0]["loss"] != read_metrics(quick("alone"))[0]["loss"]
-    with pytest.raises(ValueError, match="processes was 2 and is now 1"):
+    with pytest.raises(ValueError, match="processes was 2, now 1"):
         quick("parts", resume=True, steps=9)
 
 

@@ -51,10 +51,10 @@ TILES = {
     "shares": Tiles(0, 512, 0),
     "scale": Tiles(0, 1024, 0),
 }
-# The interpreter pays for each step, and little for its size.
+# The interpreter pays for each step, and little for its size while that fits in the cache.
 INTERPRETER_TILES = TILES | {
-    **dict.fromkeys(("long differences", "conditions"), Tiles(64, 64, 64)),
-    **dict.fromkeys(("float64 long", "float64 few rows"), Tiles(128, 32, 64)),
+    **dict.fromkeys(("long differences", "conditions"), Tiles(64, 64, 32)),
+    **dict.fromkeys(("float64 long", "float64 few rows"), Tiles(128, 32, 32)),
     **dict.fromkeys(("short differences", "float64 short"), Tiles(128, 128, 2)),
     **dict.fromkeys(("products", "small products", "multiply", "moments", "centre"), Tiles(128, 128, 128)),
     **{f"sweep {features}": Tiles(128, 128, features) for features in (32, 64, 128)},

@@ -81,3 +81,20 @@ def test_rows_kept_on_the_cpu_meet_a_reference_elsewhere(device):
     assert metric.compute().item() == pytest.approx(
         fastmmd.mmd2(a, b, kernel=fastmmd.kernels.Energy()).item()
     )
+
+
+def test_a_tracker_finds_the_best_kid_and_a_call_reads_only_its_batch(monkeypatch):
+    from fastmmd.metrics import KID, MMD
+
+    tracker = pytest.importorskip("torchmetrics").MetricTracker(KID(), maximize=False)
+    real = torch.randn(50, 3)
+    for shift in (2, 0.5, 1):
+        tracker.increment()
+        tracker.update(real + shift, real)
+    assert tracker.best_metric(return_step=True) == (pytest.approx(fastmmd.kid(real + 0.5, real).value), 1)
+    metric = MMD(sigmas=1)
+    monkeypatch.setattr(torch.Tensor, "__deepcopy__", None)
+    values = [metric(batch, batch + 1) for batch in real.split(10)]
+    assert values[-1] == fastmmd.mmd2(
+        real[40:], real[40:] + 1, sigmas=1
+    ) and metric.compute() == fastmmd.mmd2(real, real + 1, sigmas=1)

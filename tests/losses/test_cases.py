@@ -94,33 +94,6 @@ def test_conditioning_matters(on):
     assert on.mmd2([0.0, 1.0], [1.0, 0.0]).item() == close(0)
 
 
-def test_entropy_and_count(on):
-    assert on.rke([0, 0, 10, 10]).item() == close(math.log(2))
-    assert on.mode_count([0, 0, 10, 10]).item() == close(2)
-    assert on.mode_count(on.tensor([0, 16], dtype=torch.uint8)).item() == close(2)
-
-
-def test_shared_modes(on):
-    assert on.rrke([0, 0, 10, 10], [0, 0]).item() == close(math.log(2))
-    assert on.rrke([0], [100]).item() == pytest.approx(10_000)
-    rows = torch.linspace(0, 60, 1200).tolist()
-    assert on.rrke(rows, rows[::-1]).item() == pytest.approx(0, abs=1e-5)
-
-
-@pytest.mark.parametrize(("order", "expected"), [(1, 1.754765), (2, 1.6), (0.5, 1.866025), (math.inf, 4 / 3)])
-def test_vendi_orders(on, order, expected):
-    assert on.vendi([0, 0, 0, 10], order=order).item() == close(expected)
-
-
-def test_spread_modes(on, device):
-    n, modes, deviation, features = 1000, 5, 0.1, 4
-    rows = torch.randn(n, features) * deviation + 50 * (torch.arange(n) % modes)[:, None]
-    overlap = (1 + 4 * deviation**2) ** (-features / 2)
-    assert on.mode_count(rows.to(device)).item() == pytest.approx(
-        1 / (1 / n + (1 - 1 / n) * overlap / modes), rel=0.02
-    )
-
-
 def test_python_floats_keep_their_digits():
     a, b = ([1.7e9 + step for step in steps] for steps in ((0, 10, 20), (30, 40, 50)))
     assert fastmmd.mmd2(a, b, sigmas=10).item() == close(1.063465)

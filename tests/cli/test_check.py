@@ -54,7 +54,7 @@ def test_the_winners_are_saved_and_used(launch, monkeypatch):
 
     monkeypatch.setattr(trials, "loss", lambda *given: trials.Trial("", *[lambda: (torch.ones(()),)] * 3))
     monkeypatch.setattr(
-        trials, "milliseconds", lambda work, device: 1 / launch.tile_table(device)["sweep 64"].columns
+        tune, "milliseconds", lambda work, device: 1 / launch.tile_table(device)["sweep 64"].columns
     )
     tune.tune(CPU, 60)
     launch.tile_table.cache_clear()

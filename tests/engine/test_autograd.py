@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastmmd
 from fastmmd import kernels
 from fastmmd._engine import plans, primitive
-from fastmmd._engine.task import Task
+from fastmmd._engine.task import Options, Task
 
 LOSSES = {
     "mmd2": lambda a, b, y, **how: fastmmd.mmd2(a, b, **how),
@@ -73,7 +73,7 @@ def test_backward_twice_and_after_inference_mode(device):
 def test_opcheck(backend, device):
     a, b, y = (rows.detach()[None].requires_grad_() for rows in leaves(device, torch.float64))
     rates, dense = a.new_tensor([[0.5, 0.1]]), torch.randn_like(a @ b.mT).requires_grad_()
-    task, ops = Task(kernels.Gaussian(1)._profile(), backend, "float32"), torch.ops.fastmmd
+    task, ops = Task(kernels.Gaussian(1)._profile(), Options(backend)), torch.ops.fastmmd
     summed = task._replace(blocks="all", weights="Dense", grad_a=True, grad_b=True)
     sides = task._replace(blocks="own", y_profile=task.profile, grad_a=True, grad_b=True)
     for op, settings, tensors in (
@@ -88,14 +88,16 @@ def test_opcheck(backend, device):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("backend", ["torch", "triton"], indirect=True)
 @pytest.mark.parametrize("name", EVERY)
 def test_full_graph(name, backend, device):
     torch.compiler.reset()
     inputs, compiler = leaves(device), "inductor" if name == "cmmd" else "aot_eager"
     compiled = torch.compile(EVERY[name], fullgraph=True, backend=compiler)
-    torch.testing.assert_close(
-        outcome(compiled, inputs, backend=backend), outcome(EVERY[name], inputs, backend=backend)
-    )
+    for without in [[]] if backend == "triton" else [[], ["cpu"]]:  # One graph serves both routes.
+        with plans.steered(without):
+            found, expected = (outcome(loss, inputs, backend=backend) for loss in (compiled, EVERY[name]))
+        torch.testing.assert_close(found, expected)
 
 
 def test_a_compiled_module_takes_new_sizes(device):
@@ -129,7 +131,7 @@ def test_nothing_around_the_ops_reads_a_value(name):
 
 def test_the_torch_backend_reads_no_value_off_the_cpu():
     a, rates = torch.empty(2, 1600, 9, device="meta"), torch.empty(2, 3, dtype=torch.float64, device="meta")
-    task = Task(kernels.Gaussian(1)._profile(), "torch", "float32", "all", grad_a=True, grad_b=True)
+    task = Task(kernels.Gaussian(1)._profile(), Options("torch"), blocks="all", grad_a=True, grad_b=True)
     with NoCopiesFromHost():
         assert plans.run("pair_sum", task, (a, a, rates))[1].shape == a.shape
         assert plans.run("solve", task, ((a @ a.mT).double(), None, (0.01,)))[0].shape == (2, 1600, 1600)

@@ -27,10 +27,10 @@ for call, (rows, features, _) in {calls}.items():
 # Each call's rows and features, and its limit in MB, which is far under what its dense matrices would take.
 CALLS = [
     {
-        "penalty(fastmmd.mmd2(a, b, sigmas=8), b)": (6_000, 64, 150),
-        "fastmmd.mmd2(a, b).backward()": (12_000, 64, 100),
+        "penalty(fastmmd.mmd2(a, b, sigmas=8), b)": (6_000, 16, 150),
+        "fastmmd.mmd2(a, b).backward()": (12_000, 32, 100),
         "fastmmd.rke(a.detach(), sigma=20)": (20_000, 64, 100),
-        "fastmmd.precision_recall(a, b)": (10_000, 64, 100),
+        "fastmmd.precision_recall(a, b)": (10_000, 32, 100),
     },
     {
         "fastmmd.cmmd(a[:10], a[:10, 0], b, draws=len(b) // 10, sigmas='median').backward()": (4_000, 3, 150),

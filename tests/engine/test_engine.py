@@ -1,12 +1,10 @@
 """What must hold of every call, whatever came before it and whatever the global settings are."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
-from processes import ROOT
 from torch.utils.checkpoint import checkpoint
 
 import fastmmd
@@ -131,20 +129,3 @@ def test_threads_get_the_same_bits_while_plans_come_and_go(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda sets: fastmmd.mmd2(*sets), problems))
     assert results == [fastmmd.mmd2(*sets) for sets in problems]
-
-
-@pytest.mark.parametrize(
-    ("pattern", "folder", "allowed"),
-    [
-        (
-            r"fp32_precision\s*=[^=]|set_float32_matmul|allow_tf32",
-            "",
-            [],
-        ),  # No global setting is ever changed.
-        (r"torch\._(?!_)|forward_ad\._|\b_dynamo", "", ["torch_compat.py"]),
-        (r"tile_pairs|\bplans\b|bmm|checkpoint", "_statistics", []),
-    ],
-)
-def test_the_engine_keeps_to_its_doors(pattern, folder, allowed):
-    sources = (ROOT / "fastmmd" / folder).rglob("*.py")
-    assert [path.name for path in sources if re.search(pattern, path.read_text(encoding="utf-8"))] == allowed

@@ -25,7 +25,7 @@ def test_pairs_are_divided_evenly_and_taken_once(ranks):
     taken, work = torch.zeros(3, 60, 60), []
     for rank in range(ranks):
         work.append(0)
-        blocks = Task(None, "auto", "float32", "all").each_block(60, 60)
+        blocks = Task(None, None, blocks="all").each_block(60, 60)
         share = [
             (b.kind, *tile)
             for b in blocks

@@ -1,9 +1,9 @@
 """The kernels as Triton compiles them, launched by their real path and run as PTX on the CPU."""
 
 import functools
+import importlib
 import json
-import re
-from pathlib import Path
+import pkgutil
 
 import processes
 import pytest
@@ -37,8 +37,10 @@ def assert_right(results, expected_kernels, redone=()):
 
 
 def test_these_tests_run_every_kernel():
-    text = "".join(path.read_text(encoding="utf-8") for path in Path(source.__file__).parent.glob("*.py"))
-    assert set(re.findall(r"def (\w+)_kernel\(", text)) == FEW_ROWS | FUSED | SHORT_ROWS | LONG_ROWS
+    modules = [f"{source.__name__}.{each.name}" for each in pkgutil.iter_modules(source.__path__)]
+    names = {name for module in map(importlib.import_module, modules) for name in vars(module)}
+    launched = {name.removesuffix("_kernel") for name in names if name.endswith("_kernel")}
+    assert launched == FEW_ROWS | FUSED | SHORT_ROWS | LONG_ROWS
 
 
 def test_the_papers_call():
@@ -61,7 +63,8 @@ def test_the_fused_sweep_is_short_and_has_no_cliff():
 
 
 def test_short_rows_under_every_formula():
-    results = run_as_ptx("short_rows")
+    results = run_as_ptx("short_rows", "streams")
+    assert (results.pop("streams"), results.pop("workspaces")) == ([0, 7], 2)  # A plan holds neither.
     loop = results.pop("tile loop")
     assert loop["instructions"] <= 70 and not loop["spills"]
     assert any("race" in fault for fault in results.pop("no barriers")["faults"])
@@ -78,7 +81,3 @@ def test_the_sweep_fits_the_oldest_and_the_newest_gpus(capability):
     """Loading a kernel checks its shared memory."""
     (sweep,) = in_a_process("-m", "bench.kernels", capability, "--features", 128, "--json").values()
     assert sweep["tensor cores"] == (capability != 75) and sweep["stack"] <= 512, sweep
-
-
-def test_each_call_takes_the_current_stream_and_its_own_workspace():
-    assert run_as_ptx("streams") == {"streams": [0, 7], "workspaces": 2}
