@@ -132,7 +132,7 @@ private:
     std::atomic<Index> repairs_left{0};
 
     void multiply_residuals(const Patch& patch, Index start, Index stop, Matrix<T> t) const {
-        constexpr Index P = PANEL<T>, DEPTH = 256;
+        constexpr Index P = PANEL<T>, DEPTH = PANEL_DEPTH<T>;
         const Index count = patch.columns.count;
         for (Index k = 0; k < rows.features; k += DEPTH)
             for (Index j = patch.start<T>(start) / P * P; j < count; j += P)
@@ -143,8 +143,10 @@ private:
                     const Index from = std::max(j, patch.start<T>(i)), width = std::min(count, j + P) - from;
                     if (width <= 0) continue;
                     const Index row = patch.rows.first + i, column = patch.columns.first + from;
+                    const T* next_panel = j + P < count ? &rows.panel(patch.columns.first + j + P)(k, 0)
+                                                        : &rows.panel(patch.columns.first)(k + DEPTH, 0);
                     multiply_panel(rows.panel(row).from(k, 0).transposed(), rows.panel(column).from(k, 0), next - i, width,
-                                   std::min(DEPTH, rows.features - k), t.from(i, from), k ? Write::ADD : Write::SET);
+                                   std::min(DEPTH, rows.features - k), t.from(i, from), k ? Write::ADD : Write::SET, next_panel);
                     if (rows.anchors > 1 && k + DEPTH >= rows.features)  // Picks each column's row offset.
                         multiply_panel<T>({rows.row_offsets + row, 1, rows.count}, {rows.one_hot + column, rows.count}, next - i,
                                           width, rows.anchors, t.from(i, from), Write::ADD);

@@ -139,7 +139,7 @@ private:
                 const Index to = std::min(k + DEPTH, patch.diagonal() && of_columns ? i + count : depth);
                 if (from < to || (!k && !add))
                     multiply_panel(left.from(i, from), right.from(from, 0), count, width, to - from, out.from(i, 0),
-                                   k || add ? Write::ADD : Write::SET);
+                                   k || add ? Write::ADD : Write::SET, &right(k + DEPTH, 0));
             }
     }
 

@@ -7,6 +7,9 @@ constexpr Index PANEL_VECTORS = REGISTERS / 8;
 // The columns that one pass of the product covers. Right factors are stored in panels of this width.
 template <class T>
 constexpr Index PANEL = LANES<T> * PANEL_VECTORS;
+// So many rows of a panel stay in the first cache while the left factor's rows go past them.
+template <class T>
+constexpr Index PANEL_DEPTH = std::min<Index>(256, (32 << 10) / sizeof(T) / PANEL<T>);
 
 template <class T>
 struct Matrix {
@@ -20,13 +23,17 @@ struct Matrix {
 
 enum class Write { SET, ADD, SUBTRACT };
 
+// Each step also asks for a cache line of what is `upcoming`. The wait for a panel would else cost a fifth of the time.
 template <class T, int ROWS, int VECTORS>
-void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index depth, const Matrix<T>& out, Write write) {
+void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index depth, const Matrix<T>& out, Write write,
+                           const char* upcoming) {
     Vector<T> sums[ROWS][VECTORS];
     UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int v = 0; v < VECTORS; ++v) sums[i][v] = Vector<T>{};
     const T *a = left.data, *b = right.data;
     const Index a_down = left.row_stride, a_across = left.column_stride, b_down = right.row_stride;
     for (Index k = 0; k < depth; ++k, a += a_across, b += b_down) {
+        __builtin_prefetch(a + 8 * a_across);
+        __builtin_prefetch(upcoming + 64 * k, 0, 2);
         Vector<T> row[VECTORS];
         UNROLL for (int v = 0; v < VECTORS; ++v) row[v] = load<T>(b + v * LANES<T>);
         UNROLL for (int i = 0; i < ROWS; ++i) {
@@ -44,17 +51,21 @@ void multiply_in_registers(const Matrix<T>& left, const Matrix<T>& right, Index 
 }
 
 // `rows` × `columns` of left · right, for at most a panel of columns. `right` and `out` hold whole vectors.
+// `next_right` is the panel of the next call, if it may have left the cache.
 template <class T, int VECTORS = PANEL_VECTORS>
-void multiply_panel(Matrix<T> left, Matrix<T> right, Index rows, Index columns, Index depth, Matrix<T> out, Write write) {
+void multiply_panel(Matrix<T> left, Matrix<T> right, Index rows, Index columns, Index depth, Matrix<T> out, Write write,
+                    const T* next_right = nullptr) {
     if constexpr (VECTORS > 1)
         if (columns <= (VECTORS - 1) * LANES<T>)
-            return multiply_panel<T, VECTORS - 1>(left, right, rows, columns, depth, out, write);
-    while (rows > 0) {
+            return multiply_panel<T, VECTORS - 1>(left, right, rows, columns, depth, out, write, next_right);
+    for (Index fetched = 0; rows > 0; fetched += depth * 64) {
+        const bool fetches = next_right && fetched < Index(depth * PANEL<T> * sizeof(T));
+        const char* upcoming = fetches ? (const char*)next_right + fetched : (const char*)right.data;
         const Index step = rows >= 6 && rows != 8 ? 6 : rows >= 4 ? 4 : rows >= 2 ? 2 : 1;
         (step == 6   ? multiply_in_registers<T, 6, VECTORS>
          : step == 4 ? multiply_in_registers<T, 4, VECTORS>
          : step == 2 ? multiply_in_registers<T, 2, VECTORS>
-                     : multiply_in_registers<T, 1, VECTORS>)(left, right, depth, out, write);
+                     : multiply_in_registers<T, 1, VECTORS>)(left, right, depth, out, write, upcoming);
         left = left.from(step, 0), out = out.from(step, 0), rows -= step;
     }
 }
