@@ -232,6 +232,8 @@ class Catalogue:
     def full(self) -> list[Case]:
         """On a GPU, the cases with a target come first, in case time runs out."""
         cases = [
+            self.cmmd("diagonal", False, "images", target=TARGET),
+            self.cmmd("dense", False, "images", target=TARGET),
             self.cmmd("dense", True, "images", target=TARGET),
             self.cmmd("diagonal", True, "images", target=TARGET),
             self.weights(781, target=TARGET),

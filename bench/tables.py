@@ -9,6 +9,11 @@ from .iteration import OURS, PLAIN
 from .report import ceiling_share, fastest_rival, overview, table, timed, verdict
 
 ROOT = Path(__file__).parent.parent
+LEADING_CALLS = {
+    "cmmd, diagonal W, 64 × 3072": "`cmmd` of 64 CIFAR-10 images, with codes far apart, as in the paper",
+    "cmmd, dense W, 64 × 3072": "the same, with conditions close together",
+    "mmd2, 2048 × 3,": "`mmd2` of 2,048 points in 3 dimensions",
+}
 
 
 def _speed_ups(cases: list[dict[str, Any]]) -> str:
@@ -27,6 +32,19 @@ def _speed_ups(cases: list[dict[str, Any]]) -> str:
     return table(["problem", "fastmmd, ms", "of ceiling", "fastest rival", "speed-up", "target"], rows)
 
 
+def _gains(cases: list[dict[str, Any]]) -> str:
+    """Each contender's time, memory and error on the README's calls."""
+    rows = [
+        [call * (name == "fastmmd"), name, result["ms"], result["megabytes"], f"{result['errors'][1]:.0e}"]
+        for start, call in LEADING_CALLS.items()
+        for case in cases
+        if case["name"].startswith(start)
+        for name, result in case["results"].items()
+        if name in ("fastmmd", "torch.compile", "eager")
+    ]
+    return table(["value and gradient", "by", "ms", "peak MB", "gradient's error"], rows)
+
+
 def _iterations(records: list[dict[str, Any]]) -> str:
     rows = []
     for preset in dict.fromkeys(record["preset"] for record in records):
@@ -39,7 +57,7 @@ def _iterations(records: list[dict[str, Any]]) -> str:
 def sections() -> dict[str, str]:
     """Each has a table for every device that has measured it."""
     parts: dict[str, list[str]] = {
-        name: [] for name in ("headline", "reports", "missed", "named", "iterations")
+        name: [] for name in ("gains", "headline", "reports", "missed", "named", "iterations")
     }
     for path in sorted(ROOT.glob("bench/results/*/results.json")):
         run = json.loads(path.read_text())
@@ -56,6 +74,10 @@ def sections() -> dict[str, str]:
             ]
             parts["missed"] += [f"{device}:", _speed_ups(missed)]
         if run["ops"]:
+            parts["gains"] += [
+                _gains(run["ops"]),
+                f"Measured on: {device}.",
+            ]
             parts["named"] += [f"{device}:", _speed_ups(run["ops"])]
         if run["iterations"]:
             parts["iterations"] += [f"[{device}]({folder}/report.md):", _iterations(run["iterations"])]

@@ -21,9 +21,8 @@ LONG_ROWS = FUSED | {"differences", "products", "count", "median", "centre", "ce
 
 
 def in_a_process(*arguments, **environment):
-    return json.loads(
-        processes.python(*arguments, TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="", **environment)[0]
-    )
+    compiling = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return json.loads(processes.python(*arguments, **compiling, **environment)[0])
 
 
 run_as_ptx = functools.partial(in_a_process, "tests/compiled_kernels.py")
