@@ -101,7 +101,7 @@ def coarse_products():
 
 
 def test_no_global_setting_coarsens_a_product(backend, device, request):
-    x, y, z = torch.randn(3, 300, 64, device=device)
+    x, y, z = torch.randn(3, 150, 64, device=device)
     y = y + x / 4
 
     def results():

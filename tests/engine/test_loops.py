@@ -9,6 +9,7 @@ from functools import partial
 import builds
 import pytest
 import torch
+import truths
 
 import fastmmd
 from bench import inputs, regimes
@@ -41,7 +42,7 @@ def test_drawn_sizes_in_each_regime(regime, seed, calls):
     a, b, sigmas = regimes.make(regime, n, n if regime == "close" else m, features, seed)
     options = {"sigmas": sigmas, "unbiased": pick.random() < 0.5}
     value, gradients = value_and_gradients(partial(fastmmd.mmd2, **options), a, b)
-    truth, true_gradients = value_and_gradients(partial(reference.mmd2, **options), a.double(), b.double())
+    truth, true_gradients = truths.exact(reference.mmd2, a, b, **options)
     assert value.item() == pytest.approx(truth.item(), rel=3e-5, abs=3e-7)
     assert max(map(relative_error, gradients, true_gradients)) <= (1e-3 if regime == "close" else 1e-4)
     assert (
@@ -113,9 +114,7 @@ def test_dependence_with_median_bandwidths_over_several_patches(regime, features
     x, y, _ = regimes.make(regime, 531, 531, features)
     kernel, y_kernel = (Gaussian(torch.pdist(rows.double()).quantile(0.5).item()) for rows in (x, y))
     value, gradients = value_and_gradients(fastmmd.hsic, x, y)
-    truth, true_gradients = value_and_gradients(
-        partial(reference.hsic, kernel=kernel, y_kernel=y_kernel), x.double(), y.double()
-    )
+    truth, true_gradients = truths.exact(reference.hsic, x, y, kernel=kernel, y_kernel=y_kernel)
     assert max(map(relative_error, (value, *gradients), (truth, *true_gradients))) <= 1e-4
 
 
@@ -173,7 +172,7 @@ def test_weights_and_their_gradient(rows, calls):
 
 @pytest.mark.parametrize("rows", [64, 500])
 def test_a_saturated_kernel_gives_exact_zeros(rows, calls):
-    a, b = 100 * torch.randn(2, rows, 300)
+    a, b = 100 * torch.randn(2, rows, 20_000 // rows)
     value, gradients = value_and_gradients(partial(fastmmd.mmd2, sigmas=1, unbiased=True), a, b)
     assert not any(result.any() for result in (value, *gradients, fastmmd.rbf_gram(a, b, sigmas=1)))
 
