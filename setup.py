@@ -5,7 +5,7 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 
 TRAIN = ["torchvision", "scikit-learn", "matplotlib", "pillow>=10.1", "timm", "filelock>=3.14", "gdown"]
-EVAL = ["transformers", "torch-fidelity", "torchvision", "pillow>=10.1", "safetensors"]
+EVAL = ["transformers", "timm", "torch-fidelity", "torchvision", "pillow>=10.1", "safetensors"]
 TABLES = ["pandas>=2.2", "pyarrow>=14.0.1", "openpyxl", "matplotlib", "safetensors"]
 METRICS = ["torchmetrics"]
 

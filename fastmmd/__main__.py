@@ -1,15 +1,15 @@
-"""`python -m fastmmd score`, `test`, `rank` and `check`."""
+"""`python -m fastmmd score`, `test`, `rank`, `features` and `check`."""
 
 import gc
 from functools import partial
 
 from tqdm import tqdm
 
-from ._cli import check, drift, rank, score
+from ._cli import check, drift, features, rank, score
 from ._cli.toolkit import Parser, one_line_errors, pick_device
 from ._engine.recorder import tracking
 
-COMMANDS = {"score": score, "test": drift, "rank": rank, "check": check}
+COMMANDS = {"score": score, "test": drift, "rank": rank, "features": features, "check": check}
 
 
 def main(argv: list[str] | None = None) -> None:

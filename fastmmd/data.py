@@ -2,11 +2,12 @@
 
 from ._readers.archives import load_archive
 from ._readers.arrays import load_array
-from ._readers.images import image_files, load_images, load_pages, typical_side
+from ._readers.images import fitted, image_files, load_images, load_pages, typical_side
 from ._readers.pixels import as_images
 
 __all__ = [
     "as_images",
+    "fitted",
     "image_files",
     "load_archive",
     "load_array",

@@ -1,108 +1,41 @@
-"""Features of images and sentences. The networks need the `eval` extra, and load on first use."""
+"""Features of images, for scoring. The networks need the `eval` extra, and load on first use."""
 
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, normalize
 from tqdm import tqdm
 
-from ._files import replacing
 from ._machine import cache_folder
+from ._networks import DINOV2, ImageNetwork, ModelUnavailable, image_network
+from ._readers.images import each_page, fitted, load_pages, square_of
+from ._readers.saved_features import Features, Origin, load_features, save_features
 
 __all__ = ["Extractor", "ModelUnavailable"]
 
-DINOV2 = "facebook/dinov2-small"
-SENTENCE_MODEL, MOST_TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 256
-BATCH = 16
-
-
-class ModelUnavailable(OSError):
-    """A feature network's weights could not be downloaded or read."""
-
-
-@contextlib.contextmanager
-def _loading(source: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelUnavailable:
-        raise
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelUnavailable(f"cannot load the weights of {source}: {cause}") from error
-
-
-def _pretrained(source: str, device: torch.device) -> tuple[Any, list[str]]:
-    """A model from safetensors alone, and the weights that its checkpoint lacks."""
-    from transformers import AutoModel
-    from transformers.utils import logging
-
-    logging.disable_progress_bar()
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # It would list a classifier's unused head.
-    try:
-        model, report = AutoModel.from_pretrained(
-            source, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    finally:
-        logging.set_verbosity(verbosity)
-    if random := [key for key in report["missing_keys"] if "pooler" not in key]:
-        raise ModelUnavailable(f"cannot load the weights of {source}: it lacks {sorted(random)[0]}")
-    return model.to(device, torch.float32).eval(), list(report["missing_keys"])
-
-
-class _SentenceEncoder:
-    """Maps sentences to unit vectors: the mean of a model's last states."""
-
-    def __init__(self, model: str | None, device: str) -> None:
-        self.source = model or SENTENCE_MODEL
-        self.device = torch.device(device)
-
-    @cached_property
-    def _parts(self) -> tuple[Any, Any]:
-        from transformers import AutoTokenizer
-
-        with _loading(self.source):
-            return AutoTokenizer.from_pretrained(self.source, trust_remote_code=False), _pretrained(
-                self.source, self.device
-            )[0]
-
-    @torch.no_grad()
-    def __call__(self, texts: list[str]) -> np.ndarray:
-        tokenizer, model = self._parts
-        order = np.argsort([len(text) for text in texts], kind="stable")  # Like lengths need little padding.
-        rows = []
-        for first in tqdm(range(0, len(texts), 64), desc="text", leave=False, delay=1, unit_scale=64):
-            batch = [texts[index] for index in order[first : first + 64]]
-            tokens = tokenizer(
-                batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
-            ).to(self.device)
-            rows.append(
-                normalize(
-                    (model(**tokens).last_hidden_state * tokens.attention_mask[:, :, None]).sum(1), dim=1
-                ).cpu()
-            )
-        return torch.cat(rows).numpy()[order.argsort()]
+NAMES = ("pixels", *DINOV2, "inception")
+BATCH, BATCH_BYTES = 16, 16 << 20
+PREPROCESSING_VERSION = 2  # A cache holds the features of one version alone.
 
 
 class Extractor:
-    """Maps uint8 N×H×W×C images to float32 rows.
+    """Maps uint8 N×H×W×C images to float32 rows. `extract` also takes files, of any sizes.
 
-    Network features are cached by the images' content under `FASTMMD_CACHE` (default `~/.cache/fastmmd`).
+    A network's features are cached by the images' content under `FASTMMD_CACHE` (default `~/.cache/fastmmd`).
 
     Args:
-        name: "pixels" (scaled to [−1, 1]), "dinov2", "inception" (torch-fidelity's) or a model's folder.
-        model: In place of DINOv2, the name or folder of any image encoder that transformers can load. A model
-            of images and text, such as CLIP, gives its image embedding at unit length.
+        name: "pixels" (scaled to [−1, 1]); "dinov2" or "dinov2-large", on whole pictures as in dgm-eval;
+            "inception", torch-fidelity's; or the folder or hub name of a model, with its own preprocessing.
+        model: Other weights: any image encoder of transformers or timm, and for "inception" one of timm's. A
+            model of images and text, such as CLIP, gives its image embedding at unit length.
         device: Where the network runs; by default a GPU if there is one.
-        logits: Append Inception's 1,008 logits.
+        logits: Append Inception's logits.
 
     Raises:
         ModelUnavailable: On the first call, if the weights cannot be had.
@@ -115,104 +48,126 @@ class Extractor:
     def __init__(
         self, name: str, *, model: str | None = None, device: str | None = None, logits: bool = False
     ) -> None:
-        if name not in ("pixels", "dinov2", "inception"):
-            if name != DINOV2 and not Path(name).is_dir():
-                raise ValueError(
-                    f"features must be pixels, dinov2, inception or a model's folder, got {name!r}"
-                )
-            name, model = "dinov2", name
-        self.name = name
-        self._source = (model or DINOV2) if name == "dinov2" else name + ("+logits" if logits else "")
+        if name not in NAMES and "/" not in name and not Path(name).is_dir():
+            raise ValueError(
+                f"features must be {', '.join(NAMES)}, or a model's folder or name; got {name!r}"
+            )
+        self.name = name if name in NAMES else "dinov2"
+        self._asked, self._logits = (name, model), logits
+        self._source = model or DINOV2.get(name) if name in NAMES else name
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def __call__(self, images: Tensor) -> Tensor:
+        rows, logits, *_ = self.extract(images)
+        return torch.cat([rows, logits], 1) if self._logits and logits is not None else rows
+
+    def extract(
+        self, images: Tensor | Sequence[Path], *, size: int | None = None, value_range: str | None = None
+    ) -> Features:
+        """The `rows` and any `logits` of uint8 images or of files, which a network reads a few at a time.
+
+        `size` and `value_range` are those of `fastmmd.data.load_images`.
+        """
         if self.name == "pixels":
-            return (images.flatten(1) / 127.5).sub_(1)
-        side = min(images.shape[1:3])  # The networks take squares, and files are cropped to theirs too.
-        top, left = ((length - side) // 2 for length in images.shape[1:3])
-        images = images[:, top : top + side, left : left + side]
-        cached = self._cache_file(images)
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            return torch.from_numpy(np.load(cached))
-        network, rows = self._network, []
-        with torch.no_grad():
-            for batch in tqdm(images.split(BATCH), desc=self.name, leave=False, delay=1, unit_scale=BATCH):
-                rows.append(
-                    network(batch.to(self._device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)).float().cpu()
-                )
-        features = torch.cat(rows)
+            if isinstance(images, Tensor):
+                images, places = fitted(images, size) if size else images, list(range(len(images)))
+            else:
+                images, places = load_pages(images, size, value_range=value_range)
+            origin = Origin("pixels", None, "pixels", "", False, size)
+            return Features((images.flatten(1) / 127.5).sub_(1), None, origin, places)
+        cached = self._cache_file(images, f"{size} {value_range}")
+        with contextlib.suppress(OSError, ValueError):
+            if (features := load_features(cached)) is not None:
+                return features._replace(origin=features.origin._replace(**self._as_asked()))
+        features = self._run(images, size, value_range)
         with contextlib.suppress(OSError):  # A cache that cannot be written costs time only.
             cached.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(cached, f".{os.getpid()}") as file:
-                np.save(file, features.numpy())
+            save_features(cached, features, writer=f".{os.getpid()}")
         return features
 
-    def _cache_file(self, images: Tensor) -> Path:
-        digest = hashlib.sha256(f"{self._source} {tuple(images.shape)}".encode())
-        for file in sorted(Path(self._source).glob("*")):
-            digest.update(f"{file.resolve()} {file.stat().st_mtime_ns}".encode())
-        for batch in images.split(1024):
-            digest.update(batch.contiguous().cpu().numpy().data)
-        return cache_folder() / f"{digest.hexdigest()}.npy"
+    def _as_asked(self) -> dict[str, Any]:
+        return dict(zip(("features", "model"), self._asked, strict=True))
+
+    @torch.no_grad()
+    def _run(self, images: Tensor | Sequence[Path], size: int | None, value_range: str | None) -> Features:
+        network, places = self._network, []
+
+        def prepared() -> Iterator[Tensor]:
+            with tqdm(total=len(images), desc="features", unit="image", leave=False, delay=1) as bar:
+                for place, picture in _pictures(images, value_range):
+                    bar.update(place + 1 - bar.n)
+                    places.append(place)
+                    yield network.prepare(square_of(picture, size))
+
+        # Written in place: small results between the network's large maps would fragment the heap.
+        outputs: list[Tensor] = []
+        done = 0
+        for batch in _batches(prepared()):
+            results = [result for result in network.run(batch.to(self._device)) if result is not None]
+            outputs = outputs or [torch.empty(len(images), result.shape[1]) for result in results]
+            if done + len(batch) > len(outputs[0]):  # Files have had several pages.
+                outputs = [
+                    torch.cat([each, each.new_empty(done // 2 + BATCH, each.shape[1])]) for each in outputs
+                ]
+            for output, result in zip(outputs, results, strict=True):
+                output[done : done + len(batch)] = result
+            done += len(batch)
+        made = {"network": self._network_name, "preprocessing": network.preprocessing, "size": size}
+        origin = Origin(**self._as_asked(), **made, cropped=network.crops())  # type: ignore[arg-type]
+        return Features(outputs[0][:done], outputs[1][:done] if outputs[1:] else None, origin, places)
+
+    def _cache_file(self, images: Tensor | Sequence[Path], options: str) -> Path:
+        way = self._asked[0] if self._asked[0] in NAMES else ""
+        digest = hashlib.sha256(f"{PREPROCESSING_VERSION} {way} {self._network_name} {options}".encode())
+        if isinstance(images, Tensor):
+            digest.update(str(tuple(images.shape)).encode())
+            for batch in images.split(1024):
+                digest.update(batch.contiguous().cpu().numpy().data)
+        else:
+            digest.update(_digest_of(images).encode())
+        return cache_folder() / f"{digest.hexdigest()}.npz"
 
     @cached_property
-    def _side(self) -> int | None:
-        """Of the squares that the network takes."""
-        if self.name != "dinov2" or self._processor is None:
-            return {"dinov2": 224, "inception": 299}.get(self.name)
-        return max(int(length) for length in dict(self._processor.size).values() if length)
-
-    @cached_property
-    def _processor(self) -> Any:
-        """None for DINOv2, whose images are scaled here."""
-        if self._source == DINOV2:
-            return None
-        from transformers import AutoConfig, AutoImageProcessor
-
-        with _loading(self._source):
-            is_dinov2 = AutoConfig.from_pretrained(self._source).model_type == "dinov2"
-            return None if is_dinov2 else AutoImageProcessor.from_pretrained(self._source)
-
-    @cached_property
-    def _network(self) -> Callable[[Tensor], Tensor]:
-        with _loading(self._source):
-            return self._encoder() if self.name == "dinov2" else self._inception()
-
-    def _encoder(self) -> Callable[[Tensor], Tensor]:
-        model, missing = _pretrained(self._source, self._device)
-        mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=self._device)[
-            ..., None, None
+    def _network_name(self) -> str:
+        if self._source is None:
+            return "the Inception network of FID"
+        if not (folder := Path(self._source)).is_dir():
+            return self._source
+        files = [
+            file for file in sorted(folder.iterdir()) if file.suffix in (".json", ".safetensors", ".bin")
         ]
+        return f"{folder.resolve().name} (digest {_digest_of(files)[:12]})"
 
-        def features(images: Tensor) -> Tensor:
-            if self._processor is None:
-                pixels = (
-                    interpolate(images / 255, (224, 224), mode="bicubic", antialias=True).clamp(0, 1) - mean
-                ) / deviation
-            else:
-                pixels = self._processor(
-                    list(images.cpu()), return_tensors="pt", input_data_format="channels_first"
-                ).pixel_values
-            pixels = pixels.to(self._device)
-            if hasattr(model, "get_image_features"):
-                output = model.get_image_features(pixel_values=pixels)
-                return normalize(getattr(output, "pooler_output", output), dim=1)
-            output = model(pixel_values=pixels)
-            # A classifier's checkpoint may lack the pooler, which would then be random.
-            if getattr(output, "pooler_output", None) is not None and not any(
-                "pooler" in key for key in missing
-            ):
-                return output.pooler_output.flatten(1)
-            states = output.last_hidden_state
-            return states[:, 0] if states.ndim == 3 else states.flatten(2).mean(2)
+    @cached_property
+    def _network(self) -> ImageNetwork:
+        return image_network(self._asked[0] if self._asked[0] in NAMES else "", self._source, self._device)
 
-        return features
 
-    def _inception(self) -> Callable[[Tensor], Tensor]:
-        from torch_fidelity import utils
+def _digest_of(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(f"{path.stat().st_size} ".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                digest.update(block)
+    return digest.hexdigest()
 
-        layers = ["2048", "logits_unbiased"] if self._source.endswith("+logits") else ["2048"]
-        model = utils.create_feature_extractor("inception-v3-compat", layers, cuda=False, verbose=False).to(
-            self._device
-        )
-        return lambda images: torch.cat(model(images), 1)
+
+def _pictures(images: Tensor | Sequence[Path], value_range: str | None) -> Iterator[tuple[int, Any]]:
+    """Each RGB picture, with its place in `images`."""
+    from PIL import Image
+
+    if not isinstance(images, Tensor):
+        return each_page(images, value_range)
+    return enumerate(Image.fromarray(image.cpu().expand(-1, -1, 3).numpy()) for image in images)
+
+
+def _batches(inputs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Runs of one shape."""
+    batch: list[Tensor] = []
+    for each in inputs:
+        if batch and (each.shape != batch[0].shape or len(batch) >= min(BATCH, BATCH_BYTES / each.nbytes)):
+            yield torch.stack(batch)
+            batch = []
+        batch.append(each)
+    yield torch.stack(batch)

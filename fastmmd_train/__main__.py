@@ -53,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     command = on_run("evaluate", "score a run against held-out images")
     command.add_argument("--count", type=int, help="samples a row (default: 1,000 on CPU, 10,000 on CUDA)")
     command.add_argument("--bandwidths", type=float, nargs="+", help="default: 0 0.08 0.15 0.3")
-    command.add_argument("--features", nargs="+", help="of pixels, dinov2 and inception (default: all)")
-    command.add_argument("--model", help="the name or folder of the DINOv2 model")
+    command.add_argument("--features", nargs="+", help="as in rank (default: dinov2 inception pixels)")
+    command.add_argument("--model", help="other weights for dinov2, or without that for inception")
     command.add_argument("--data", help="the training data, if they have moved")
     command.add_argument("--held-out", help="real images to score against, in place of the run's")
     return parser

@@ -1,6 +1,7 @@
 """Finds the images, keeps them as uint8 N×H×W×C, and sets some aside for evaluation."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastmmd.data import as_images, image_files, load_archive, load_images, load_pages, typical_side
+from fastmmd.data import as_images, fitted, image_files, load_archive, load_images, load_pages, typical_side
 
 from ._config import LARGEST_SIDE, Config
 from ._run_folder import without_run_pictures
@@ -25,6 +26,9 @@ class Dataset(NamedTuple):
     held_out: Tensor
     labels: Tensor | None = None  # indices into `classes`
     classes: tuple[str, ...] = ()
+
+    def resized(self, scale: Callable[[Tensor, int], Tensor], side: int) -> "Dataset":
+        return self._replace(images=scale(self.images, side), held_out=scale(self.held_out, side))
 
     def fingerprint(self) -> Fingerprint:
         digest = hashlib.sha256()
@@ -46,6 +50,10 @@ def to_bytes(images: Tensor) -> Tensor:
 def load_dataset(config: Config, expected: Fingerprint | None = None) -> Dataset:
     """A run that has read its data before knows what is `expected`."""
     dataset = _find_dataset(config, expected["shape"][1] if expected else None)
+    if (side := config.size or (FOLDER_SIDE if config.dataset == "celeba" else None)) is not None:
+        found, dataset = dataset, dataset.resized(fitted, side)
+        if expected and dataset.fingerprint() != expected:  # Earlier runs' arrays were scaled by torchvision.
+            dataset = found.resized(_scaled_by_torchvision, side)
     if expected:
         check_fingerprint(config, dataset.fingerprint(), expected)
     return dataset
@@ -69,7 +77,8 @@ def load_held_out(path: Path, config: Config, shape: tuple[int, ...]) -> Tensor:
     if path.is_dir():
         images = load_images(path, side, value_range=config.value_range)
     else:
-        images = resized(_from_archive(path, config)[0], side)
+        images = _from_archive(path, config)[0]
+        images = fitted(images, side) if side else images
     if images.shape[1:3] != (height, width) or images.shape[3] > channels:
         raise ValueError(f"--held-out has images of shape {tuple(images.shape[1:])}; the run's are {shape}")
     return images.expand(-1, -1, -1, channels)
@@ -125,8 +134,7 @@ def _from_torchvision(config: Config, root: Path, download: bool) -> Dataset:
 
 
 def _from_arrays(config: Config, images: Tensor, labels: Any, held_out: Tensor | None) -> Dataset:
-    side = config.size or (FOLDER_SIDE if config.dataset == "celeba" else None)
-    if side is None and max(images.shape[1:3]) > LARGEST_SIDE:
+    if not config.size and config.dataset != "celeba" and max(images.shape[1:3]) > LARGEST_SIDE:
         height, width = images.shape[1:3]
         raise ValueError(f"the images are {width}×{height}, past the limit of {LARGEST_SIDE}; give --size")
     if held_out is None:
@@ -138,7 +146,7 @@ def _from_arrays(config: Config, images: Tensor, labels: Any, held_out: Tensor |
         images, held_out = images.tensor_split([len(images) - len(places)])
     images = images[: config.limit]
     names = None if labels is None else np.asarray(labels[: len(images)])
-    return _labelled(config, resized(images, side), resized(held_out, side), names)
+    return _labelled(config, images, held_out, names)
 
 
 def _from_folder(config: Config, folder: Path, earlier_side: int | None) -> Dataset:
@@ -175,9 +183,7 @@ def _labelled(config: Config, images: Tensor, held_out: Tensor, names: np.ndarra
     return Dataset(images, held_out, torch.from_numpy(labels), tuple(str(name) for name in classes))
 
 
-def resized(images: Tensor, side: int | None) -> Tensor:
-    if side is None or images.shape[1:3] == (side, side) or not len(images):
-        return images
+def _scaled_by_torchvision(images: Tensor, side: int) -> Tensor:
     from torchvision.transforms.functional import center_crop, resize
 
     squares = center_crop(images.permute(0, 3, 1, 2), [min(images.shape[1:3])])

@@ -21,8 +21,8 @@ from ._pictures import save_labelled_rows
 from ._sampling import Sampler
 
 BANDWIDTHS = (0.0, 0.08, 0.15, 0.3)
-SPACES = ("dinov2", "inception", "pixels")  # first those that blur cannot win
-SHOWN, INCEPTION_FEATURES = 12, 2048
+SPACES = ("dinov2", "inception", "pixels")
+SHOWN = 12
 REPORT = """# Evaluation
 
 Step {step:,}: {count:,} samples against {held_out:,} held-out images. Scores depend on these counts.
@@ -66,7 +66,8 @@ def evaluate(
 ) -> dict[str, Any]:
     sampler, seed = Sampler.open(folder, device), int(seed_number(seed))
     names = dict.fromkeys(["pixels", *([features] if isinstance(features, str) else features)])
-    extractors = [Extractor(name, model=model, device=str(sampler.device), logits=True) for name in names]
+    models = {"dinov2" if "dinov2" in names else "inception": model}
+    extractors = [Extractor(name, model=models.get(name), device=str(sampler.device)) for name in names]
     config = dataclasses.replace(sampler.config, data=data or sampler.config.data)
     train, real, *_ = load_dataset(config, sampler.fingerprint)
     real = real if held_out is None else load_held_out(Path(held_out), config, sampler.shape)
@@ -85,25 +86,25 @@ def evaluate(
     for extractor in extractors:
         space = extractor.name
         try:
-            reference = extractor(real).to(sampler.device)
+            reference = extractor.extract(real)
         except (ModelUnavailable, ModuleNotFoundError) as error:
             hint = '; pip install ".[eval]"' if isinstance(error, ModuleNotFoundError) else ""
             report["skipped"][space] = f"{error}{hint}"
             what = "Inception Score and FID" if space == "inception" else f"{space} scores"
             sections[space] = f"## {space}\n\nThe {what} were skipped: {error}{hint}"
             continue
-        width = INCEPTION_FEATURES if space == "inception" else None  # Its logits follow.
-        report["sigma"][space] = sigma = fastmmd.median_sigma(reference[:, :width]).item() / 2
-        originals = extractor(train).to(sampler.device) if space == "pixels" else None
-        scorer = fastmmd.Scorer(reference[:, :width], train=originals, sigma=sigma, seed=seed)
+        report["sigma"][space] = sigma = fastmmd.median_sigma(reference.rows).item() / 2
+        real_rows, originals = reference.rows.to(sampler.device), None
+        if space == "pixels":
+            real_rows, originals = real_rows.view(real.shape), extractor(train).to(sampler.device)
+        scorer = fastmmd.Scorer(real_rows, train=originals, sigma=sigma, seed=seed)
         entries = []
         for row, each in zip(rows, sets, strict=True):
-            outputs = extractor(each.images).to(sampler.device)
-            card = scorer(outputs[:, :width])
+            samples, logits, *_ = extractor.extract(each.images)
+            card = scorer(samples.to(sampler.device))
             row[space], novelty = card.scores(), {}
-            if width:
-                splits = min(10, len(outputs))
-                value, std = fastmmd.inception_score(outputs[:, width:], splits=splits, seed=seed)
+            if logits is not None:
+                value, std = fastmmd.inception_score(logits, splits=min(10, len(logits)), seed=seed)
                 row[space] |= {"fid": card.frechet, "inception_score": value, "inception_score_std": std}
             if card.nearest is not None:
                 nearest = card.nearest.indices[:, 0].cpu()
@@ -113,12 +114,15 @@ def evaluate(
                     neighbours.append((each.name, each.images))
                     neighbours.append(("nearest training image", train[nearest[:SHOWN]]))
             entries.append({"name": each.name} | row[space] | novelty)
-        sections[space] = f"## {space} (σ = {sigma:.4g})\n\n{markdown(entries)}"
+        sections[space] = (
+            f"## {space} (σ = {sigma:.4g})\n\nFeatures: {reference.origin}.\n\n{markdown(entries)}"
+        )
 
     save_labelled_rows(folder / "neighbours.png", neighbours, SHOWN, "sample")
     columns = "draw" if sets[0].originals is None else "training image that gave the code"
     save_labelled_rows(folder / "bandwidths.png", [(each.name, each.images) for each in sets], SHOWN, columns)
-    tables = "\n\n".join(sections[space] for space in SPACES if space in sections)
+    sections["pixels"] = sections.pop("pixels")  # last, as blur can win there
+    tables = "\n\n".join(sections.values())
     write_text(folder / "evaluation.json", json.dumps(report, indent=2) + "\n")
     write_text(folder / "evaluation.md", REPORT.format(**report, sections=tables))
     return report

@@ -63,7 +63,7 @@ def plot_differences(path: Path, verdict: Verdict) -> None:
                     fontsize=10,
                 )
             figure.axes[0].legend(fontsize=8)
-        elif all(loaded.pictures is not None for loaded in verdict.sets):
+        elif all(loaded.has_pictures for loaded in verdict.sets):
             for side, (name, loaded) in enumerate(zip(names, verdict.sets, strict=True)):
                 title = (
                     f"most typical of {name}"
@@ -71,7 +71,9 @@ def plot_differences(path: Path, verdict: Verdict) -> None:
                     else f"the first of {name}; none is more typical of it"
                 )
                 axes = figure.add_subplot(2, 1, side + 1, title=title, xticks=[], yticks=[])
-                axes.imshow(strip(loaded.pictures[verdict.typical[side] or slice(8)]))  # type: ignore[index]
+                axes.imshow(
+                    strip(loaded.thumbnails(verdict.typical[side] or range(min(8, len(loaded.rows)))))
+                )
         else:
             _heights(figure.add_subplot(), verdict.separation, names)
             figure.axes[0].legend()

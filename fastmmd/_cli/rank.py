@@ -8,9 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .._inputs import random_source, sample_sets, shuffled
+from .._engine.task import Options
+from .._inputs import random_source, shuffled
 from .._losses.bandwidths import median_sigma
+from .._networks import ModelUnavailable
+from .._readers.saved_features import holds_statistics, load_statistics
+from .._scoring import fidelity
 from .._scoring.copies import COPY_SHARE, CopyCheck
+from .._scoring.inception import inception_score
 from .._scoring.scorecard import MOST_KERNEL_ROWS, Scorecard, Scorer
 from . import score_table, table_sets
 from . import sets as reading
@@ -40,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="draw each model's likeliest copies beside their training rows",
     )
+    parser.add_argument(
+        "--rows", type=int, help="of each model, for the scores that depend on that (default: the fewest)"
+    )
     reading.add_arguments(parser)
     table_sets.add_arguments(parser)
 
@@ -48,38 +56,43 @@ def run(args: argparse.Namespace) -> None:
     if args.plot and not args.train:
         raise ValueError("--plot shows copies beside their training rows, so it needs --train")
     reading.check_plot_path(args.plot)
+    if holds_statistics(args.reference):
+        _rank_by_frechet(args)
+        return
     paths = [args.reference, *args.models, *([args.train] if args.train else [])]
     tables = table_sets.load_tables(paths, args)
     if tables:
         loaded = [reading.Loaded(rows.to(args.device)) for rows in tables.table.rows()]
     else:
-        loaded = reading.load_sets(paths, args)
-    named = {f"set {index}": each.rows for index, each in enumerate(loaded)}
-    sets = [rows[0] for rows in sample_sets(0, **named)[0]]
+        loaded = _load_sets(paths, args, "dinov2")
+    sets, features = [each.rows for each in loaded], reading.features_note(loaded)
     real, models = sets[0], sets[1 : 1 + len(args.models)]
     for path, rows in zip(paths, [real, *models], strict=False):
         if len(rows) < 4:
             raise ValueError(f"{path} has {len(rows)} rows, and an error bar needs at least 4")
 
-    count = min(map(len, models))
+    count = _rows_used(args, models)
     kernel = named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(real).item() / 2)
     scorer = Scorer(real, train=sets[-1] if args.train else None, kernel=kernel, seed=args.seed)
     cards = [_scored(scorer, path, rows, count) for path, rows in zip(args.models, models, strict=True)]
-    ranked = sorted(zip(map(str, args.models), cards, strict=True), key=lambda pair: pair[1].kid)
+    ranked = sorted(zip(map(str, args.models), cards, loaded[1:], strict=False), key=lambda each: each[1].kid)
     entries = [
-        {"name": name, **card.scores()}
-        | {
+        {
+            "name": name,
+            **card.scores(),
+            **_inception_scores(model.logits, count, args.seed),
             "tied_with": [
-                other for other, theirs in ranked if theirs is not card and card.is_tied_with(theirs)
-            ]
+                other for other, theirs, _ in ranked if theirs is not card and card.is_tied_with(theirs)
+            ],
+            "features": features or ("encoded columns" if tables else "as given"),
         }
-        for name, card in ranked
+        for name, card, model in ranked
     ]
     if args.json:
         print(json.dumps(entries))
     else:
-        halves = _halves(real, kernel, count, args.seed)
-        remarks = _remarks(entries, halves, count, scorer._copy_check, tables)
+        halves = _halves(loaded[0], kernel, count, args.seed)
+        remarks = _feature_remarks(loaded) + _remarks(entries, halves, count, scorer._copy_check, tables)
         score_table.show([*entries, *([halves] if halves else [])], remarks, args.format)
     if args.plot:
         _plot(args, cards, loaded, tables)
@@ -92,13 +105,83 @@ def _scored(scorer: Scorer, path: Path, samples: Tensor, count: int) -> Scorecar
         raise ValueError(f"{path}: {error}") from None
 
 
-def _halves(real: Tensor, kernel: Any, count: int, seed: int) -> dict[str, Any] | None:
+def _load_sets(paths: list[Path], args: argparse.Namespace, default: str) -> list[reading.Loaded]:
+    try:
+        return reading.load_sets(paths, args, default)
+    except (ModelUnavailable, ModuleNotFoundError) as error:
+        missing = isinstance(error, ModuleNotFoundError)
+        remedy = 'pip install ".[eval]" in the checkout' if missing else "give a copy's folder as --model"
+        raise OSError(
+            f"{error}\nImages are ranked in a network's features: {remedy}, or pass --features pixels"
+        ) from None
+
+
+def _rows_used(args: argparse.Namespace, models: list[Tensor]) -> int:
+    fewest = min(map(len, models))
+    if args.rows is not None and not 4 <= args.rows <= fewest:
+        raise ValueError(
+            f"--rows must be from 4 to {fewest:,}, which the smallest model has; got {args.rows}"
+        )
+    return args.rows or fewest
+
+
+def _some(rows: Tensor, count: int, seed: int) -> Tensor:
+    return rows[shuffled(len(rows), random_source(seed))[:count].to(rows.device)]
+
+
+def _inception_scores(logits: Tensor | None, count: int, seed: int) -> dict[str, float]:
+    if logits is None:
+        return {}
+    value, std = inception_score(_some(logits, count, seed), splits=min(10, count))
+    return {"inception_score": value, "inception_score_std": std}
+
+
+def _halves(real: reading.Loaded, kernel: Any, count: int, seed: int) -> dict[str, Any] | None:
     """One part of the reference against the rest."""
-    if len(real) < 2 * LEAST_HALF_ROWS:
+    if len(real.rows) < 2 * LEAST_HALF_ROWS:
         return None
-    taken, rows = min(count, len(real) // 2), real[shuffled(len(real), random_source(seed)).to(real.device)]
+    taken, rows = min(count, len(real.rows) // 2), _some(real.rows, len(real.rows), seed)
     card = Scorer(rows[taken:], kernel=kernel, seed=seed)(rows[:taken])
-    return {"name": score_table.HALVES, **card.scores()}
+    return {"name": score_table.HALVES, **card.scores(), **_inception_scores(real.logits, taken, seed)}
+
+
+def _rank_by_frechet(args: argparse.Namespace) -> None:
+    """Against pytorch-fid's statistics, which are of Inception's features unless the flags say otherwise."""
+    if args.train:
+        raise ValueError(f"--train needs held-out rows, but {args.reference} holds only their statistics")
+    mean, covariance = (part.to(args.device) for part in load_statistics(args.reference))
+    loaded = _load_sets(args.models, args, "inception")
+    if (width := loaded[0].rows[0].numel()) != len(mean):
+        raise ValueError(f"{args.reference} has {len(mean)} features but {args.models[0]} has {width}")
+    count, moments = _rows_used(args, [each.rows for each in loaded]), (mean, fidelity.factor_of(covariance))
+    if count < 2:
+        raise ValueError("the Fréchet distance needs at least two rows of each model")
+    entries: list[dict[str, Any]] = []
+    for path, model in zip(args.models, loaded, strict=True):
+        own = fidelity.moments(_some(model.rows, count, args.seed).reshape(count, -1), Options())
+        frechet = fidelity.frechet_between(own, moments, Options()).item()
+        entries.append({"name": str(path), "rows": len(model.rows), "frechet": frechet})
+        entries[-1] |= _inception_scores(model.logits, count, args.seed)
+        entries[-1]["features"] = reading.features_note(loaded) or "as given"
+    entries.sort(key=lambda entry: entry["frechet"])
+    if args.json:
+        print(json.dumps(entries))
+        return
+    remark = (
+        f"A reference of statistics gives only the Fréchet distance, here of {count:,} rows of each model."
+    )
+    score_table.show(entries, [*_feature_remarks(loaded), remark], args.format)
+
+
+def _feature_remarks(loaded: list[reading.Loaded]) -> list[str]:
+    features = reading.features_note(loaded)
+    remarks = [f"Features: {features}."] if features else []
+    if any(each.logits is not None for each in loaded):
+        remarks.append(
+            "The Inception Score is by that network's weights, so compare it only with scores by the same. A "
+            "model that was trained on an ImageNet network's features flatters itself under it."
+        )
+    return remarks
 
 
 def _remarks(
@@ -168,8 +251,8 @@ def _plot(
             return [
                 printable(" | ".join(map(str, row)), 140) for row in cells.itertuples(index=False, name=None)
             ]
-        if all(each.pictures is not None for each in loaded):
-            return loaded[side].pictures[rows]  # type: ignore[index]
+        if all(each.has_pictures for each in loaded[1:]):
+            return loaded[side].thumbnails(rows)
         return loaded[side].rows[rows].reshape(len(rows), -1).cpu().float()
 
     names, pairs = [], []

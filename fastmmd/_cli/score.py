@@ -33,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
-    sets = [loaded.rows for loaded in reading.load_sets([path for path in (args.a, args.b) if path], args)]
+def _scores(sets: list[torch.Tensor], args: argparse.Namespace) -> dict[str, list[float | None]]:
     kernel = named_kernel(args.kernel or "gaussian", 1.0)
     counts = [min(len(rows), args.subsample or len(rows)) for rows in sets]
     if len(sets) == 2 and math.prod(counts) > SPECTRUM_ENTRIES and not isinstance(kernel, Energy):
@@ -71,10 +70,14 @@ def _scores(args: argparse.Namespace) -> dict[str, list[float | None]]:
 
 
 def run(args: argparse.Namespace) -> None:
-    scores = _scores(args)
+    loaded = reading.load_sets([path for path in (args.a, args.b) if path], args)
+    scores, features = _scores([each.rows for each in loaded], args), reading.features_note(loaded)
     if args.json:
-        print(json.dumps({name: values if len(values) > 1 else values[0] for name, values in scores.items()}))
+        report = {name: values if len(values) > 1 else values[0] for name, values in scores.items()}
+        print(json.dumps(report | ({"features": features} if features else {})))
         return
+    if features:
+        print(f"features: {features}")
     if not args.sigma and scores["sigma"][0]:
         print(
             f"sigma is the median distance in {args.b or args.a}; a smaller --sigma tells finer modes apart"

@@ -12,6 +12,8 @@ FORMATS = ("text", "markdown", "latex", "csv")
 HALVES = "(reference halves)"
 # Each score's heading and number format.
 SCORES = {
+    "rows": ("rows", ","),
+    "kid": ("KID ± 95%", ".4g"),
     "frechet": ("Fréchet", ".4g"),
     **{name: (name, ".3f") for name in ("precision", "recall", "density", "coverage", "copies")},
     "mode_count": ("mode count", ".4g"),
@@ -54,21 +56,28 @@ def show(entries: list[Entry], remarks: list[str], style: str) -> None:
 
 def _cells(entries: list[Entry]) -> list[list[str]]:
     """The headings, and a row for each entry."""
-    keys = [key for key in SCORES if key in entries[0]]
-    rows = [["model", "rows", "KID ± 95%", *(SCORES[key][0] for key in keys)]]
-    for entry in entries:
-        kid = f"{entry['kid']:.4g} ± {CONFIDENCE * entry['kid_stderr']:.2g}"
-        cells = ("–" if entry.get(key) is None else format(entry[key], SCORES[key][1]) for key in keys)
-        rows.append([printable(entry["name"], 1000), f"{entry['rows']:,}", kid, *cells])
-    return rows
+    keys = [key for key in SCORES if any(key in entry for entry in entries)]
+
+    def cell(entry: Entry, key: str) -> str:
+        if entry.get(key) is None:
+            return "–"
+        error = f" ± {CONFIDENCE * entry['kid_stderr']:.2g}" if key == "kid" else ""
+        return format(entry[key], SCORES[key][1]) + error
+
+    body = [[printable(entry["name"], 1000), *(cell(entry, key) for key in keys)] for entry in entries]
+    return [["model", *(SCORES[key][0] for key in keys)], *body]
 
 
 def _write_csv(entries: list[Entry]) -> None:
-    numbers = ["rows", "kid", "kid_stderr", *(key for key in SCORES if key in entries[0])]
+    keys = [key for key in SCORES if any(key in entry for entry in entries)]
+    keys[2:2] = ["kid_stderr"] * ("kid" in keys)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["name", *numbers])
+    writer.writerow(["name", *keys, "features"])
     for entry in entries:  # A spreadsheet would run a cell that starts like a formula.
-        writer.writerow([re.sub(r"^(?=[-=+@\t\r])", "'", entry["name"]), *map(entry.get, numbers)])
+        name, features = (
+            re.sub(r"^(?=[-=+@\t\r])", "'", text) for text in (entry["name"], entries[0]["features"])
+        )
+        writer.writerow([name, *map(entry.get, keys), features])
 
 
 def _latex(entries: list[Entry]) -> str:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._frames import column_key
+from .._networks import SentenceEncoder
 from .._readers import tables
 from .._tables.cells import Conventions
 from .._tables.columns import Typing
 from .._tables.table import Table, pooled_table
-from ..features import _SentenceEncoder
 
 TABLE_HELP = (
     "a table (.csv, .tsv, .xlsx, .parquet or a Parquet folder; text may be .gz) or a .txt file, which is a "
@@ -91,7 +91,7 @@ def load_tables(
         Conventions({"point": ".", "comma": ",", None: None}[args.decimal], args.dates, strict=True)
     )
     if by_meaning := args.features == "text" or args.model:
-        typing = typing._replace(embed=_SentenceEncoder(args.model, args.device))
+        typing = typing._replace(embed=SentenceEncoder(args.model, args.device))
         if all(frame.attrs.get("lines") for frame in frames.values()):
             forced = {tables.LINES_COLUMN: "text"}
     try:

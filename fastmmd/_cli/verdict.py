@@ -12,7 +12,7 @@ from .._inputs import random_source
 from .._losses.bandwidths import bind
 from .._tables.relations import most_changed_pair
 from ..kernels import Gaussian
-from .sets import Loaded
+from .sets import Loaded, features_note
 from .table_sets import Tables
 from .toolkit import printable
 
@@ -99,6 +99,8 @@ class Verdict:
 
     def _notes(self) -> list[str]:
         notes = [*self.tables.notes, *self.tables.table.notes(with_partial=False)] if self.tables else []
+        if features := features_note(self.sets):
+            notes.append(f"Features: {features}.")
         return [*notes, self.findings.capped] if self.findings.capped else notes
 
     def _warning(self) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .pixels import range_of, to_bytes
+from .pixels import RANGES, range_of, to_bytes
 
 # Those that Pillow cannot read are here too, so that they stop a command and are not passed over.
 IMAGE_SUFFIXES = {
@@ -104,43 +104,79 @@ def load_pages(
         >>> fastmmd.data.load_pages(["two.tiff"])[1]
         [0, 0]
     """
-    from PIL import Image, ImageOps
-
     paths = [Path(file) for file in files]
     images, coloured = np.empty(0, np.uint8), False
     sources: list[int] = []
+    for place, image in tqdm(
+        each_page(paths, value_range), "reading images", len(paths), leave=False, delay=1
+    ):
+        pixels = np.asarray(square_of(image, size))
+        if not sources:
+            images = np.empty((len(files), *pixels.shape), np.uint8)
+        if pixels.shape != images.shape[1:]:
+            height, width, _ = images[0].shape
+            raise ValueError(
+                f"{paths[place]} is {image.width}×{image.height} but {paths[0].name} is {width}×{height}; "
+                "give --size to bring them to one size"
+            )
+        if len(sources) == len(images):
+            images = np.concatenate([images, np.empty_like(images[: 1 + len(images) // 2])])
+        images[len(sources)] = pixels
+        sources.append(place)
+        coloured = coloured or bool((pixels != pixels[..., :1]).any())
+    images = images[: len(sources)]
+    return torch.from_numpy(images if coloured else images[..., :1].copy()), sources
+
+
+def each_page(files: Sequence[Path], value_range: str | None) -> Iterator[tuple[int, Any]]:
+    """Upright RGB pictures on white, one file at a time, each with its file's place."""
+    if not _holds_only_flags(files, value_range):
+        return _decoded(files, value_range)
+    white = RANGES[value_range or range_of(0, 1, torch.uint8, f"the set with {files[0]}")]
+    levels = [round(255 * (level - white[0]) / (white[1] - white[0])) for level in (0, 1)]
+    return ((place, page.point((levels + [255] * 254) * 3)) for place, page in _decoded(files, value_range))
+
+
+def _holds_only_flags(files: Sequence[Path], value_range: str | None) -> bool:
+    """Whether the brightest value is 1. For most sets, the first picture says no."""
+    brightest = 0
+    for _, page in _decoded(files, value_range):
+        if (brightest := max(brightest, *(high for _, high in page.getextrema()))) > 1:
+            break
+    return brightest == 1
+
+
+def _decoded(files: Sequence[Path], value_range: str | None) -> Iterator[tuple[int, Any]]:
+    from PIL import Image
+
     deep_ranges: dict[str, str] = {}
-    for index, path in enumerate(tqdm(paths, desc="reading images", leave=False, delay=1)):
+    for place, path in enumerate(files):
         for image, depth in _pages(path):
             if depth and depth not in deep_ranges:
-                deep_ranges[depth] = _deep_range(paths[index:], depth, value_range)
+                deep_ranges[depth] = _deep_range(files[place:], depth, value_range)
             if depth in ("I", "F"):  # `convert` would clip these
                 values = torch.from_numpy(np.array(image, np.float32)[..., None])
                 image = Image.fromarray(to_bytes(values, deep_ranges[depth], str(path))[..., 0].numpy())
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            pixels = np.asarray(
-                image.convert("RGB") if size is None else ImageOps.fit(image.convert("RGB"), (size, size))
-            )
-            if not sources:
-                images = np.empty((len(files), *pixels.shape), np.uint8)
-            if pixels.shape != images.shape[1:]:
-                height, width, _ = images[0].shape
-                raise ValueError(
-                    f"{path} is {image.width}×{image.height} but {paths[0].name} is {width}×{height}; "
-                    "give --size to bring them to one size"
-                )
-            if len(sources) == len(images):
-                images = np.concatenate([images, np.empty_like(images[: 1 + len(images) // 2])])
-            images[len(sources)] = pixels
-            sources.append(index)
-            coloured = coloured or bool((pixels != pixels[..., :1]).any())
-    stacked = torch.from_numpy(images[: len(sources)] if coloured else images[: len(sources), ..., :1].copy())
-    if stacked.max() == 1:
-        stacked = to_bytes(
-            stacked, value_range or range_of(0, 1, torch.uint8, f"the set with {files[0]}"), "images"
-        )
-    return stacked, sources
+            yield place, image.convert("RGB")
+
+
+def thumbnail(file: Path, page: int, side: int) -> Tensor:
+    """A whole picture on a white square, on its own scale of brightness."""
+    from PIL import ImageOps
+
+    picture, depth = _pages(file)[page]
+    if depth in ("I", "F"):
+        picture = picture.convert("F").point(lambda value: value * 255 / (picture.getextrema()[1] or 1))
+    return torch.from_numpy(np.array(ImageOps.pad(picture.convert("RGB"), (side, side), color="white")))
+
+
+def square_of(picture: Any, size: int | None) -> Any:
+    """Its central square at this side; without a `size`, all of it."""
+    from PIL import ImageOps
+
+    return picture if size is None else ImageOps.fit(picture, (size, size))
 
 
 @contextlib.contextmanager
@@ -169,7 +205,7 @@ def _pages(path: Path) -> list[tuple[Any, str]]:
     return pages
 
 
-def _deep_range(files: list[Path], depth: str, given: str | None) -> str:
+def _deep_range(files: Sequence[Path], depth: str, given: str | None) -> str:
     """One range for all the files of a depth, as one dark picture says nothing about it."""
     if given and (depth != "colour" or given == "16bit"):
         return given
@@ -214,12 +250,24 @@ def typical_side(files: Sequence[str | Path]) -> int:
 
 
 def fitted(images: Tensor, size: int) -> Tensor:
-    """An array of images, cropped and scaled exactly as files are."""
-    from PIL import Image, ImageOps
+    """An array of images, cropped and scaled exactly as `load_images` does with files.
+
+    Args:
+        images: uint8 N×H×W×C images.
+        size: The side of the result.
+
+    Returns:
+        Their central squares, as uint8 N×size×size×C images.
+
+    Example:
+        >>> fastmmd.data.fitted(torch.zeros(2, 8, 12, 3, dtype=torch.uint8), 4).shape
+        torch.Size([2, 4, 4, 3])
+    """
+    from PIL import Image
 
     if images.shape[1:3] == (size, size):
         return images
-    each = [
-        np.asarray(ImageOps.fit(Image.fromarray(image.squeeze(2).numpy()), (size, size))) for image in images
-    ]
-    return torch.from_numpy(np.stack(each)).view(len(images), size, size, -1)
+    squares = images.new_empty(len(images), size, size, images.shape[3])
+    for image, square in zip(images, squares.numpy(), strict=True):
+        square.flat = np.asarray(square_of(Image.fromarray(image.squeeze(2).numpy()), size))
+    return squares

@@ -16,6 +16,7 @@ import numpy as np
 
 from .._frames import check_width
 from .._tables.cells import evident_mark
+from .images import IMAGE_SUFFIXES
 
 TEXT_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".tab", ".txt"), (".parquet", ".pq")
 SEPARATORS, HEAD_ROWS, HEAD_CHARACTERS = ";\t,|", 60, 1 << 22
@@ -29,7 +30,12 @@ def _suffix(path: Path) -> str:
 
 def is_table(path: Path) -> bool:
     if path.is_dir():
-        return any(file.suffix.lower() in PARQUET_SUFFIXES for file in path.rglob("*"))
+        # A hub's folder of images has its metadata in Parquet, and a table's folder may hold a plot.
+        suffixes = [file.suffix.lower() for file in path.rglob("*") if file.stem.lower() != "metadata"]
+        pictures, parts = (
+            sum(map(kind.__contains__, suffixes)) for kind in (IMAGE_SUFFIXES, PARQUET_SUFFIXES)
+        )
+        return pictures <= parts and any(file.suffix.lower() in PARQUET_SUFFIXES for file in path.rglob("*"))
     return _suffix(path) in (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, ".xlsx")
 
 

@@ -21,15 +21,27 @@ class Copies(NamedTuple):
 class CopyCheck:
     """Held-out rows show how near new data come to the training set."""
 
-    def __init__(self, train: Tensor, held_out: Tensor) -> None:
-        distances = nearest(held_out, train).distances[:, 0].sort().values
-        self.train, self.held_out_rows = train, len(held_out)
+    def __init__(self, train: Tensor, held_out: Tensor, row_shape: tuple[int, ...]) -> None:
+        self.train, self.held_out_rows, self.row_shape = train, len(held_out), row_shape
+        distances = self._nearest(held_out).distances[:, 0].sort().values
         self.limit, self.typical = distances[int(COPY_SHARE * len(distances))], distances.median().item()
         # Where new rows often equal training rows, nothing can be nearer, and equal rows are what is counted.
         self.expected = max(COPY_SHARE, (distances == 0).double().mean().item())
 
+    def _nearest(self, rows: Tensor) -> Neighbours:
+        """For pictures, the nearer of the training set and its mirror image."""
+        found = nearest(rows, self.train)
+        if len(self.row_shape) != 3:
+            return found
+        across = 2 if self.row_shape[2] in (1, 3, 4) else 3
+        mirrored = nearest(rows.unflatten(1, self.row_shape).flip(across), self.train)
+        nearer = mirrored.distances < found.distances
+        return Neighbours(
+            mirrored.distances.minimum(found.distances), mirrored.indices.where(nearer, found.indices)
+        )
+
     def __call__(self, samples: Tensor) -> Copies:
-        neighbours = nearest(samples, self.train)
+        neighbours = self._nearest(samples)
         distances = neighbours.distances[:, 0]
         share = ((distances < self.limit) | (distances == 0)).double().mean().item()
         variance = self.expected * (1 - self.expected) * (1 / len(samples) + 1 / self.held_out_rows)

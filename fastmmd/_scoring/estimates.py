@@ -72,8 +72,7 @@ def mmd_estimate(
         backend, precision: See `mmd2`.
 
     Returns:
-        An `Estimate`. Its error is NaN for a set of under four rows, and too small for a few rows of
-        heavy-tailed data; see docs/scoring.md.
+        An `Estimate`. Its error is NaN for a set of under four rows.
 
     Raises:
         ValueError: For a set of one row, NaN or infinity.
@@ -166,10 +165,16 @@ def details(kernel: BoundKernel, a: Tensor, b: Tensor, options: Options) -> Deta
     # The jackknife counts twice the variance that pairs cause, which is all of it for equal distributions.
     # Only half of the excess is taken out, as that part is skewed and a normal interval would miss its tail.
     x, y = (scattered_rows(rows, min(SAMPLE_ROWS, rows.shape[1])) for rows in (a, b))
-    of_pairs = 2 * _interaction(matrix(kernel, x, None, options), True) / (n * (n - 1))
-    of_pairs += 2 * _interaction(matrix(kernel, y, None, options), True) / (m * (m - 1))
-    of_pairs += 4 * _interaction(matrix(kernel, x, y, options), False) / (n * m)
-    variance = torch.maximum(jackknife - of_pairs / 2, of_pairs)
+    blocks = [(x, None), (y, None), (x, y)]
+    interactions = torch.stack([_interaction(matrix(kernel, p, q, options), q is None) for p, q in blocks], 1)
+    factors = interactions.new_tensor([2 / (n * (n - 1)), 2 / (m * (m - 1)), 4 / (n * m)])
+    of_pairs = interactions @ factors
+    # A small set may hold none of the rare values that carry the variance, so it is given at least that of
+    # all pairs, which is right if the distributions are equal.
+    pooled = (
+        interactions @ (interactions.new_tensor([n * n, m * m, 2 * n * m]) / (n + m) ** 2) * factors.sum()
+    )
+    variance = (jackknife - of_pairs / 2).maximum(of_pairs).maximum(pooled)
     if a.dtype == torch.float32 and _needs_float64(
         kernel, within[0].mean() / (n - 1), variance.mean().sqrt()
     ):

@@ -11,9 +11,11 @@ from .._engine.neighbours import ball_counts, nearest_rows
 from .._engine.ops import multiply
 from .._engine.task import Options
 from .._inputs import Array, check_finite, check_options, one_or_two_sets, sample_sets
+from .._losses.bandwidths import median_sigma
 from .._losses.mmd import check_two_rows
 
 COVARIANCE_ENTRIES, ROWS_AT_ONCE = 1 << 28, 4096
+TIE_BREAK = 1e-4  # of the median distance; much less, and float64 would lose it beside a distance
 
 
 class Neighbours(NamedTuple):
@@ -77,6 +79,7 @@ def precision_recall(
     """Precision and recall (Kynkäänniemi et al., 2019), and density and coverage (Naeem et al., 2020).
 
     Each row has a ball that reaches to its `neighbours`-th nearest row of its own set; the edge is outside.
+    Where a set repeats rows, ties are broken as if each row had one more coordinate, tiny and seeded.
     All four scores depend on the numbers of rows, so compare models at equal numbers. Memory is linear.
 
     Args:
@@ -106,26 +109,39 @@ def precision_recall(
             raise ValueError(
                 f"neighbours={neighbours} needs more rows than that in {name}, got {rows.shape[1]}"
             )
-    return scores_within(
-        sets[0][0], squared_radii(sets[0][0], neighbours, options), sets[1][0], neighbours, options
-    )
+    return Balls(sets[0][0], int(neighbours), options).scores(sets[1][0])
 
 
-def squared_radii(rows: Tensor, neighbours: int, options: Options) -> Tensor:
-    return nearest_rows(rows, None, int(neighbours), options)[0][:, -1]
+class Balls:
+    """The real rows' balls, for a caller that may score several sets against them."""
+
+    def __init__(self, real: Tensor, neighbours: int, options: Options) -> None:
+        self.real, self.neighbours, self.options = real, neighbours, options
+        self.squares = self._nearest_squares(real)
+
+    def _nearest_squares(self, rows: Tensor) -> Tensor:
+        return nearest_rows(rows, None, self.neighbours, self.options)[0]
+
+    def scores(self, generated: Tensor) -> PrecisionRecall:
+        sets, squares = [self.real, generated], [self.squares, self._nearest_squares(generated)]
+        if not all(each[:, 0].all() for each in squares):
+            sets = _with_ties_broken(sets)
+            squares = list(map(self._nearest_squares, sets))
+        counts = ball_counts(sets[0], sets[1], squares[0][:, -1], squares[1][:, -1], self.options)
+        return _shares(*counts, self.neighbours)
 
 
-def scores_within(
-    real: Tensor, real_radii: Tensor, generated: Tensor, neighbours: int, options: Options
-) -> PrecisionRecall:
-    """For a caller that scores several sets against one, and keeps its radii."""
-    held, generated_inside, real_inside = ball_counts(
-        real, generated, real_radii, squared_radii(generated, neighbours, options), options
-    )
+def _with_ties_broken(sets: list[Tensor]) -> list[Tensor]:
+    """Each row gets one more coordinate, tiny and random. A repeated row's ball would else hold nothing."""
+    source, size = torch.Generator().manual_seed(0), TIE_BREAK * median_sigma(sets[0], sets[1]).item()
+    draws = (torch.rand(len(rows), 1, generator=source, dtype=torch.float64, device="cpu") for rows in sets)
+    return [torch.cat([rows, (size * more).to(rows)], 1) for rows, more in zip(sets, draws, strict=True)]
+
+
+def _shares(held: Tensor, generated_inside: Tensor, real_inside: Tensor, neighbours: int) -> PrecisionRecall:
     shares = [counts.count_nonzero().item() / len(counts) for counts in (generated_inside, real_inside, held)]
-    return PrecisionRecall(
-        shares[0], shares[1], generated_inside.sum().item() / (neighbours * len(generated)), shares[2]
-    )
+    density = generated_inside.sum().item() / (neighbours * len(generated_inside))
+    return PrecisionRecall(precision=shares[0], recall=shares[1], density=density, coverage=shares[2])
 
 
 @torch.no_grad()
@@ -172,10 +188,14 @@ def moments(rows: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     for part in parts:
         moved = (part - mean)[None]
         covariance += multiply(moved.mT, moved, options)[0]
-    variances, directions = torch.linalg.eigh(covariance / (len(rows) - 1))
+    return mean, factor_of(covariance / (len(rows) - 1))
+
+
+def factor_of(covariance: Tensor) -> Tensor:
+    variances, directions = torch.linalg.eigh(covariance)
     # Rounding turns zero variances into noise, whose roots would show.
     variances = torch.where(variances > 8 * torch.finfo(torch.float64).eps * variances[-1], variances, 0)
-    return mean, (directions * variances.sqrt()).T
+    return (directions * variances.sqrt()).T
 
 
 def frechet_between(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor], options: Options) -> Tensor:

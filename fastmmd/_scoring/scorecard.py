@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._checks import check_count
 from .._engine.task import Options
-from .._inputs import Array, Seed, check_finite, random_source, sample_sets, shuffled
+from .._inputs import Array, Seed, as_tensor, check_finite, random_source, sample_sets, shuffled
 from .._losses.bandwidths import bind, chosen_kernel, median_sigma
 from .._losses.mmd import check_two_rows, mmd2
 from .._tables.table import as_rows
@@ -123,9 +123,12 @@ class Scorer:
         self.kernel = chosen_kernel("sigma", sigma, kernel, None)
         self._seed = int(torch.randint(1 << 62, (), generator=random_source(seed), device="cpu"))
         self._moments = fidelity.moments(real, OPTIONS)
-        self._radii = fidelity.squared_radii(real, NEIGHBOURS, OPTIONS) if len(real) > NEIGHBOURS else None
+        self._balls = fidelity.Balls(real, NEIGHBOURS, OPTIONS) if len(real) > NEIGHBOURS else None
         self._few = _at_most(real, MOST_KERNEL_ROWS, random_source(self._seed + 1))
-        self._copy_check = None if train is None else CopyCheck(*_checked_rows(train=train, reference=real))
+        self._copy_check = None
+        if train is not None:
+            train, held_out = _checked_rows(train=train, reference=real)
+            self._copy_check = CopyCheck(train, held_out, as_tensor("reference", reference).shape[1:])
 
     @torch.no_grad()
     def __call__(self, samples: Array, *, rows: int | None = None) -> Scorecard:
@@ -140,8 +143,8 @@ class Scorer:
         kept = _at_most(samples, rows or len(samples), source)
         few = _at_most(kept, MOST_KERNEL_ROWS, source)
         optional: dict[str, Any] = self._copy_check(samples)._asdict() if self._copy_check else {}
-        if self._radii is not None and len(kept) > NEIGHBOURS:
-            optional |= fidelity.scores_within(real, self._radii, kept, NEIGHBOURS, OPTIONS)._asdict()
+        if self._balls and len(kept) > NEIGHBOURS:
+            optional |= self._balls.scores(kept)._asdict()
         return Scorecard(
             rows=len(samples),
             kid=estimate.value.item(),
@@ -181,7 +184,8 @@ def scorecard(
         reference: Real data that were held out of training: features of shape (n, ...), or a data frame,
             which is encoded as in `mmd_test`.
         samples: The model's samples, in the same form.
-        train: The training set, in the same form, to look for copies of it.
+        train: The training set, in the same form, to look for copies of it. If the rows are pictures, as
+            N×H×W×C or N×C×H×W, their mirror images count too.
         rows: How many random samples the scores that depend on their number use; by default, all. KID and
             the search for copies always use all.
         sigma, kernel: For the mode count, RRKE and MMD²; by default a Gaussian at half the reference's median

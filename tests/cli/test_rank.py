@@ -34,7 +34,7 @@ def test_rank_orders_by_kid_and_names_ties(command, tmp_path):
         assert best[0][score] == pytest.approx(best[1][score], rel=0.3)
     assert (worst["kid"], worst["kid_stderr"]) == pytest.approx(fastmmd.kid(sets["bad"], sets["real"]))
     row = fastmmd.scorecard(sets["real"], sets["bad"], rows=60).scores()
-    assert worst == {"name": str(paths[1]), **row, "tied_with": []}
+    assert worst == {"name": str(paths[1]), **row, "tied_with": [], "features": "as given"}
     said = command("rank", *paths)
     assert "cannot be told apart" in said and "(reference halves)" in said and "use 60 of each" in said
 

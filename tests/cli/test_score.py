@@ -105,8 +105,9 @@ def test_a_folder_equals_its_array(pictures, score, tmp_path):
 def test_network_features_are_cached(pictures, score, tiny_dinov2, stand_in_inception):
     images, folder = pictures
     first = score(folder, "--features", "dinov2", "--model", tiny_dinov2)
-    with mock.patch.object(Extractor, "_encoder", side_effect=AssertionError):
-        assert score(folder, "--features", tiny_dinov2) == first
+    with mock.patch("fastmmd.features.image_network", side_effect=AssertionError):
+        assert score(folder, "--features", "dinov2", "--model", tiny_dinov2) == first
+    assert score(folder, "--features", tiny_dinov2) == first
     assert Extractor("inception")(images).shape == (6, 2048)
 
 

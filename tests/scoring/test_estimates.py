@@ -72,3 +72,9 @@ def test_an_error_bar_is_the_spread_of_the_estimates(shift, offset):
     ).T
     assert 0.8 < errors.square().mean().sqrt() / values.std() < 1.6
     assert shift or (values.abs() > 1.96 * errors).sum() <= 4
+
+
+@pytest.mark.parametrize("flags", [1, 3])
+def test_the_interval_covers_for_a_few_rows_of_rare_flags(flags):
+    found = [fastmmd.kid(torch.rand(20, flags) < 0.04, torch.rand(300, flags) < 0.04) for _ in range(200)]
+    assert sum(abs(value) > 1.96 * error for value, error in found) <= 12

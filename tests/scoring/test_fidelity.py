@@ -63,3 +63,16 @@ def test_a_far_row_has_its_true_neighbours(far, backend, device):
     )
     precision = (across < nearest.values[:, -1:]).any(0).double().mean().item()
     assert fastmmd.precision_recall(a, b, backend=backend).precision == pytest.approx(precision)
+
+
+@pytest.mark.parametrize("levels", [1, 3, 8])
+def test_a_perfect_model_of_a_few_distinct_rows(levels, backend, device):
+    real, generated = torch.nn.functional.one_hot(torch.randint(levels, (2, 600, 3), device=device)).float()
+    scores = fastmmd.precision_recall(real, generated, backend=backend)
+    assert min(scores) > 0.85 and scores.density < 1.15
+
+
+def test_a_model_that_repeats_half_of_them_loses_recall():
+    real, generated = torch.randint(10, (600,)).float(), torch.randint(5, (600,)).float()
+    precision, recall, _, coverage = fastmmd.precision_recall(real, generated)
+    assert precision > 0.9 and (recall, coverage) == pytest.approx((0.5, 0.5), abs=0.07)

@@ -25,7 +25,9 @@ def test_the_report_has_every_row_and_space(quick, tiny_dinov2):
         assert set(row["pixels"]) - set(row["dinov2"]) == {"copies", "copying", "distance_ratio"}
     data, samples = load_dataset(Sampler.open(run, "cpu").config), fastmmd_train.sample(run, 20, bandwidth=0)
     real, samples, train = map(Extractor("pixels"), (data.held_out, samples, data.images))
-    assert report["rows"][0]["pixels"] == pytest.approx(scorecard(real, samples, train=train).scores())
+    assert report["rows"][0]["pixels"] == pytest.approx(
+        scorecard(real.view(-1, 8, 8, 3), samples, train=train).scores()
+    )
     assert report["rows"][-1]["pixels"]["frechet"] < report["rows"][0]["pixels"]["frechet"] / 5
     text = (run / "evaluation.md").read_text(encoding="utf-8")
     assert text.index("## dinov2") < text.index("## pixels") and text.count("| grey blur |") == 2

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import fastmmd_train
+from fastmmd_train import _datasets
 from fastmmd_train._recipes.paper import PaperLoss
 from fastmmd_train._run_folder import FORMAT_VERSION, clear_results, load_checkpoint, read_metrics
 
@@ -230,3 +231,13 @@ def test_the_process_group_outlives_the_parallel_model(fails, quick, monkeypatch
     with pytest.raises(OSError) if fails else nullcontext():
         quick()
     assert alive == [1, 0]
+
+
+@pytest.mark.parametrize("hold_out", [0, 10])
+def test_a_run_whose_arrays_torchvision_scaled_resumes_on_the_same_pixels(hold_out, quick, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(_datasets, "fitted", _datasets._scaled_by_torchvision)
+        whole, _ = (
+            quick(name, size=6, hold_out=hold_out, steps=steps) for name, steps in (("whole", 6), ("part", 3))
+        )
+    assert_same_run(quick("part", resume=True), whole)

@@ -316,3 +316,14 @@ def test_the_sharp_recipe_clusters_odd_images_without_labels(switches, quick, ti
     )
     assert fastmmd_train.sample(run, 2, label=0).shape == (2, 13, 37, 1)
     assert fastmmd_train.interpolate(run, frames=2).shape == (8, 2, 13, 37, 1)
+
+
+def test_an_array_is_scaled_as_its_files_are(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(3, 20, 30, 3), dtype=np.uint8)
+    np.save(tmp_path / "images.npy", images)
+    for index, image in enumerate(images):
+        Image.fromarray(image).save(tmp_path / f"{index}.png")
+    array, files = (
+        load_dataset(Config("images", data, size=8)) for data in (tmp_path / "images.npy", tmp_path)
+    )
+    assert torch.equal(array.images, files.images)
