@@ -68,6 +68,9 @@ class Sweep(NamedTuple):
     pairs: Any
     weights: Any
     grid: Any
+    end: None = (
+        None  # Triton 3.6 loses the constants of inner structs unless one of the outer's follows them.
+    )
 
 
 class Sums(NamedTuple):
