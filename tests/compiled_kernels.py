@@ -215,6 +215,14 @@ def long_rows():
     results = {
         "hsic": measure(lambda z: hsic(z, y), lambda z: reference.hsic(z, y, **kernels), x, weight=0.01)
     }
+    vectors = torch.randn(70, 5)
+    results["product"] = measure(
+        lambda z: fastmmd.kernel_matmul(z, x[:70], vectors, kernel=kernels["kernel"]),
+        lambda z: reference.gram(z, x[:70].double(), kernel=kernels["kernel"]) @ vectors.double(),
+        x,
+        weight=30,
+        gradient=False,
+    )
     left, right = torch.randn(1, 70, 50), torch.randn(1, 50, 9)
     product = partial(fastmmd._engine.ops.multiply, options=fastmmd._engine.task.Options())
     return results | {"multiply": measure(product, torch.matmul, left, right, weight=30, gradient=False)}

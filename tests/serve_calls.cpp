@@ -12,7 +12,8 @@ bool receive(T* target, Index count) {
 int main() {
     int (*const functions[])(const char*, int) = {fastmmd_configure,  fastmmd_pair_sum, fastmmd_conditioned,
                                                   fastmmd_matrix,     fastmmd_margins,  fastmmd_rates,
-                                                  fastmmd_dependence, fastmmd_solve,    fastmmd_multiply};
+                                                  fastmmd_dependence, fastmmd_solve,    fastmmd_multiply,
+                                                  fastmmd_product};
     struct {
         Index function, threads, argument_bytes, buffers;
     } header;

@@ -1,14 +1,14 @@
 """RKE and mode count of A and, against a reference set B, MMD² and RRKE."""
 
 import argparse
+import functools
 import json
-import math
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from .. import median_sigma, mmd2, rke, rrke
-from .._scoring.diversity import SPECTRUM_ENTRIES
 from ..kernels import Energy
 from . import sets as reading
 from .toolkit import named_kernel
@@ -21,6 +21,7 @@ COLUMNS = {
     "mode_count": "mode count",
     "rrke": "RRKE",
 }
+Scores = dict[str, list[float | None]]  # for each bandwidth
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,49 +30,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_arguments(parser)
     parser.add_argument("--unbiased", action="store_true", help="leave self-pairs out of MMD²")
     parser.add_argument(
-        "--subsample", type=int, help="rows of each set for RRKE, which takes up to 16,384 × 16,384"
+        "--subsample",
+        type=int,
+        help="random rows of each set for RRKE, which is quicker but higher (default: all)",
     )
 
 
-def _scores(sets: list[torch.Tensor], args: argparse.Namespace) -> dict[str, list[float | None]]:
-    kernel = named_kernel(args.kernel or "gaussian", 1.0)
-    counts = [min(len(rows), args.subsample or len(rows)) for rows in sets]
-    if len(sets) == 2 and math.prod(counts) > SPECTRUM_ENTRIES and not isinstance(kernel, Energy):
-        raise ValueError(
-            f"RRKE of {counts[0]:,} against {counts[1]:,} rows is past the limit of 16,384 × 16,384; "
-            "give --subsample N (and --seed) to take it on random subsets"
-        )
+def _scores(sets: list[torch.Tensor], args: argparse.Namespace) -> tuple[Scores, list[str]]:
+    """The scores that could be had, and why each of the others could not."""
+    name = args.kernel or "gaussian"
+    kernel = named_kernel(name, 1.0)
     has_widths = hasattr(kernel, "sigmas")
     if args.sigma and not has_widths:
         raise ValueError(f"--kernel {args.kernel} has no bandwidth, so leave out --sigma")
     sigmas = args.sigma or [median_sigma(sets[-1]).item() if has_widths else None]
-    each = [named_kernel(args.kernel or "gaussian", sigma) for sigma in sigmas]
-    scores: dict[str, torch.Tensor] = {}
+    each, mixture = [named_kernel(name, sigma) for sigma in sigmas], named_kernel(name, sigmas)
+    wanted: dict[str, Callable[[], torch.Tensor]] = {}
     if len(sets) == 1 or not isinstance(kernel, Energy):
-        if args.kernel:
-            entropies = torch.stack([rke(sets[0], kernel=one) for one in each])
-        else:  # one pass for all bandwidths
-            entropies = rke(sets[0], sigma=sigmas)  # type: ignore[arg-type]
-        scores |= {"rke": entropies, "mode_count": entropies.exp()}
+        # Gaussians take one pass for all bandwidths.
+        wanted["rke"] = lambda: (
+            torch.stack([rke(sets[0], kernel=one) for one in each])
+            if args.kernel
+            else rke(sets[0], sigma=sigmas)  # type: ignore[arg-type]
+        )
     if len(sets) == 2:
-        mixture = named_kernel(args.kernel or "gaussian", sigmas)
-        scores["mmd2"] = mmd2(*sets, kernel=mixture, unbiased=args.unbiased, per_sigma=True)
+        discrepancy = functools.cache(
+            lambda unbiased: mmd2(*sets, kernel=mixture, unbiased=unbiased, per_sigma=True)
+        )
+        wanted["mmd2"] = lambda: discrepancy(args.unbiased)
         if min(map(len, sets)) > 1:
-            scores["mmd2_unbiased"] = (
-                scores["mmd2"]
-                if args.unbiased
-                else mmd2(*sets, kernel=mixture, unbiased=True, per_sigma=True)
-            )
-        if "rke" in scores:
-            scores["rrke"] = torch.stack(
+            wanted["mmd2_unbiased"] = lambda: discrepancy(True)
+        if "rke" in wanted:
+            wanted["rrke"] = lambda: torch.stack(
                 [rrke(*sets, kernel=one, subsample=args.subsample, seed=args.seed) for one in each]
             )
-    return {"sigma": sigmas} | {name: values.tolist() for name, values in scores.items()}
+    scores, failures = {}, []
+    for key, score in wanted.items():
+        try:
+            scores[key] = score()
+        except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+            failures.append(f"{COLUMNS[key]} is left out: {error}".replace("subsample=", "--subsample "))
+        if key == "rke" and key in scores:
+            scores["mode_count"] = scores[key].exp()
+    if not scores:
+        raise ValueError(failures[0].partition(": ")[2])
+    return {"sigma": sigmas} | {key: values.tolist() for key, values in scores.items()}, failures
 
 
 def run(args: argparse.Namespace) -> None:
     loaded = reading.load_sets([path for path in (args.a, args.b) if path], args)
-    scores, features = _scores([each.rows for each in loaded], args), reading.features_note(loaded)
+    scores, failures = _scores([each.rows for each in loaded], args)
+    _show(scores, reading.features_note(loaded), args)
+    if failures:
+        raise ValueError("; ".join(failures))
+
+
+def _show(scores: Scores, features: str | None, args: argparse.Namespace) -> None:
     if args.json:
         report = {name: values if len(values) > 1 else values[0] for name, values in scores.items()}
         print(json.dumps(report | ({"features": features} if features else {})))

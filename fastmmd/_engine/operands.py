@@ -61,6 +61,15 @@ class SetInputs(NamedTuple):
     distances: Any = None  # t, if it is known already
 
 
+class VectorInputs(NamedTuple):
+    """Of `product`: the gram matrix times (batch, m, width) vectors."""
+
+    a: Any
+    b: Any
+    rates: Any
+    vectors: Any
+
+
 class RatesInputs(NamedTuple):
     """The `rates` that the task's rule gives."""
 
@@ -179,6 +188,10 @@ OPERATIONS = {
     "pair_sum": Operation(PairSumInputs, _loss_outputs),
     "dependence": Operation(DependenceInputs, _loss_outputs),
     "matrix": Operation(SetInputs, _matrix_outputs),
+    "product": Operation(
+        VectorInputs,
+        lambda task, inputs: Result(((*inputs.a.shape[:2], inputs.vectors.shape[2]), inputs.a.dtype)),
+    ),
     "margins": Operation(SetInputs, _margins_outputs),
     "rates": Operation(
         RatesInputs, lambda task, inputs: Result(_rates(task, inputs.a, inputs.rates, task.rule))

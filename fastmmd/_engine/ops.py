@@ -164,13 +164,16 @@ def matrix(kernel: AnyKernel, a: Tensor, b: Tensor | None, options: Options, bat
 
 
 def product(kernel: BoundKernel, a: Tensor, b: Tensor, vectors: Tensor, options: Options) -> Tensor:
-    """K(a, b) @ vectors."""
+    """K(a, b) @ vectors. A set's matrix with itself is symmetric, which halves its pairs."""
     if is_custom(kernel.profile):
         return custom.product(Task(kernel.profile, options), a, b, kernel.rates, vectors).to(a.dtype)
     if kernel.learned:
         each = [product(unit, x, y, vectors.double(), options) for unit, x, y in kernel.as_scaled_sets(a, b)]
         return total_of(each).to(a.dtype)
-    return PRODUCT(Task(kernel.profile, options), (a, b, kernel.rates, vectors))
+    symmetric = a is b and not (a.requires_grad or is_differentiated())
+    return PRODUCT(
+        Task(kernel.profile, options, "own" if symmetric else "cross"), (a, b, kernel.rates, vectors)
+    )
 
 
 def margins(

@@ -128,7 +128,7 @@ def _choose(operation: str, task: Task, where: Any, *signatures: Any) -> Plan:
                 stacklevel=2,
             )
             return _choose(operation, task, where, *signatures)
-    if operation in ("dependence", "margins") or request.has_implicit_weights:
+    if operation in ("dependence", "product", "margins") or request.has_implicit_weights:
         return Plan("", [], (), None)
     raise BuildError(f"backend='triton' has no route left for this work; see {AVOID}")
 

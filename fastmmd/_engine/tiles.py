@@ -66,6 +66,9 @@ def product(
     factors: tuple[Tensor, Tensor] | None,
     mask: BlockWeights,
 ) -> Tensor:
+    weighted = factors is not None or any(part is not None for part in mask) or not task.self_pairs
+    if not weighted and (result := _fused_product(task, a, b, rates, vectors)) is not None:
+        return result
     result = a.new_zeros(*a.shape[:2], vectors.shape[2])
     for rows, columns, tile_task in each_tile(task, a, b):
         values = gram_tile(tile_task, a[:, rows], b[:, columns], rates)
@@ -74,6 +77,22 @@ def product(
         if factors is not None:
             values *= multiplied(task, factors[0][:, rows], factors[1][:, columns].mT)
         result[:, rows] += multiplied(task, values, vectors[:, columns])
+    return result
+
+
+def _fused_product(task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Tensor) -> Tensor | None:
+    """None if no route has it. A GPU takes tiles, so that their packed rows fit its workspace."""
+    if is_custom(task.profile) or task.profile.order:
+        return None
+    task, result = Task(task.profile, task.options, task.blocks), None
+    side = max(a.shape[1], b.shape[1]) if a.is_cpu else FUSED_TILE_SIDE
+    for rows, columns, tile_task in each_tile(task, a, b, side=side):
+        if (
+            part := run("product", tile_task, (a[:, rows], b[:, columns], rates, vectors[:, columns]))
+        ) is None:
+            return None
+        result = a.new_zeros(*a.shape[:2], vectors.shape[2]) if result is None else result
+        result[:, rows] += part[0]
     return result
 
 

@@ -10,15 +10,16 @@ from torch import Tensor
 from .._checks import check_count, check_positive
 from .._engine.ops import AnyKernel, BoundKernel, LazyKernel, matrix, pair_sum, resolved
 from .._engine.task import Options
-from .._engine.torch_compat import is_transformed
+from .._engine.torch_compat import is_differentiated, is_transformed
 from .._engine.value_checks import checked
 from .._inputs import Array, Layout, Seed, check_options, random_source, sample_sets, shuffled
 from .._losses.bandwidths import bind_lazily, chosen_kernel, score_shape
 from .._losses.mmd import PairSum
 from ..kernels import Kernel, Radial, Sigmas
+from . import whole_sets
 from .spectra import nuclear_norm
 
-SPECTRUM_ENTRIES = 1 << 28
+SPECTRUM_ENTRIES = 1 << 28  # A larger gram matrix is never stored.
 FAINT = 1e-150  # A gram matrix whose largest entry is smaller may have lost others to underflow.
 
 
@@ -121,6 +122,8 @@ def rrke(
 ) -> Tensor:
     """The relative Rényi kernel entropy, −2 log ‖K_ab / √(nm)‖_*: 0 for equal sets, more as they differ.
 
+    Past n · m = 2²⁸ it iterates in linear memory, until it is within 0.02, and has no gradient.
+
     Args:
         a, b: Samples of shapes (n, ...) and (m, ...).
         sigma, kernel: See `rke`.
@@ -133,7 +136,7 @@ def rrke(
         A differentiable tensor of the shape that `rke` gives.
 
     Raises:
-        ValueError: Past n · m = 2²⁸, and where `rke` does.
+        ValueError: If the iteration falls short, with the error reached, and where `rke` does.
 
     Example:
         >>> fastmmd.rrke(torch.tensor([0.0, 0.0, 10.0, 10.0]), torch.tensor([0.0, 0.0]), sigma=1)
@@ -142,10 +145,17 @@ def rrke(
     options = check_options(backend, precision)
     sets, layout = sample_sets(batch_dims, a=a, b=b)
 
-    def score(gram: Tensor, log_scale: Tensor) -> Tensor:
-        return math.log(gram.numel()) - 2 * (nuclear_norm(gram).log() + log_scale)
+    sets = _subsampled(sets, subsample, seed)
+    n, m = sets[0].shape[1], sets[1].shape[1]
 
-    return _spectral_scores("rrke", score, _subsampled(sets, subsample, seed), layout, sigma, kernel, options)
+    def exact(bound: BoundKernel, a: Tensor, b: Tensor) -> Tensor:
+        gram, log_scale = _scaled_gram(bound, a, b, options)
+        return math.log(n * m) - 2 * (nuclear_norm(gram).log() + log_scale)
+
+    if n * m <= SPECTRUM_ENTRIES:
+        return _each_score(exact, [rows.double() for rows in sets], layout, sigma, kernel, options)
+    iterated = _without_gradient("rrke", partial(whole_sets.relative_entropy, options=options))
+    return _each_score(iterated, sets, layout, sigma, kernel, options)
 
 
 def vendi(
@@ -162,6 +172,9 @@ def vendi(
 ) -> Tensor:
     """The Vendi score: the exponential of the Rényi entropy of the eigenvalues of K/n.
 
+    Past 16,384 rows it iterates in linear memory, until the entropy is within 0.02, and has no gradient.
+    Order 2 and the cosine kernel, `Linear()`, are exact and differentiable at any size.
+
     Args:
         a: Samples of shape (n, ...).
         sigma, kernel: See `rke`.
@@ -174,7 +187,7 @@ def vendi(
         A differentiable tensor of the shape that `rke` gives, from 1 to n.
 
     Raises:
-        ValueError: Past 16,384 rows, unless the order is 2, and where `rke` does.
+        ValueError: If the iteration falls short, with the error reached, and where `rke` does.
 
     Example:
         >>> fastmmd.vendi(torch.tensor([0.0, 0.0, 0.0, 10.0]), sigma=1)
@@ -187,18 +200,34 @@ def vendi(
     if order == 2:
         return 1 / mean_square_by(pair_sum, sets, layout, sigma, kernel, options)
 
-    def score(gram: Tensor, log_scale: Tensor) -> Tensor:
-        shares = torch.linalg.eigvalsh(gram) * (log_scale.exp() / len(gram))
-        # Rounding turns zero eigenvalues into noise, which a low order would count as modes.
-        real = shares > shares[-1] * 8 * math.sqrt(len(shares)) * torch.finfo(shares.dtype).eps
-        logs = torch.where(real, shares, 1).log()
-        if order == math.inf:
-            return 1 / shares[-1]
-        if order == 1:
-            return torch.exp(-(shares * logs).sum())
-        return torch.exp(torch.logsumexp(torch.where(real, order * logs, -math.inf), 0) / (1 - order))
+    (_, n, features), profile = sets[0].shape, kernel._profile() if isinstance(kernel, Kernel) else None
+    is_cosine = profile is not None and not profile.radial and profile.exponent == 1
 
-    return _spectral_scores("vendi", score, sets, layout, sigma, kernel, options)
+    def by_covariance(_: BoundKernel, rows: Tensor) -> Tensor:
+        return _effective_number(torch.linalg.eigvalsh((rows[0].T @ rows[0]).nan_to_num(0, 0, 0)) / n, order)
+
+    def by_gram(bound: BoundKernel, rows: Tensor) -> Tensor:
+        gram, log_scale = _scaled_gram(bound, rows, None, options)
+        return _effective_number(torch.linalg.eigvalsh(gram) * (log_scale.exp() / n), order)
+
+    if n * n <= SPECTRUM_ENTRIES or (is_cosine and features < n):
+        exact = by_covariance if is_cosine and features < n else by_gram
+        return _each_score(exact, [sets[0].double()], layout, sigma, kernel, options)
+    iterated = _without_gradient(
+        "vendi", lambda bound, a: math.exp(whole_sets.entropy(bound, a, order, options))
+    )
+    return _each_score(iterated, sets, layout, sigma, kernel, options)
+
+
+def _effective_number(shares: Tensor, order: float) -> Tensor:
+    # Rounding turns zero eigenvalues into noise, which a low order would count as modes.
+    real = shares > shares[-1] * 8 * math.sqrt(len(shares)) * torch.finfo(shares.dtype).eps
+    logs = torch.where(real, shares, 1).log()
+    if order == math.inf:
+        return 1 / shares[-1]
+    if order == 1:
+        return torch.exp(-(shares * logs).sum())
+    return torch.exp(torch.logsumexp(torch.where(real, order * logs, -math.inf), 0) / (1 - order))
 
 
 def _with_unit_diagonal(
@@ -259,30 +288,40 @@ def _scaled_gram(kernel: BoundKernel, a: Tensor, b: Tensor | None, options: Opti
     return scaled, (largest / kernel.rates.shape[1]).log() - shift
 
 
-def _spectral_scores(
-    name: str,
-    score: Callable[[Tensor, Tensor], Tensor],
+def _without_gradient(name: str, iterate: Callable[..., float]) -> Callable[..., Tensor]:
+    def score(bound: BoundKernel, *sets: Tensor) -> Tensor:
+        parts = (*sets, bound.rates)
+        if is_differentiated() or (torch.is_grad_enabled() and any(part.requires_grad for part in parts)):
+            raise ValueError(
+                f"{name} has no gradient past {math.isqrt(SPECTRUM_ENTRIES):,} rows a side; call it under "
+                "torch.no_grad(), or pass subsample"
+            )
+        with torch.no_grad():
+            finite = all(part.isfinite().all() for part in parts)
+            return bound.rates.new_tensor(
+                iterate(bound._replace(learned=False), *sets) if finite else math.nan
+            )
+
+    return score
+
+
+def _each_score(
+    score: Callable[..., Tensor],
     sets: list[Tensor],
     layout: Layout,
     sigma: Sigmas | None,
     kernel: Kernel | None,
     options: Options,
 ) -> Tensor:
-    n, m = sets[0].shape[1], sets[-1].shape[1]
-    if n * m > SPECTRUM_ENTRIES:
-        raise ValueError(
-            f"{name} needs the spectrum of a dense {n:,} × {m:,} matrix, "
-            f"past the limit of {SPECTRUM_ENTRIES:,} entries (16,384 × 16,384); "
-            "pass subsample=16384 or fewer, and a seed, to score a random subset"
-        )
-    # Float32 rounding in K would add about 1e-7·√n to the spectrum's sum.
-    unit_kernel, sets = _with_unit_diagonal([rows.double() for rows in sets], sigma, kernel, options)
+    """`score(kernel, *sets)` of each problem, at each `sigma`. A dense spectrum needs float64 sets, as
+    float32's rounding in K would add about 1e-7·√n to its sum."""
+    unit_kernel, sets = _with_unit_diagonal(sets, sigma, kernel, options)
     bound = resolved(unit_kernel, sets, options)
     scores = []
     for index in range(len(bound.rates)):
-        a, *b, rates = (part[index : index + 1] for part in (*sets, bound.rates))
+        *problem, rates = (part[index : index + 1] for part in (*sets, bound.rates))
         own = bound._replace(rates=rates)
-        nan_carrier = sum(0 * part.detach().sum() for part in (a, *b, rates))
+        nan_carrier = sum(0 * part.detach().sum(dtype=torch.float64) for part in (*problem, rates))
         for each in own.each_bandwidth() if kernel is None else [own]:
-            scores.append(score(*_scaled_gram(each, a, b[0] if b else None, options)) + nan_carrier)
+            scores.append(score(each, *problem) + nan_carrier)
     return layout.restore(torch.stack(scores), *score_shape(sigma, bound.bandwidths))

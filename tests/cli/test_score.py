@@ -75,7 +75,6 @@ class Payload:
         ("a.npy", lambda path: np.save(path, np.array(["x"])), "real numbers"),
         ("a.npy", lambda path: np.save(path, np.array([1, np.nan])), "NaN"),
         ("a.npy", lambda path: np.save(path, np.zeros((0, 3))), "at least one row"),
-        ("a.npy", lambda path: np.save(path, np.zeros(17_000)), "--subsample"),
     ],
 )
 def test_bad_files_get_one_line(name, save, message, score, tmp_path):
@@ -118,3 +117,13 @@ def test_the_real_dinov2(pictures):
     except ModelUnavailable:
         pytest.skip("facebook/dinov2-small is not in the local model cache")
     assert features.shape == (2, 384) and features.isfinite().all()
+
+
+def test_a_score_that_fails_leaves_the_others(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fastmmd._scoring.diversity.SPECTRUM_ENTRIES", 1)
+    for name, rows in (("a", ROWS), ("b", ROWS + 1000)):
+        np.save(tmp_path / f"{name}.npy", rows)
+    with pytest.raises(SystemExit, match="RRKE is left out"):
+        main(["score", str(tmp_path / "a.npy"), str(tmp_path / "b.npy"), "--sigma", "1", "--json"])
+    scores = json.loads(capsys.readouterr().out)
+    assert scores["mode_count"] == pytest.approx(2) and "mmd2" in scores and "rrke" not in scores

@@ -17,7 +17,8 @@ FEW_ROWS = {"differences", "solve", "few_rows_sweep", "finish", "scale"}
 FUSED = {"anchors", "pack", "product_sweep", "gather", "finish", "scale"}
 SHORT_ROWS = {"differences", "short_rows_sweep", "gather", "finish", "scale"}
 SHORT_ROWS |= {"labels", "shares", "moments", "variance", "shift"}
-LONG_ROWS = FUSED | {"differences", "products", "count", "median", "centre", "centred_weights", "multiply"}
+LONG_ROWS = FUSED | {"differences", "products", "count", "median", "centre", "centred_weights"}
+LONG_ROWS |= {"multiply", "gram_product"}
 
 
 def in_a_process(*arguments, **environment):

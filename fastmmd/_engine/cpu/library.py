@@ -21,6 +21,7 @@ FUNCTIONS = (
     "dependence",
     "solve",
     "multiply",
+    "product",
 )
 # In the order of `Tolerances` in native/arguments.h.
 TOLERANCES = struct.pack(

@@ -161,6 +161,11 @@ def _matrix(task: Task, inputs: Any, outputs: Any) -> Fields:
     return [*sets, outputs.values, outputs.distances, inputs.distances]
 
 
+def _product(task: Task, inputs: Any, outputs: Any) -> Fields:
+    sets = _sets(task, inputs.a, inputs.b, inputs.rates, None)
+    return [*sets, inputs.vectors, outputs.result, inputs.vectors.shape[2]]
+
+
 def _margins(task: Task, inputs: Any, outputs: Any) -> Fields:
     sums = outputs.row_sums, outputs.column_sums or outputs.row_sums
     return [*_sets(task, inputs.a, inputs.b, inputs.rates, None), task.self_pairs, *sums]
@@ -182,5 +187,15 @@ def _multiply(task: Task, inputs: Any, outputs: Any) -> Fields:
 
 _FIELDS = {
     function.__name__[1:]: function
-    for function in (_pair_sum, _conditioned, _dependence, _matrix, _margins, _rates, _solve, _multiply)
+    for function in (
+        _pair_sum,
+        _conditioned,
+        _dependence,
+        _matrix,
+        _product,
+        _margins,
+        _rates,
+        _solve,
+        _multiply,
+    )
 }

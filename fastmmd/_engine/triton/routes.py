@@ -29,8 +29,17 @@ from .problem import (
     window_of,
 )
 from .program import Buffer, Builder, Float64, build, ceil_div
-from .sweeps import MOST_FUSED_FEATURES, FewRows, Float32Problem, Fused, ShortRows, Tiled, products_for
-from .tile_shapes import Tiles, power_of_two
+from .sweeps import (
+    HALVES_BYTES,
+    MOST_FUSED_FEATURES,
+    FewRows,
+    Float32Problem,
+    Fused,
+    ShortRows,
+    Tiled,
+    products_for,
+)
+from .tile_shapes import TILES, Tiles, power_of_two
 
 MOST_FEW_ROWS = 128  # in each part, and in a solve
 MOST_STORED_ROWS = 4096  # of all parts, each padded to its tiles, where every pair's t is kept at once
@@ -53,7 +62,11 @@ def plan(route: str, request: Request) -> Run | None:
     if operation == "scale":
         return build(request, 1, _scale)
     kind, sizes = _problem_type(route, request, inputs.a), sizes_of(task, inputs.a, inputs.b)
-    if kind is None or operation == "margins":
+    if (
+        kind is None
+        or operation == "margins"
+        or (operation == "product" and not _fuses_product(request, kind))
+    ):
         return None
     if task.weights == "Conditions" and sizes.n > MOST_FEW_ROWS:
         return large_solve.plan(request, sizes.batch, _conditions_gram, partial(_pair_sum, kind=kind))
@@ -62,7 +75,9 @@ def plan(route: str, request: Request) -> Run | None:
         return build(
             request, sizes.batch, partial(dependence.add_launches, kinds=(kind, next(for_y, Problem)))
         )
-    add_launches = {"pair_sum": _pair_sum, "matrix": _matrix, "rates": _rates}[operation]
+    add_launches: Any = {"pair_sum": _pair_sum, "matrix": _matrix, "product": _product, "rates": _rates}[
+        operation
+    ]
     return build(request, sizes.batch, partial(add_launches, kind=kind))
 
 
@@ -84,6 +99,16 @@ def _problem_type(route: str, request: Request, rows: Operand) -> type[Problem] 
     if route == "triton-fused":
         return Fused if features <= MOST_FUSED_FEATURES and request.hardware.has_tensor_cores else None
     return Tiled if route == "triton-tiled" else None
+
+
+def _fuses_product(request: Request, kind: type[Problem]) -> bool:
+    """It takes rows that are packed at once, and as many vectors as fit in registers. Each program walks
+    all columns, so a few rows would leave the device empty for long."""
+    (batch, n, m, features), tiles = sizes_of(request.task, *request.inputs[:2]), TILES["gram product"]
+    halves = (4 if request.hardware.has_tensor_cores else 8) * (n + m) * (features + MOST_FUSED_FEATURES)
+    fills = batch * n >= tiles.rows * MULTIPROCESSORS // 2 or m <= MOST_STORED_ROWS
+    fits = halves <= HALVES_BYTES and request.inputs.vectors.shape[2] <= tiles.columns
+    return issubclass(kind, Fused) and features > MOST_SHORT_FEATURES and fits and fills
 
 
 def _pair_sum(builder: Builder, kind: type[Problem]) -> None:
@@ -187,6 +212,13 @@ def _matrix(builder: Builder, kind: type[Problem]) -> None:
     rows, columns = range(problem.n), problem.all_rows[-problem.m :]
     distances = inputs.distances and window_of(builder.buffer(inputs.distances), rows, columns)
     problem.fill(window_of(builder.buffer(outputs.values), rows, columns), kernel=True, distances=distances)
+
+
+def _product(builder: Builder, kind: type[Fused]) -> None:
+    _, task, inputs, (result,) = builder.request[:4]
+    problem = kind(builder, task, Operands(inputs.a, inputs.b, inputs.rates))
+    problem.prepare(may_shift=False)
+    problem.multiply_gram(builder.buffer(inputs.vectors), builder.buffer(result), result.shape[2])
 
 
 def _rates(builder: Builder, kind: type[Problem]) -> None:

@@ -9,7 +9,7 @@ from .kernels.anchors import ANCHORS, CHUNK, LINES, Anchored, anchors_kernel, pa
 from .kernels.direct_sweeps import few_rows_sweep_kernel, short_rows_sweep_kernel
 from .kernels.formulas import Rates
 from .kernels.layout import Window, constant
-from .kernels.matrices import DirectMatrix, products_kernel
+from .kernels.matrices import DirectMatrix, gram_product_kernel, products_kernel
 from .kernels.pairs import CHECKS, Grid, Sums, Sweep, Weights
 from .kernels.product_sweep import gather_kernel, product_sweep_kernel
 from .kernels.products import Partials
@@ -24,7 +24,7 @@ from .problem import (
     tiles_in,
     window_of,
 )
-from .program import Builder, ceil_div
+from .program import Buffer, Builder, ceil_div
 from .tile_shapes import Tiles, power_of_two
 
 MOST_FUSED_FEATURES, MOST_FEATURE_SPLITS = 128, 8
@@ -281,6 +281,21 @@ class Fused(Float32Problem):
                 window=window,
                 PRODUCTS=self.products,
             )
+
+    def multiply_gram(self, vectors: Buffer, result: Buffer, width: int) -> None:
+        (slab,), tiles = self.slabs, self.builder.tiles["gram product"]
+        self._pack(slab)
+        self.launch(
+            gram_product_kernel,
+            tiles._replace(features=min(tiles.features, self.tiles.features)),
+            ceil_div(self.n, tiles.rows),
+            anchored=self.anchored,
+            vectors_ptr=vectors,
+            result_ptr=result,
+            columns=self.m,
+            width=width,
+            PRODUCTS=self.products,
+        )
 
     def launch_sweep(self, panel: Panel, stored: Window | None, sweep: Sweep, **shared: Any) -> None:
         grid = sweep.grid

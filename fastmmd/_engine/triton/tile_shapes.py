@@ -30,6 +30,7 @@ TILES = {
     "products": Tiles(64, 64, 64, 4, 2),
     "small products": Tiles(32, 32, 64, 4, 2),
     "multiply": Tiles(64, 64, 32, 4, 2),
+    "gram product": Tiles(64, 64, 32, 8, 2),  # Its columns are the vectors.
     # Float32 sweeps.
     "sweep few rows": Tiles(8, 64, 128),
     "sweep tiny": Tiles(4, 8, 128, 1),
@@ -61,6 +62,7 @@ INTERPRETER_TILES = TILES | {
     **dict.fromkeys(
         ("sweep short", "sweep stored", "sweep without tensor cores", "rows"), Tiles(128, 128, 128)
     ),
+    "gram product": Tiles(128, 64, 128),
     "sweep few rows": Tiles(128, 64, 512),
     "sweep tiny": Tiles(8, 8, 512),
     "long rows": Tiles(128, 0, 256),

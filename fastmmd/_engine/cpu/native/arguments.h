@@ -96,6 +96,12 @@ struct MatrixCall {
     char *values, *distances, *given_distances;  // (batch, n, m): the result, room to keep t, and t from an earlier call
 };
 
+struct ProductCall {
+    Sets sets;
+    char *vectors, *result;  // (batch, m, width) and (batch, n, width)
+    Index width;
+};
+
 struct MarginsCall {
     Sets sets;
     Index self_pairs;

@@ -136,6 +136,18 @@ EXPORT fastmmd_matrix(const char* bytes, int threads) {
     });
 }
 
+EXPORT fastmmd_product(const char* bytes, int threads) {
+    const auto call = unpack<ProductCall>(bytes);
+    const Sets& sets = call.sets;
+    const double work = work_of(sets) + 1. * sets.rows[0] * sets.rows[1] * call.width;
+    return each_problem(sets.batch, work, threads, [&](Team& team, Index problem) {
+        return cheapest_first(sets, [&](auto zero, bool clustered) {
+            return sets.float64 ? write_product<double, double>(team, call, problem, clustered)
+                                : write_product<decltype(zero), float>(team, call, problem, clustered);
+        });
+    });
+}
+
 EXPORT fastmmd_margins(const char* bytes, int threads) {
     const auto call = unpack<MarginsCall>(bytes);
     return each_problem(call.sets.batch, work_of(call.sets), threads, [&](Team& team, Index problem) {

@@ -39,6 +39,24 @@ void add_margins(Team& team, const Patch& patch, Matrix<T> values, bool of_colum
     });
 }
 
+// out = values · right for some of the rows or columns, which skips the empty triangle of a diagonal patch.
+template <class T>
+void multiply_patch(const Patch& patch, Matrix<T> values, bool of_columns, Index start, Index stop, Matrix<T> right, Index width,
+                    Matrix<T> out, bool add) {
+    constexpr Index DEPTH = 128;  // Short runs keep the float32 sums accurate.
+    const Matrix<T> left = of_columns ? values.transposed() : values;
+    const Index depth = of_columns ? patch.rows.count : patch.columns.count, step = patch.diagonal() ? 6 : stop - start;
+    for (Index k = 0; k < depth; k += DEPTH)
+        for (Index i = start; i < stop; i += step) {
+            const Index count = std::min(step, stop - i);
+            const Index from = patch.diagonal() && !of_columns ? std::max(k, i) : k;
+            const Index to = std::min(k + DEPTH, patch.diagonal() && of_columns ? i + count : depth);
+            if (from < to || (!k && !add))
+                multiply_panel(left.from(i, from), right.from(from, 0), count, width, to - from, out.from(i, 0),
+                               k || add ? Write::ADD : Write::SET, &right(k + DEPTH, 0));
+        }
+}
+
 template <class T>
 class Gradient {
 public:
@@ -126,23 +144,6 @@ private:
     std::vector<bool> started;  // whether the row products of the span that starts at a panel hold anything
     std::vector<NearPair<T>> near_pairs;
 
-    // out = C · right for some of the rows or columns, which skips the empty triangle of a diagonal patch.
-    static void multiply_coefficients(const Patch& patch, Matrix<T> coefficients, bool of_columns, Index start, Index stop,
-                                      Matrix<T> right, Index width, Matrix<T> out, bool add) {
-        constexpr Index DEPTH = 128;  // Short runs keep the float32 sums accurate.
-        const Matrix<T> left = of_columns ? coefficients.transposed() : coefficients;
-        const Index depth = of_columns ? patch.rows.count : patch.columns.count, step = patch.diagonal() ? 6 : stop - start;
-        for (Index k = 0; k < depth; k += DEPTH)
-            for (Index i = start; i < stop; i += step) {
-                const Index count = std::min(step, stop - i);
-                const Index from = patch.diagonal() && !of_columns ? std::max(k, i) : k;
-                const Index to = std::min(k + DEPTH, patch.diagonal() && of_columns ? i + count : depth);
-                if (from < to || (!k && !add))
-                    multiply_panel(left.from(i, from), right.from(from, 0), count, width, to - from, out.from(i, 0),
-                                   k || add ? Write::ADD : Write::SET, &right(k + DEPTH, 0));
-            }
-    }
-
     void add_by_product(const Patch& patch, Matrix<T> coefficients, bool of_columns) {
         constexpr Index P = PANEL<T>;
         const Span own = of_columns ? patch.columns : patch.rows, other = of_columns ? patch.rows : patch.columns;
@@ -154,8 +155,8 @@ private:
             const Index start = task / strips * height, stop = std::min(own.count, start + height), k = task % strips * P;
             const Index width = std::min(P, rows.features - k);
             const Matrix<T> out = rows.strip(row_products, k).from(own.first, 0);
-            multiply_coefficients(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0),
-                                  width, out, add);
+            multiply_patch(patch, coefficients, of_columns, start, stop, rows.strip(rows.strips, k).from(other.first, 0), width,
+                           out, add);
         });
         if (!near_pairs.empty()) add_near_pairs(own, other, of_columns);
         if (!rows.radial) return;
@@ -164,8 +165,8 @@ private:
             T sums[48][MOST_ANCHORS];
             const Matrix<T> out{sums[0] - start * MOST_ANCHORS, MOST_ANCHORS};
             for (Index anchor = 0; anchor < rows.anchors; anchor += P)
-                multiply_coefficients(patch, coefficients, of_columns, start, stop, one_hot.from(other.first, anchor),
-                                      std::min(P, rows.anchors - anchor), out.from(0, anchor), false);
+                multiply_patch(patch, coefficients, of_columns, start, stop, one_hot.from(other.first, anchor),
+                               std::min(P, rows.anchors - anchor), out.from(0, anchor), false);
             for (Index anchor = 0; anchor < rows.anchors; ++anchor)
                 for (Index i = start; i < stop; ++i) row_sums[anchor * rows.count + own.first + i] += out(i, anchor);
         });

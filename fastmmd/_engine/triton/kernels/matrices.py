@@ -1,4 +1,4 @@
-"""Kernels that write whole matrices: a gram or its t, by differences or products, and a plain product."""
+"""Kernels of whole matrices: a gram or its t, by differences or products, and products with vectors."""
 
 from typing import Any, NamedTuple
 
@@ -132,38 +132,82 @@ def products_kernel(
     Until the last slab of features, the window holds the products so far."""
     problem, tile = problem_and_program(programs)
     sets = sets_of(batch, problem)
-    anchored, order = anchored_of(anchored, sets, problem), tl.arange(0, ROWS)
+    anchored = anchored_of(anchored, sets, problem)
     top, left = tile_of(window, tile, ROWS)
     last_column = window.first_column + window.columns - 1
-    i = tl.minimum(top + order[:, None], window.first_row + window.rows - 1)
+    i = tl.minimum(top + tl.arange(0, ROWS)[:, None], window.first_row + window.rows - 1)
+    t = slab_products(sets, anchored, i, left, last_column, STEP, PRODUCTS)
+    if anchored.first_chunk > 0:
+        t += read_window(window, problem, i, tl.minimum(left + tl.arange(0, ROWS)[None, :], last_column))
+        tl.debug_barrier()
+    if (anchored.first_chunk + anchored.chunks) * CHUNK >= sets.features:
+        t = finished_tile(sets, formula, params_ptr, problem, anchored, i, left, last_column, t)
+    write_tile(window, problem, 0, top, left, t)
+
+
+@triton.jit
+def gram_product_kernel(
+    batch: Batch, formula: Formula, params_ptr: tl.tensor, anchored: Anchored, vectors_ptr: tl.tensor,
+    result_ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, programs: tl.tensor, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, STEP: tl.constexpr, PRODUCTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """ROWS of the gram matrix times at most COLUMNS vectors. Its (ROWS, ROWS) tiles stay in registers."""
+    problem, block = problem_and_program(programs)
+    sets = sets_of(batch, problem)
+    anchored, first = anchored_of(anchored, sets, problem), sets.count - columns
+    order, k = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    i = tl.minimum(block * ROWS + order, sets.n - 1)
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for left in range(first, sets.count, ROWS):
+        t = slab_products(sets, anchored, i, left, sets.count - 1, STEP, PRODUCTS)
+        values = finished_tile(sets, formula, params_ptr, problem, anchored, i, left, sets.count - 1, t)
+        j = left - first + order
+        vectors = tl.load(vectors_ptr + (problem * columns + j) * width + k, (j < columns) & (k < width), 0.0)
+        sums += scaled_product(tl.where(columns > j.T, values, 0.0), vectors, PRODUCTS)
+    inside = (block * ROWS + order < sets.n) & (k < width)
+    tl.store(result_ptr + (problem * sets.n + i) * width + k, sums, inside)
+
+
+@triton.jit
+def slab_products(
+    sets: Sets, anchored: Anchored, i: tl.tensor, left: tl.tensor, last_column: tl.tensor, STEP: tl.constexpr,
+    PRODUCTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A square tile of the residuals' products, over the features that are packed."""
+    ROWS: tl.constexpr = i.shape[0]
+    order = tl.arange(0, ROWS)
     j, down = tl.minimum(left + order[None, :], last_column), tl.minimum(left + order[:, None], last_column)
     t, own_scales = tl.zeros((ROWS, ROWS), tl.float32), line_of(anchored, sets, SCALE, i)
     for start in range(0, anchored.chunks * CHUNK, STEP):
         k = start + tl.arange(0, STEP)[None, :]
         others = halves_of(anchored, down, k)
         t += own_scales * product_of_halves(halves_of(anchored, i, k), (others[0].T, others[1].T), PRODUCTS)
-    t *= line_of(anchored, sets, SCALE, j)
-    if anchored.first_chunk > 0:
-        t += read_window(window, problem, i, j)
-        tl.debug_barrier()
-    if (anchored.first_chunk + anchored.chunks) * CHUNK >= sets.features:
-        own_norms, other_norms = line_of(anchored, sets, NORM, i), line_of(anchored, sets, NORM, j)
-        norms = own_norms + other_norms
-        t = tl.where(norms != norms, norms, t)
-        if formula.radial:
-            harmless_norms = (
-                0.0
-                if params_ptr is None
-                else tl.load(params_of(params_ptr, formula, problem) + HARMLESS_NORMS)
-            )
-            t = distances_of(offsets_of(sets, anchored, i, j) if anchored.count > 1 else norms, t)
-            near_pairs = t < near_share(own_norms, harmless_norms) + near_share(other_norms, harmless_norms)
-            near_pairs = (near_pairs | (norms == float("inf"))) & (left + order[None, :] <= last_column)
-            t = tl.where(i == j, tl.where(norms != norms, norms, 0.0), t)
-            t = repaired(sets, i, left, t, near_pairs & (i != j))
-        if params_ptr is not None:
-            t = mixture(t, formula, params_of(params_ptr, formula, problem))[formula.order]
-    write_tile(window, problem, 0, top, left, t)
+    return t * line_of(anchored, sets, SCALE, j)
+
+
+@triton.jit
+def finished_tile(
+    sets: Sets, formula: Formula, params_ptr: tl.tensor, problem: tl.tensor, anchored: Anchored, i: tl.tensor,
+    left: tl.tensor, last_column: tl.tensor, t: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """From the products over all features to the kernel, or without `params_ptr` to t."""
+    wanted = left + tl.arange(0, t.shape[1])[None, :]
+    j = tl.minimum(wanted, last_column)
+    own_norms, other_norms = line_of(anchored, sets, NORM, i), line_of(anchored, sets, NORM, j)
+    norms = own_norms + other_norms
+    t = tl.where(norms != norms, norms, t)
+    if formula.radial:
+        harmless_norms = (
+            0.0 if params_ptr is None else tl.load(params_of(params_ptr, formula, problem) + HARMLESS_NORMS)
+        )
+        t = distances_of(offsets_of(sets, anchored, i, j) if anchored.count > 1 else norms, t)
+        near_pairs = t < near_share(own_norms, harmless_norms) + near_share(other_norms, harmless_norms)
+        near_pairs = (near_pairs | (norms == float("inf"))) & (wanted <= last_column)
+        t = tl.where(i == j, tl.where(norms != norms, norms, 0.0), t)
+        t = repaired(sets, i, left, t, near_pairs & (i != j))
+    if params_ptr is not None:
+        t = mixture(t, formula, params_of(params_ptr, formula, problem))[formula.order]
+    return t
 
 
 @triton.jit
@@ -182,13 +226,22 @@ def repaired(sets: Sets, i: tl.tensor, left: tl.tensor, t: tl.tensor, near_pairs
 
 
 @triton.jit
+def scaled_product(left: tl.tensor, right: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tensor:
+    """Of two float32 tiles, whose rows and columns are first brought into the range of their halves."""
+    HALF: tl.constexpr = tl.float32 if PRODUCTS == "float32" else tl.float16
+    down = halves_scale(tl.max(tl.abs(left), 1, keep_dims=True))
+    along = halves_scale(tl.max(tl.abs(right), 0, keep_dims=True))
+    halves = split_in_halves(left, down, HALF), split_in_halves(right, along, HALF)
+    return down * product_of_halves(halves[0], halves[1], PRODUCTS) * along
+
+
+@triton.jit
 def multiply_kernel(
     left_ptr: tl.tensor, right_ptr: tl.tensor, result_ptr: tl.tensor, left_strides: tl.tuple,
     right_strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, depth: tl.tensor, ROWS: tl.constexpr,
     STEP: tl.constexpr, PRODUCTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A batched product that obeys no global setting."""
-    HALF: tl.constexpr = tl.float32 if PRODUCTS == "float32" else tl.float16
     across = tl.cdiv(columns, ROWS)
     problem, tile = problem_and_program(tl.cdiv(rows, ROWS) * across)
     i = (tile // across * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
@@ -200,10 +253,7 @@ def multiply_kernel(
         k = (start + tl.arange(0, STEP)).to(tl.int64)
         left = tl.load(left_ptr + k[None, :] * left_strides[2], (i < rows) & (k < depth)[None, :], 0.0)
         right = tl.load(right_ptr + k[:, None] * right_strides[1], (j < columns) & (k < depth)[:, None], 0.0)
-        down = halves_scale(tl.max(tl.abs(left), 1, keep_dims=True))
-        along = halves_scale(tl.max(tl.abs(right), 0, keep_dims=True))
-        halves = split_in_halves(left, down, HALF), split_in_halves(right, along, HALF)
-        sums += down * product_of_halves(halves[0], halves[1], PRODUCTS) * along
+        sums += scaled_product(left, right, PRODUCTS)
     tl.store(result_ptr + (problem * rows + i) * columns + j, sums, (i < rows) & (j < columns))
 
 
