@@ -16,8 +16,10 @@ def as_pandas(frame: Any) -> Any:
     return frame.to_frame("value") if frame.ndim == 1 else frame
 
 
-def column_key(name: Any) -> str:
-    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+def column_keys(name: Any) -> tuple[str, str]:
+    """With its inner spaces, and without. The first is for a frame in which they alone tell two names apart."""
+    spaced = unicodedata.normalize("NFC", str(name)).casefold().strip()
+    return spaced, "".join(spaced.split())
 
 
 def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
@@ -27,7 +29,9 @@ def columns_by_key(owner: str, frame: Any) -> dict[str, Any]:
             f"{owner} is empty, with shape {frame.shape}; it needs at least one row and one column"
         )
     check_width(owner, frame.shape[1])
-    keys = [column_key(name) for name in frame.columns]
+    both = list(map(column_keys, frame.columns))
+    alike = Counter(short for _, short in both)
+    keys = [short if alike[short] == 1 else spaced for spaced, short in both]
     if repeated := [key for key, count in Counter(keys).items() if count > 1]:
         raise ValueError(f"{owner} has more than one column named {repeated[0]!r}; rename one")
     return {key: series for key, (_, series) in zip(keys, frame.items(), strict=True)}
@@ -41,35 +45,44 @@ def check_width(owner: str, columns: int) -> None:
         )
 
 
-def matched_columns(named: dict[str, Any], ignored: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-    """For each column's key, its series in each set. All sets must have the same columns."""
-    frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
-    check_named(ignored, frames, "ignore")
-    skipped = set(map(column_key, ignored))
-    first, columns = next(iter(frames.items()))
-    for owner in frames:
-        for has, lacks in ((first, owner), (owner, first)):
-            # A column without a name is a saved index, which only one of two files may have.
-            extra = [
-                key
-                for key in frames[has]
-                if key not in frames[lacks] and key not in skipped and not key.startswith("unnamed")
-            ]
-            if extra:
-                listed = ", ".join(repr(str(frames[has][key].name)) for key in extra)
-                raise ValueError(
-                    f"{has} has the columns {listed}, which {lacks} lacks; rename them, or leave them out"
-                )
-    shared = [key for key in columns if key not in skipped and all(key in frame for frame in frames.values())]
-    if not shared:
-        raise ValueError("no column is left to compare")
-    return {key: {owner: frame[key] for owner, frame in frames.items()} for key in shared}
+def matched_columns(
+    frames: dict[str, dict[str, Any]], ignored: Sequence[str] = (), unshared_allowed: bool = False
+) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """For each shared column's key, its series in each set; and for each other column's name, its set."""
+    skipped = named_keys(ignored, frames, "ignore")
+    shared = [key for key in next(iter(frames.values())) if all(key in frame for frame in frames.values())]
+    known, unshared = skipped.union(shared), {}
+    for owner, frame in frames.items():
+        # A column without a name is a saved index, which only one of two files may have.
+        extra = {
+            key: str(each.name)
+            for key, each in frame.items()
+            if key not in known and not key.startswith("unnamed")
+        }
+        if extra and not unshared_allowed:
+            lacks = next(other for other in frames if next(iter(extra)) not in frames[other])
+            listed = ", ".join(map(repr, extra.values()))
+            raise ValueError(
+                f"{owner} has the columns {listed}, which {lacks} lacks; rename them, or leave them out"
+            )
+        unshared |= dict.fromkeys(extra.values(), owner)
+    if skipped.issuperset(shared):
+        raise ValueError(
+            "no column is left to compare" if shared else f"{' and '.join(frames)} have no column in common"
+        )
+    return {
+        key: {owner: frame[key] for owner, frame in frames.items()} for key in shared if key not in skipped
+    }, unshared
 
 
-def check_named(names: Sequence[str], frames: dict[str, dict[str, Any]], purpose: str) -> None:
+def named_keys(names: Sequence[str], frames: dict[str, dict[str, Any]], purpose: str) -> set[str]:
+    keys = set()
     for name in names:
-        if not any(column_key(name) in frame for frame in frames.values()):
+        found = {next((key for key in column_keys(name) if key in frame), None) for frame in frames.values()}
+        if found == {None}:
             raise ValueError(f"there is no column {name!r} to {purpose}")
+        keys |= {key for key in found if key is not None}
+    return keys
 
 
 def is_frame(value: Any) -> bool:
@@ -107,7 +120,7 @@ def with_matched_columns(named: dict[str, Any]) -> dict[str, Any]:
         return named
     import pandas as pd
 
-    matched = matched_columns(frames)
+    matched, _ = matched_columns({owner: columns_by_key(owner, frame) for owner, frame in frames.items()})
     return named | {
         name: pd.concat([series[name].reset_index(drop=True) for series in matched.values()], axis=1)
         for name in frames

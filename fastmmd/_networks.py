@@ -58,6 +58,10 @@ class SentenceEncoder:
         self.source = model or SENTENCE_MODEL
         self.device = torch.device(device)
 
+    @property
+    def was_used(self) -> bool:
+        return "_parts" in vars(self)
+
     @cached_property
     def _parts(self) -> tuple[Any, Any]:
         from transformers import AutoTokenizer

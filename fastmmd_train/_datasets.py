@@ -121,8 +121,8 @@ def _open_torchvision(name: str, root: Path, download: bool, **options: Any) -> 
     except (OSError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:160]
         raise OSError(
-            f"could not {'download' if download else 'read'} {name} ({cause})\n"
-            "Supply the files with --data: a torchvision root, a .npz or .npy file, or a folder of images"
+            f"could not {'download' if download else 'read'} {name} ({cause}); "
+            "supply the files with --data: a torchvision root, a .npz or .npy file, or a folder of images"
         ) from error
 
 

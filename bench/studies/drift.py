@@ -3,6 +3,7 @@
 import argparse
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ TABLES = {
     "diabetes": datasets.load_diabetes,
     "wine": datasets.load_wine,
 }
+SERIES = {0.15: 0.25, 0.5: 0.5, 0.9: 2}  # each correlation, and its shift
+Draw = np.random.Generator
 CHANGES = {"none": (0, 1), "shift 0.25 sd": (0.25, 1), "shift 0.5 sd": (0.5, 1), "spread × 1.5": (0, 1.5)}
 
 
@@ -49,7 +52,7 @@ def _mixed(draw: np.random.Generator, rows: int) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "key": [f"{number:x}" for number in draw.integers(1 << 40, size=rows)],
-            "price": np.where(draw.random(rows) < 0.1, np.nan, draw.lognormal(size=rows).round(2)),
+            "x": np.where(draw.random(rows) < 0.1, np.nan, draw.lognormal(size=rows).round(2)),
             "shop": draw.zipf(1.3, rows).clip(max=500).astype(str).astype(object) + " shop",
             "rare flag": draw.random(rows) < 0.02,
             "message": [" ".join(draw.choice(words, 6)) for _ in range(rows)],
@@ -57,50 +60,95 @@ def _mixed(draw: np.random.Generator, rows: int) -> pd.DataFrame:
     )
 
 
-def _subjects(draw: np.random.Generator, names: np.ndarray, sizes: Any, levels: np.ndarray) -> pd.DataFrame:
+def subjects(draw: Draw, names: np.ndarray, sizes: Any = 5, levels: np.ndarray | None = None) -> pd.DataFrame:
     who = np.repeat(names, sizes)
+    own = (draw.normal(size=names.max() + 1) if levels is None else levels)[who]
     return pd.DataFrame(
-        {"who": who, "x": levels[who] + 0.3 * draw.normal(size=len(who)), "plan": levels[who] > 0.5}
+        {"who": [f"s{name}" for name in who], "x": own + 0.3 * draw.normal(size=len(who)), "plan": own > 0.5}
     )
 
 
-def null_pvalues(seed: int) -> dict[str, float]:
-    """One test for each kind of table in which nothing changed."""
-    draw = np.random.default_rng(seed)
+def series(draw: Draw, correlation: float, rows: int = 300, columns: int = 1) -> pd.DataFrame:
+    values = lfilter([1], [1, -correlation], draw.normal(size=(columns, rows + 500)))[:, 500:]
+    return pd.DataFrame(values.T, columns=["x", *map(str, range(1, columns))])
+
+
+def hourly(draw: Draw, side: int, rows: int = 300) -> pd.DataFrame:
+    hours = side * rows + np.arange(rows)
+    load = 3 * np.sin(hours * np.pi / 12) + series(draw, 0.6, rows)["x"]
+    return pd.DataFrame({"time": np.datetime64("2024-03-01T00:00:00") + 3600 * hours, "x": load})
+
+
+def _independent(draw: Draw) -> pd.DataFrame:
+    x, noise, other = draw.normal(size=(3, 300))
+    return pd.DataFrame({"x": x, "y": other + noise, "z": other})
+
+
+def kinds_of_rows(draw: Draw) -> dict[str, tuple[list[pd.DataFrame], float]]:
+    """Two tables of each kind in which nothing changed, and how far their `x` is then to be shifted."""
     levels, names = draw.normal(size=80), np.arange(80)
 
-    def pvalue(sets: Any, **options: Any) -> float:
-        return fastmmd.mmd_test(*sets, permutations=199, seed=seed, **options).pvalue
+    def uneven(*parts: np.ndarray) -> list[pd.DataFrame]:
+        return [subjects(draw, part, draw.geometric(0.2, len(part)), levels) for part in parts]
 
-    def subjects(first: np.ndarray, second: np.ndarray, equal: bool = True) -> list[pd.DataFrame]:
-        sizes = [5 if equal else draw.geometric(0.2, len(each)) for each in (first, second)]
-        return [
-            _subjects(draw, each, size, levels) for each, size in zip((first, second), sizes, strict=True)
-        ]
-
-    series = [pd.DataFrame({"x": lfilter([1], [1, -0.9], draw.normal(size=400))[100:]}) for _ in "ab"]
+    plain = [_independent(draw) for _ in "ab"]
     return {
-        "mixed columns, 300 and 100 rows": pvalue([_mixed(draw, 300), _mixed(draw, 100)]),
-        "40 subjects × 5 rows a side, no groups given": pvalue(subjects(names[:40], names[40:])),
-        "the same, with `groups`": pvalue(subjects(names[:40], names[40:]), groups="who"),
-        "groups of uneven sizes": pvalue(subjects(names[:50], names[50:], equal=False), groups="who"),
-        "half of the groups in both sets": pvalue(
-            subjects(names[:60], names[20:], equal=False), groups="who"
-        ),
-        "AR(1) with ρ = 0.9, 300 rows a side, no blocks given": pvalue(series),
-        "the same, with `block=50`": pvalue(series, block=50),
+        "mixed columns, 300 and 100 rows": ([_mixed(draw, 300), _mixed(draw, 100)], 0.5),
+        "independent rows": (plain, 0.25),
+        "the same, with `block=1`": (plain, 0.25),
+        "the same, sorted by another column": ([each.sort_values("z") for each in plain], 0.25),
+        "40 subjects × 5 rows a side": ([subjects(draw, part) for part in np.split(names, 2)], 1),
+        "subjects of uneven sizes": (uneven(names[:50], names[50:]), 1),
+        "half of the subjects in both sets": (uneven(names[:60], names[20:]), 1),
+        **{f"AR(1), ρ = {rho}": ([series(draw, rho) for _ in "ab"], shift) for rho, shift in SERIES.items()},
+        "five columns at ρ = 0.9": ([series(draw, 0.9, columns=5) for _ in "ab"], 2),
+        "hourly, with a daily cycle": ([hourly(draw, side) for side in (0, 1)], 0.5),
     }
 
 
+def verdicts(seed: int) -> dict[str, list[bool]]:
+    """For each kind: whether it raised a false alarm, found the shift, and said that the rows are too few."""
+    found = {}
+    for name, ((a, b), shift) in kinds_of_rows(np.random.default_rng(seed)).items():
+        options: Any = {"permutations": 199, "seed": seed, "block": 1 if "block=1" in name else None}
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            pvalues = [
+                fastmmd.mmd_test(a, b.assign(x=b["x"] + by * a["x"].std()), **options).pvalue
+                for by in (0, shift)
+            ]
+        too_few = any("too few" in str(warning.message) for warning in said)
+        found[f"{name}|{shift}"] = [pvalue <= LEVEL and not too_few for pvalue in pvalues] + [too_few]
+    return found
+
+
+def spam_found(path: Path, trials: int) -> list[float]:
+    """How often 500 other messages are told from 500 with no spam, and with a tenth."""
+    messages, draw, found = pd.read_csv(path).drop_duplicates("text"), np.random.default_rng(0), []
+    ham, spam = (messages["text"][messages["spam"] == label].to_numpy() for label in (0, 1))
+    for seed in range(trials):
+        a, b = draw.permutation(ham)[:1000].reshape(2, 500)
+        mixed = draw.permutation([*b[50:], *draw.choice(spam, 50, replace=False)])
+        results = [
+            fastmmd.mmd_test(pd.Series(a), pd.Series(other), permutations=199, seed=seed)
+            for other in (b, mixed)
+        ]
+        found.append([result.pvalue <= LEVEL for result in results])
+    return list(np.mean(found, 0))
+
+
 def sections(args: argparse.Namespace) -> Iterator[str]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the key, and about dependent rows
-        nulls = pd.DataFrame([null_pvalues(seed) for seed in range(2 * args.trials)])
-    yield f"False alarms in {len(nulls)} tests at level {LEVEL}."
-    yield table(
-        ["no change in", "false alarms"],
-        [[name, f"{share:.1%}"] for name, share in (nulls <= LEVEL).mean().items()],
-    )
+    tests = [verdicts(seed) for seed in range(2 * args.trials)]
+    yield f"Shares of {len(tests)} tests at level {LEVEL}. The shift is in deviations."
+    rows = [
+        [*kind.split("|"), *(f"{share:.1%}" for share in np.mean([each[kind] for each in tests], 0))]
+        for kind in tests[0]
+    ]
+    yield table(["rows", "shift", "false alarms", "shift found", "too few to tell"], rows)
+    if args.messages:
+        yield "False alarms on messages: {:.0%}. A tenth of spam is found in {:.0%}.".format(
+            *spam_found(args.messages, args.trials // 2)
+        )
     rows = []
     for name, load in TABLES.items():
         values = load().data
@@ -124,6 +172,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = arguments("drift", __doc__)
     parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--messages", type=Path, help="a CSV file with the columns text and spam")
     write_report(sections, parser.parse_args(argv))
 
 

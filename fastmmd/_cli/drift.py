@@ -11,10 +11,10 @@ from .._engine.task import Options
 from .._tables.table import group_labels
 from . import sets as reading
 from . import table_sets
-from .toolkit import named_kernel
+from .toolkit import named_kernel, printable_line
 from .verdict import Verdict
 
-DRIFT_STATUS = 3
+DRIFT_STATUS, UNDECIDED_STATUS = 3, 4
 PAIRS = 100_000_000
 PERMUTATIONS, MOST_CHOSEN_PERMUTATIONS = 999, 1_000_000
 
@@ -36,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--group", metavar="COLUMN", help="permute whole groups of rows, such as each customer's"
     )
     dependent.add_argument(
-        "--block", type=int, metavar="N", help="permute runs of N consecutive rows, for a series"
+        "--block",
+        type=int,
+        metavar="N",
+        help="permute runs of N consecutive rows; 1 declares the rows independent (default: by a table's rows)",
     )
     parser.add_argument(
         "--permutations", type=int, help=f"default: {PERMUTATIONS}, or as many as --level needs"
@@ -48,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--plot", type=Path, metavar="FILE", help="draw the columns, rows or pictures that differ"
     )
     parser.add_argument(
-        "--fail-on-drift", action="store_true", help=f"exit with status {DRIFT_STATUS} if the sets differ"
+        "--fail-on-drift",
+        action="store_true",
+        help=f"exit with status {DRIFT_STATUS} if the sets differ, and {UNDECIDED_STATUS} if the rows are too few to tell",
     )
 
 
@@ -77,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
     if args.block is not None and args.block < 1:
         raise ValueError(f"--block must be at least 1, got {args.block}")
     reading.check_plot_path(args.plot)
-    tables = table_sets.load_tables(paths, args, also_ignored=[args.group] if args.group else [])
+    tables = table_sets.load_tables(paths, args, group=args.group)
     if args.group and not tables:
         raise ValueError("--group names a column, so A and B must be tables; for runs of rows, give --block")
     sets = [] if tables else reading.load_sets(paths, args)
@@ -98,10 +103,10 @@ def run(args: argparse.Namespace) -> None:
         device=args.device,
     )
     verdict = Verdict(args, findings, tables, sets)
-    print(json.dumps(verdict.as_json()) if args.json else "\n".join(verdict.lines()))
+    print(json.dumps(verdict.as_json()) if args.json else "\n".join(map(printable_line, verdict.lines())))
     if args.plot:
         from .plots import plot_differences
 
         plot_differences(args.plot, verdict)
-    if verdict.drift and args.fail_on_drift:
-        sys.exit(DRIFT_STATUS)
+    if verdict.drift is not False and args.fail_on_drift:
+        sys.exit(DRIFT_STATUS if verdict.drift else UNDECIDED_STATUS)

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .._tables.columns import BLANK, PRESENT, REPEATED, Column
+from .._tables.cells import DATE, TIME
+from .._tables.changes import CONTENT, FORMS, value_in_words
+from .._tables.columns import Column
+from .._tables.views import later_copies
 from .toolkit import printable
 from .verdict import SHOWN_COLUMNS, Verdict
 
 MOST_BARS, MOST_POINTS = 10, 2000
-LABEL_NAMES = {BLANK: "(blank)", PRESENT: "(filled)", REPEATED: "(repeated)"}
 
 
 @contextlib.contextmanager
@@ -43,7 +45,8 @@ def plot_differences(path: Path, verdict: Verdict) -> None:
     names = [
         f"{letter}: {printable(source.name, 40)}" for letter, source in zip("AB", verdict.paths, strict=True)
     ]
-    shown = verdict.result.columns[: max(3, min(SHOWN_COLUMNS, len(verdict.changed)))]
+    shared = [column for column in verdict.result.columns if column.name not in verdict.unshared]
+    shown = shared[: max(3, min(SHOWN_COLUMNS, len(verdict.changed)))]
     with figure_in(path, 11, 6.5 if len(shown) > 3 and not verdict.pair else 3.8) as figure:
         figure.suptitle(
             f"p = {verdict.result.pvalue:.3g}"
@@ -87,69 +90,67 @@ def _heights(axes: Any, apart: Any, names: list[str]) -> None:
     axes.set(xlabel="more like B on the left, more like A on the right", ylabel="density")
 
 
-def _on_axis(column: Column) -> np.ndarray:
-    assert column.numbers is not None
-    if column.kind == "dates":
+def _on_axis(column: Column) -> np.ndarray | None:
+    """Each row's number, if it has the column's commonest form. None for a column that is better in bars."""
+    values = max(column.ordered_forms(), key=lambda values: column.sizes[values].sum(), default=[])
+    if column.role or len(values) <= MOST_BARS:
+        return None
+    numbers = np.where(np.isin(column.codes, values), column.numbers[column.codes], np.nan)
+    if column.has_form(DATE)[values[0]]:
         return np.where(
-            np.isnan(column.numbers),
-            np.datetime64("NaT", "s"),
-            np.nan_to_num(column.numbers).astype("datetime64[s]"),
+            np.isnan(numbers), np.datetime64("NaT", "s"), np.nan_to_num(numbers).astype("datetime64[s]")
         )
-    return column.numbers / 3600 if column.kind == "times" else column.numbers
+    return numbers / 3600 if column.has_form(TIME)[values[0]] else numbers
 
 
 def _column(axes: Any, column: Column, verdict: Verdict, names: list[str]) -> None:
-    n = verdict.counts[0]
-    if column.kind == "text" and "content" in verdict.findings.changes[column.name].description:
+    if verdict.findings.changes[column.name].description.startswith(CONTENT):
         _heights(axes, verdict.separation_of_text(column), names)
         return
-    if column.numbers is not None and len(np.unique(column.numbers)) > MOST_BARS:
-        for values, codes, name in zip(
-            np.split(_on_axis(column), [n]), np.split(column.codes, [n]), names, strict=True
-        ):
+    if (scale := _on_axis(column)) is not None:
+        for values, name in zip(column.of_sets(scale), names, strict=True):
             present = np.sort(values[values == values])
-            other = 1 - len(present) / len(codes)
+            other = 1 - len(present) / len(values)
+            below = np.arange(1, len(present) + 1) / max(1, len(present))
             axes.step(
-                present,
-                np.arange(1, len(present) + 1) / max(1, len(present)),
-                where="post",
-                label=name + (f" ({other:.0%} blank or text)" if other else ""),
+                present, below, where="post", label=name + f" ({other:.0%} blank or other)" * bool(other)
             )
-        axes.set(ylabel="share of rows below", xlabel=("hours" if column.kind == "times" else ""))
-        axes.tick_params(axis="x", labelrotation=30 * (column.kind == "dates"))
+        axes.set(ylabel="share of rows below", xlabel="hours" * bool(column.has_form(TIME).any()))
+        axes.tick_params(axis="x", labelrotation=30 * (scale.dtype.kind == "M"))
         return
-    codes, labels = _as_labels(column)
-    shares = np.array([np.bincount(part, minlength=len(labels)) / len(part) for part in np.split(codes, [n])])
+    codes, label = _as_labels(column)
+    shares = np.array(
+        [np.bincount(part, minlength=codes.max() + 1) / len(part) for part in column.of_sets(codes)]
+    )
     gaps = np.where(shares.any(0), np.abs(shares[0] - shares[1]), -1)
     order = np.argsort(-gaps, kind="stable")[: min(MOST_BARS, np.count_nonzero(gaps >= 0))][::-1]
     for side, name in enumerate(names):
         axes.barh(np.arange(len(order)) + 0.2 - 0.4 * side, shares[side, order], 0.4, label=name)
-    axes.set_yticks(np.arange(len(order)), [labels[code] for code in order])
+    axes.set_yticks(np.arange(len(order)), list(map(label, order)))
     axes.set_xlabel("share of rows")
 
 
-def _as_labels(column: Column) -> tuple[np.ndarray, list[str]]:
-    """A column's labels for an axis, with each of its numbers as one more."""
-    labels = [LABEL_NAMES.get(label, printable(label, 20)) for label in column.labels]
-    if column.numbers is None:
-        return column.codes, labels
-    values, index = np.unique(_on_axis(column), return_inverse=True)
-    spelled = [str(value) if column.kind == "dates" else f"{value:g}" for value in values]
-    return np.where(np.isnan(column.numbers), column.codes, len(labels) + index), labels + spelled
+def _as_labels(column: Column) -> tuple[np.ndarray, Callable[[int], str]]:
+    """Each row's label, and the words for one."""
+    if not column.role:
+        return column.codes, lambda value: printable(value_in_words(column, value), 22)
+    repeats = np.concatenate(list(map(later_copies, column.of_sets(column.codes))))
+    names = [*(FORMS.get(form, form).replace("text", "filled") for form in column.form_names), "repeats"]
+    return np.where(repeats, len(names) - 1, column.forms[column.codes]), names.__getitem__
 
 
 def _pair(figure: Figure, columns: list[Column], n: int, names: list[str]) -> None:
     source, coordinates = np.random.default_rng(0), []
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
     for column, axis in zip(columns, (panels[0].xaxis, panels[0].yaxis), strict=True):
-        if column.numbers is not None and len(np.unique(column.numbers)) > MOST_BARS:
-            coordinates.append(_on_axis(column))
+        if (scale := _on_axis(column)) is not None:
+            coordinates.append(scale)
             continue
-        codes, labels = _as_labels(column)
-        sizes = np.bincount(codes, minlength=len(labels))
+        codes, label = _as_labels(column)
+        sizes = np.bincount(codes)
         order = np.argsort(-sizes, kind="stable")
-        ticks = [labels[code] for code in order[: np.count_nonzero(sizes)]]
-        ticks = ticks if len(ticks) <= MOST_BARS else [*ticks[:MOST_BARS], "(others)"]
+        ticks = [label(code) for code in order[: min(MOST_BARS, np.count_nonzero(sizes))]]
+        ticks += ["(others)"] * (np.count_nonzero(sizes) > MOST_BARS)
         coordinates.append(
             np.argsort(order)[codes].clip(max=MOST_BARS) + source.uniform(-0.3, 0.3, len(codes))
         )

@@ -1,6 +1,7 @@
 """Score models' samples against a reference set, order them by KID, and check them for copying."""
 
 import argparse
+import dataclasses
 import json
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ from .._losses.bandwidths import median_sigma
 from .._networks import ModelUnavailable
 from .._readers.saved_features import holds_statistics, load_statistics
 from .._scoring import fidelity
-from .._scoring.copies import COPY_SHARE, CopyCheck
+from .._scoring.copies import COPY_SHARE, CellCopyCheck, CopyCheck
 from .._scoring.inception import inception_score
 from .._scoring.scorecard import MOST_KERNEL_ROWS, Scorecard, Scorer
 from . import score_table, table_sets
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         _rank_by_frechet(args)
         return
     paths = [args.reference, *args.models, *([args.train] if args.train else [])]
-    tables = table_sets.load_tables(paths, args)
+    tables = table_sets.load_tables(paths, args, by_reference=True)
     if tables:
         loaded = [reading.Loaded(rows.to(args.device)) for rows in tables.table.rows()]
     else:
@@ -73,8 +74,17 @@ def run(args: argparse.Namespace) -> None:
 
     count = _rows_used(args, models)
     kernel = named_kernel(args.kernel or "gaussian", args.sigma or median_sigma(real).item() / 2)
-    scorer = Scorer(real, train=sets[-1] if args.train else None, kernel=kernel, seed=args.seed)
+    scorer = Scorer(
+        real, train=sets[-1] if args.train and not tables else None, kernel=kernel, seed=args.seed
+    )
     cards = [_scored(scorer, path, rows, count) for path, rows in zip(args.models, models, strict=True)]
+    check = scorer._copy_check
+    if tables and args.train:
+        held_out, *cells, train = (each.to(args.device) for each in tables.table.cells())
+        check = CellCopyCheck(train, held_out)
+        cards = [
+            dataclasses.replace(card, **check(own)._asdict()) for card, own in zip(cards, cells, strict=True)
+        ]
     ranked = sorted(zip(map(str, args.models), cards, loaded[1:], strict=False), key=lambda each: each[1].kid)
     entries = [
         {
@@ -92,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(entries))
     else:
         halves = _halves(loaded[0], kernel, count, args.seed)
-        remarks = _feature_remarks(loaded) + _remarks(entries, halves, count, scorer._copy_check, tables)
+        remarks = _feature_remarks(loaded) + _remarks(entries, halves, count, check, tables)
         score_table.show([*entries, *([halves] if halves else [])], remarks, args.format)
     if args.plot:
         _plot(args, cards, loaded, tables)
@@ -112,7 +122,7 @@ def _load_sets(paths: list[Path], args: argparse.Namespace, default: str) -> lis
         missing = isinstance(error, ModuleNotFoundError)
         remedy = 'pip install ".[eval]" in the checkout' if missing else "give a copy's folder as --model"
         raise OSError(
-            f"{error}\nImages are ranked in a network's features: {remedy}, or pass --features pixels"
+            f"{error}. Images are ranked in a network's features: {remedy}, or pass --features pixels"
         ) from None
 
 

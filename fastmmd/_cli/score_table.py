@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from .._scoring.estimates import CONFIDENCE
-from .toolkit import printable
+from .toolkit import printable, printable_line
 
 FORMATS = ("text", "markdown", "latex", "csv")
 HALVES = "(reference halves)"
@@ -43,6 +43,7 @@ Entry = dict[str, Any]  # a `name`, and a scorecard's scores
 
 def show(entries: list[Entry], remarks: list[str], style: str) -> None:
     """For the forms that are pasted or parsed, the remarks go to the error stream, or in comments."""
+    remarks = list(map(printable_line, remarks))
     if style == "csv":
         _write_csv(entries)
         print(*remarks, sep="\n", file=sys.stderr)
@@ -75,7 +76,8 @@ def _write_csv(entries: list[Entry]) -> None:
     writer.writerow(["name", *keys, "features"])
     for entry in entries:  # A spreadsheet would run a cell that starts like a formula.
         name, features = (
-            re.sub(r"^(?=[-=+@\t\r])", "'", text) for text in (entry["name"], entries[0]["features"])
+            re.sub(r"^(?=[-=+@])", "'", printable_line(text))
+            for text in (entry["name"], entries[0]["features"])
         )
         writer.writerow([name, *map(entry.get, keys), features])
 

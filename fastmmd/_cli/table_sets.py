@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._frames import column_key
+from .._frames import column_keys, columns_by_key
 from .._networks import SentenceEncoder
 from .._readers import tables
+from .._readers.text_tables import LINES_COLUMN
 from .._tables.cells import Conventions
-from .._tables.columns import Typing
-from .._tables.table import Table, pooled_table
+from .._tables.table import Reading, Table, pooled_table
 
 TABLE_HELP = (
-    "a table (.csv, .tsv, .xlsx, .parquet or a Parquet folder; text may be .gz) or a .txt file, which is a "
-    "table if its lines split evenly at tabs, semicolons, bars or commas or are a header over numbers, and "
-    "else one sentence a line"
+    "a table (.csv, .tsv, .jsonl, .xlsx, .parquet, .feather or a folder of them; text may be .gz) or a .txt "
+    "file, which is a table if its lines split evenly or are a header over numbers, and else one sentence a line"
 )
 
 
@@ -26,9 +25,10 @@ class Tables(NamedTuple):
 
     def cells(self, side: int, rows: list[int], names: Sequence[str]) -> Any:
         """As the file has them, with its row numbers."""
-        frame = list(self.frames.values())[side]
-        keys = [column_key(name) for name in frame.columns]
-        return frame.iloc[rows, [keys.index(column_key(name)) for name in names]]
+        owner, frame = list(self.frames.items())[side]
+        keys = list(columns_by_key(owner, frame))
+        places = [next(keys.index(key) for key in column_keys(name) if key in keys) for name in names]
+        return frame.iloc[rows, places].astype(object).fillna("")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,14 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding",
         metavar="NAME",
-        help="of text that is not UTF-8, such as cp1252; or one for each file, with commas",
+        help="of text that is not Unicode, such as cp1252; or one for each file, with commas",
     )
 
 
 def load_tables(
-    paths: list[Path], args: argparse.Namespace, also_ignored: Sequence[str] = ()
+    paths: list[Path], args: argparse.Namespace, group: str | None = None, by_reference: bool = False
 ) -> Tables | None:
-    """None if the paths are not tables."""
+    """None if the paths are not tables. Those that are not ranked `by_reference` need not share all columns."""
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
@@ -68,7 +68,7 @@ def load_tables(
         )
     if args.features not in (None, "none", "text"):
         raise ValueError(f"--features {args.features} is for images; for tables, it may only be text")
-    encodings = args.encoding.split(",") if args.encoding else ["utf-8-sig"]
+    encodings = args.encoding.split(",") if args.encoding else [None]
     if len(encodings) not in (1, len(paths)):
         raise ValueError(
             f"--encoding has {len(encodings)} names for {len(paths)} files; give one, or one each"
@@ -81,29 +81,27 @@ def load_tables(
         frames[name] = tables.load_table(path, encoding)
     if len({bool(frame.attrs.get("lines")) for frame in frames.values()}) > 1:
         lines = next(name for name, frame in frames.items() if frame.attrs.get("lines"))
-        if any(list(map(column_key, frame.columns)) != [tables.LINES_COLUMN] for frame in frames.values()):
+        if any(list(columns_by_key(*named)) != [LINES_COLUMN] for named in frames.items()):
             raise ValueError(
                 f"{lines} is read as one sentence a line, but another file as a table; name a table .csv "
                 "or .tsv"
             )
-    forced = dict.fromkeys(args.categories, "categories")
-    typing = Typing(
-        Conventions({"point": ".", "comma": ",", None: None}[args.decimal], args.dates, strict=True)
+    reading = Reading(
+        ignored=[*args.ignore, *filter(None, [group])],
+        categories=args.categories,
+        conventions=Conventions(
+            {"point": ".", "comma": ",", None: None}[args.decimal], args.dates, strict=True
+        ),
+        embed=SentenceEncoder(args.model, args.device) if args.features == "text" or args.model else None,
+        by_reference=by_reference,
+        unshared_allowed=not by_reference,
     )
-    if by_meaning := args.features == "text" or args.model:
-        typing = typing._replace(embed=SentenceEncoder(args.model, args.device))
-        if all(frame.attrs.get("lines") for frame in frames.values()):
-            forced = {tables.LINES_COLUMN: "text"}
     try:
-        table = pooled_table(frames, [*args.ignore, *also_ignored], forced, typing)
+        table = pooled_table(frames, reading)
     except ValueError as error:
-        message = (
-            str(error).replace(f"{also_ignored[0]!r} to ignore", f"{also_ignored[0]!r} to group by")
-            if also_ignored
-            else str(error)
-        )
-        raise ValueError(message + (" with --ignore" if message.endswith(" out") else "")) from None
+        message = str(error).replace(f"{group!r} to ignore", f"{group!r} to group by")
+        raise ValueError(message + " with --ignore" * message.endswith(" out")) from None
     notes = [note for frame in frames.values() for note in frame.attrs.get("notes", ())]
-    if by_meaning and not any(column.kind == "text" for column in table.columns):
+    if isinstance(reading.embed, SentenceEncoder) and not reading.embed.was_used:
         notes.append("No column holds free text, so no sentence model was used.")
     return Tables(table, frames, notes)

@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         return super().parse_args(*arguments, **options)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"error: {printable_line(message)} (see {self.prog} --help)\n")
 
 
 def named_kernel(text: str, sigmas: Any) -> kernels.Kernel:
@@ -89,8 +89,17 @@ def milliseconds(work: Callable[[], Any], device: torch.device, seconds: float =
 
 def printable(text: Any, most: int = 200) -> str:
     """A cell or a name on one line, with nothing that a terminal would obey."""
-    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda match: repr(match[0])[1:-1], str(text))
+    shown = re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
+        lambda match: repr(match[0])[1:-1],
+        str(text),
+    )
     return shown if len(shown) <= most else shown[: most // 2] + "…" + shown[1 - (most + 1) // 2 :]
+
+
+def printable_line(text: Any) -> str:
+    """Whole, as it may hold any file's or column's name."""
+    return printable(text, sys.maxsize)
 
 
 def _spell_out(error: Any) -> tuple[str, int]:
@@ -129,9 +138,11 @@ def one_line_errors(extra: str, advice: str) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise
-        sys.exit(f"error: out of memory{f': {error}' if type(error) is TooLarge else ''}; {advice}")
+        sys.exit(
+            f"error: out of memory{f': {printable_line(error)}' if type(error) is TooLarge else ''}; {advice}"
+        )
     except (ValueError, TypeError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {printable_line(error)}")
     except KeyboardInterrupt as stop:
         if stop.args:
             print(stop.args[0], file=sys.stderr)

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .._drift.separation import Separation, separation
-from .._drift.two_sample import JOINT_SHARE, Findings, separation_of_vectors
+from .._drift.separation import Separation, rows_of, separation, separation_of_content
+from .._drift.two_sample import JOINT_SHARE, Findings, is_undecided
 from .._engine.task import Options
 from .._inputs import random_source
 from .._losses.bandwidths import bind
+from .._tables.changes import CONTENT
 from .._tables.relations import most_changed_pair
 from ..kernels import Gaussian
 from .sets import Loaded, features_note
@@ -31,14 +32,18 @@ class Verdict:
         self.sets = sets
         self.paths = args.a, args.b
         self.counts = findings.splits.n, len(findings.splits.unit_of_row) - findings.splits.n
-        self.differ = self.result.pvalue <= args.level
+        self.unshared = tables.table.unshared if tables else {}
+        undecided = is_undecided(findings, args.level)
+        self.differ = self.result.pvalue <= args.level and not undecided
         self.changed = [
             column for column in self.result.columns if self.differ and column.pvalue <= args.level
         ]
+        self.shared = [name for name, _ in self.result.columns if name not in self.unshared]
         self.pair = None
         if tables and self.differ and not self.changed and findings.joint_pvalue <= args.level:
             self.pair = most_changed_pair(tables.table)
-        self.drift = self.differ and (not args.min_size or self._least_size() > args.min_size)
+        large = not args.min_size or bool(self.unshared) or self._least_size() > args.min_size
+        self.drift = None if undecided else self.differ and large
 
     def _least_size(self) -> float:
         """That the largest change surely has, at the test's level."""
@@ -53,7 +58,9 @@ class Verdict:
 
     @functools.cached_property
     def shown_columns(self) -> list[str]:
-        return list(self.pair or [column.name for column in self.changed[:SHOWN_COLUMNS]])
+        return list(
+            self.pair or [name for name, _ in self.changed if name not in self.unshared][:SHOWN_COLUMNS]
+        )
 
     @functools.cached_property
     def separation(self) -> Separation | None:
@@ -63,18 +70,15 @@ class Verdict:
         table = self.tables.table
         splits = self.findings.splits
         source = random_source(self.args.seed)
-        if (first := table.columns[table.names.index(self.shown_columns[0])]).kind == "text":
-            return self.separation_of_text(first)
+        if self.findings.changes[first := self.shown_columns[0]].description.startswith(CONTENT):
+            return self.separation_of_text(table.columns[table.names.index(first)])
         sets = table.rows(self.shown_columns)
         options = Options()
         kernel = Gaussian([0.5 * len(self.shown_columns) ** 0.5, len(self.shown_columns) ** 0.5])
-        return separation(bind(kernel, [sets[0][None]], options), sets, splits, source, options)
+        return separation(bind(kernel, [sets[0][None]], options), rows_of(sets), splits, source, options)
 
     def separation_of_text(self, column: Any) -> Separation:
-        assert self.tables is not None
-        return separation_of_vectors(
-            column, self.tables.table, self.findings.splits, random_source(self.args.seed)
-        )
+        return separation_of_content(column, self.findings.splits, random_source(self.args.seed))
 
     @functools.cached_property
     def typical(self) -> list[list[int]]:
@@ -101,16 +105,7 @@ class Verdict:
         notes = [*self.tables.notes, *self.tables.table.notes(with_partial=False)] if self.tables else []
         if features := features_note(self.sets):
             notes.append(f"Features: {features}.")
-        return [*notes, self.findings.capped] if self.findings.capped else notes
-
-    def _warning(self) -> str | None:
-        if not self.findings.dependence:
-            return None
-        flags = "--group COLUMN or --block N" if self.tables else "--block N"
-        return (
-            f"The rows do not look independent, as {self.findings.dependence}. "
-            f"That makes false alarms likely; give {flags}."
-        )
+        return [*notes, *filter(None, [self.findings.capped])]
 
     def as_json(self) -> dict[str, Any]:
         report = {
@@ -120,7 +115,7 @@ class Verdict:
             "drift": self.drift,
             "typical": {"a": self._labels(0), "b": self._labels(1)},
             "size": self.result.size,
-            "notes": [*filter(None, [self._warning()]), *self._notes()],
+            "notes": [*filter(None, [self.findings.permuted]), *self._notes()],
         }
         if self.tables:
             columns = [column._asdict() for column in self.result.columns]
@@ -135,7 +130,9 @@ class Verdict:
             + "{:,} and {:,} rows".format(*self.counts)
         )
         partly = self.tables.table.partly_compared if self.tables else {}
-        if not self.differ:
+        if self.drift is None:
+            yield f"The rows of {a} and {b} are too few to tell whether they differ: no p-value could reach {self.args.level:g}."
+        elif not self.differ:
             yield (
                 f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} "
                 f"({evidence})."
@@ -147,11 +144,14 @@ class Verdict:
                 f"No change between {a} and {b} is surely larger than --min-size {self.args.min_size:g}, "
                 f"though they are not the same ({evidence})."
             )
-        if warning := self._warning():
-            yield warning
+        if self.findings.permuted:
+            yield self.findings.permuted + " If the rows are independent, give --block 1." * (
+                self.drift is None
+            )
         if self.changed:
+            yield ""
             yield (
-                f"\nColumns that changed (size from 0 to 1; p corrected for {len(self.result.columns)} "
+                f"Columns that changed (size from 0 to 1; p corrected for {len(self.result.columns)} "
                 "columns):"
             )
             for column in self.changed[:SHOWN_CHANGES]:
@@ -162,16 +162,20 @@ class Verdict:
             if len(self.changed) > SHOWN_CHANGES:
                 yield f"  and {len(self.changed) - SHOWN_CHANGES} more, which --json lists"
         elif self.pair:
-            yield "\nNo single column stands out. The relation between {!r} and {!r} changed most.".format(
+            yield ""
+            yield "No single column stands out. The relation between {!r} and {!r} changed most.".format(
                 *self.pair
             )
         elif self.tables and self.differ:
-            yield "\nNo single column stands out."
+            yield ""
+            yield "No single column stands out."
         if partly:
-            yield "\nNot compared in full:"
+            yield ""
+            yield "Not compared in full:"
             yield from (f"  {name!r}: {why}." for name, why in partly.items())
         if notes := self._notes():
-            yield "\nNotes:"
+            yield ""
+            yield "Notes:"
             yield from (f"  {note}" for note in notes)
         for side, path in enumerate((a, b)):
             if self.typical[side]:
@@ -180,12 +184,13 @@ class Verdict:
     def _typical_lines(self, side: int, path: str) -> Iterator[str]:
         if not self.tables:
             labels = self._labels(side)
+            yield ""
             yield (
-                f"\nMost typical of {path}: "
+                f"Most typical of {path}: "
                 f"{'rows ' * isinstance(labels[0], int)}{', '.join(map(printable, labels))}"
             )
             return
-        names = self.shown_columns or [column.name for column in self.result.columns[:SHOWN_COLUMNS]]
+        names = self.shown_columns or self.shared[:SHOWN_COLUMNS]
         cells = self.tables.cells(side, self.typical[side], names).astype(str).drop_duplicates()[:SHOWN_ROWS]
         most = max(24, 100 // len(names))
         rows = [["row", *(printable(name, most) for name in names)]]
@@ -194,7 +199,8 @@ class Verdict:
             for number, *row in cells.itertuples(name=None)
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        yield f"\nRows most typical of {path}:"
+        yield ""
+        yield f"Rows most typical of {path}:"
         yield from (
             "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
             for row in rows

@@ -1,7 +1,6 @@
-"""Which columns of a table changed. A column's parts, such as its ranks and its blanks, are tested alike."""
+"""Which columns of a table changed. All views of all columns are tested on the same splits."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,176 +10,139 @@ from torch.nn.functional import embedding_bag
 
 from .._engine.ops import multiply
 from .._engine.task import Options
-from .._tables.columns import BLANK, PRESENT, Column
-from .._tables.table import LEAST_CATEGORY_ROWS, Table, mid_ranks, row_vectors, unit_variance
+from .._tables.columns import Column
+from .._tables.table import Table
+from .._tables.views import View, views_of
 from .permutations import TIE
 from .splits import Splits
 
-POLYNOMIALS, COMMON_CATEGORIES, MOST_SPIKES = 6, 64, 3
-HANDICAP = 0.5  # deviations, for all parts of a column but its main one, so that they cost it little power
-COUNTED_ENTRIES = 1 << 23
+# In deviations, for all views of a column but its first, so that they cost it little power.
+HANDICAP, HANDICAP_BESIDE_ORDER = 0.5, 1.0
+COUNTED_ENTRIES, SUMMED_ENTRIES, LEAST_WIDTH = 1 << 21, 1 << 23, 128
 _ON_CPU = Options("torch", "float32")
 
 
-class Part(NamedTuple):
+class Tested(NamedTuple):
     column: int
+    view: View
     handicap: float
     freedom: float  # of the χ² that its statistic is like, which sets a floor under its spread
 
 
 class Counted(NamedTuple):
-    """Rows in some categories, sorted by category. The other rows are one more, unless `pearson`."""
+    """How many rows each unit has of each label, sorted by label."""
 
     units: Tensor
+    rows: Tensor
+    starts: Tensor  # of each label's units, and their end
     sizes: Tensor
-    pearson: bool = False  # For many small categories. The others take the G statistic, whose tail is truer.
+    pearson: bool  # For many rare labels. The others take the G statistic, whose tail is truer.
 
 
 class ColumnTests:
     def __init__(self, table: Table, splits: Splits) -> None:
         self.splits, self.columns = splits, len(table.columns)
-        sums, self.counted, dense_parts, counted_parts = [], [], [], []
+        sums, self.counted, of_vectors, of_labels = [], [], [], []
         for index, column in enumerate(table.columns):
-            dense = list(_dense_features(column))
-            for order_in_column, (features, rows) in enumerate(dense):
-                sums.append(self._unit_sums(features, rows))
-                dense_parts.append(Part(index, HANDICAP * (order_in_column > 0), math.inf))
-            for order_in_column, counted in enumerate(self._categories(column)):
-                self.counted.append(counted)
-                counted_parts.append(
-                    Part(index, HANDICAP * (order_in_column > 0 or bool(dense)), len(counted.sizes))
-                )
-        self.parts, self.widths = dense_parts + counted_parts, [features.shape[1] for features in sums]
+            for place, view in enumerate(views := views_of(column)):
+                # The order of numbers already sees most changes in their shares and repeats.
+                echoes = views[0].name == "order" and view.name in ("values", "repeats")
+                handicap = HANDICAP_BESIDE_ORDER if echoes else HANDICAP * (place > 0)
+                if view.labels is None:
+                    sums.append(self._unit_sums(column, view))
+                    of_vectors.append(Tested(index, view, handicap, math.inf))
+                else:
+                    self.counted.append(self._counted(view.labels, view.sparse))
+                    of_labels.append(Tested(index, view, handicap, len(self.counted[-1].sizes)))
+        self.tested, self.widths = of_vectors + of_labels, [each.shape[1] for each in sums]
         self.sums = torch.cat(sums, 1) if sums else None
+        self.between_units = torch.tensor(
+            [float((each.square().sum(1) / splits.sizes).sum()) for each in sums], device="cpu"
+        )
 
-    def _unit_sums(self, features: Tensor, index: Tensor | None) -> Tensor:
-        """Of centred features, with a summed variance of 1. Row i has those at `index[i]`, or at i."""
-        units = self.splits.unit_of_row
-        sums = torch.zeros(len(self.splits.sizes), features.shape[1], dtype=torch.float64, device="cpu")
-        square = 0.0
-        for start in range(0, len(units), step := COUNTED_ENTRIES // 8 // features.shape[1]):
-            rows = (
-                features[start : start + step] if index is None else features[index[start : start + step]]
-            ).double()
-            sums.index_add_(0, units[start : start + step], rows)
-            square += float(rows.square().sum())
+    def _unit_sums(self, column: Column, view: View) -> Tensor:
+        """Of its vectors, centred, and with a summed variance of 1."""
+        assert view.vectors is not None
+        units, sizes = self.splits.unit_of_row.numpy(), self.splits.sizes
+        width = max(LEAST_WIDTH, 1 << (SUMMED_ENTRIES // len(sizes)).bit_length() - 1)
+        found, squares = view.vectors.summed(column.codes, units, width)
+        sums = torch.from_numpy(found)
         mean = sums.sum(0) / len(units)
-        variance = square / len(units) - float(mean.square().sum())
-        return (
-            sums.addr_(self.splits.sizes.double(), mean, alpha=-1) / math.sqrt(max(variance, 1e-9))
-        ).float()
+        variance = squares / len(units) - float(mean.square().sum())
+        return sums.addr_(sizes.float(), mean, alpha=-1).div_(math.sqrt(max(variance, 1e-6)))
 
-    def _counted(self, codes: np.ndarray, chosen: np.ndarray, pearson: bool = False) -> Counted:
-        rows = np.isin(codes, chosen).nonzero()[0]
-        rows = rows[np.argsort(codes[rows], kind="stable")]
-        sizes = np.unique(codes[rows], return_counts=True)[1]
-        return Counted(self.splits.unit_of_row[torch.from_numpy(rows)], torch.from_numpy(sizes), pearson)
-
-    def _categories(self, column: Column) -> Iterator[Counted]:
-        sizes = np.bincount(column.codes, minlength=len(column.labels))
-        order = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
-        common = order[:COMMON_CATEGORIES][sizes[order[:COMMON_CATEGORIES]] >= LEAST_CATEGORY_ROWS]
-        # The last category of all is what the others leave.
-        tested = common[: len(order) - 1] if len(common) else order[:1][: len(order) - 1]
-        if len(tested):
-            yield self._counted(column.codes, tested)
-        rare = order[len(common) :][sizes[order[len(common) :]] > 1]
-        if len(rare) > 1 and column.kind != "text":  # Do their rows keep to one side?
-            yield self._counted(column.codes, rare, pearson=True)
-        if len(order) > 2:  # Among many categories, these would be lost.
-            for code in (column.labels.index(label) for label in (BLANK, PRESENT) if label in column.labels):
-                if sizes[code]:
-                    yield self._counted(column.codes, np.array([code]))
-        if column.numbers is not None:
-            for marked in _odd_values(column.numbers):
-                yield self._counted(marked, np.array([True]))
+    def _counted(self, labels: np.ndarray, pearson: bool) -> Counted:
+        count, rows = len(self.splits.sizes), labels >= 0
+        keys, each = np.unique(
+            labels[rows].astype(np.int64) * count + self.splits.unit_of_row.numpy()[rows], return_counts=True
+        )
+        starts = np.append(0, np.bincount(keys // count).cumsum())
+        parts = keys % count, each.astype(np.float32), starts, np.bincount(labels[rows])
+        return Counted(*map(torch.from_numpy, parts), pearson)  # type: ignore[call-arg, arg-type]
 
     def statistics(self, members: Tensor) -> Tensor:
-        """(parts, splits), for a (units, splits) table of which units count as `a`."""
+        """(views, splits), for a (units, splits) table of which units count as `a`."""
         total = len(self.splits.unit_of_row)
         n, scales = self.splits.scales(members)
         weights = members.float()
-        each_part = []
+        each_view = []
         if self.sums is not None:
             squares = multiply(self.sums.T[None], weights[None], _ON_CPU)[0].double().square_()
-            owners = torch.repeat_interleave(torch.tensor(self.widths, device="cpu"))
-            each_part.append(
-                squares.new_zeros(len(self.widths), len(n)).index_add_(0, owners, squares)
-                * total
-                / (n * (total - n))
+            between = (
+                torch.stack([part.sum(0) for part in squares.split(self.widths)]) * total / (n * (total - n))
             )
-        each_part += [_of_counts(counted, weights, n, total)[None] for counted in self.counted]
-        return torch.cat(each_part) * scales if each_part else n.new_zeros(0, len(n))
+            if self.splits.grouped:
+                # As a share of all that the units differ by, a large change among few units could not stand out.
+                most = self.between_units[:, None].clamp(min=1e-9)
+                between = -most * (1 - between / most).clamp(min=1e-6).log()
+            each_view.append(between)
+        each_view += [_of_counts(counted, weights, n, total)[None] for counted in self.counted]
+        return torch.cat(each_view) * scales if each_view else n.new_zeros(0, len(n))
 
-    def deviates(self, statistics: Tensor) -> Tensor:
-        """(columns, splits), each about a standard normal number if nothing changed."""
-        deviates = statistics.new_full(
-            (self.columns, statistics.shape[1]), -10
-        )  # A constant column cannot change.
-        if not self.parts:
-            return deviates
-        columns, handicaps, freedoms = torch.tensor(self.parts, dtype=torch.float64, device="cpu").T[
-            :, :, None
-        ]
+    def deviates(self, statistics: Tensor) -> tuple[Tensor, list[list[tuple[float, View]]]]:
+        """(columns, splits), each about a standard normal number if nothing changed; and each column's views,
+        with their deviates in the real split."""
+        deviates = statistics.new_full((self.columns, statistics.shape[1]), -10)  # A constant cannot change.
+        fired: list[list[tuple[float, View]]] = [[] for _ in range(self.columns)]
+        if not self.tested:
+            return deviates, fired
+        settings = [(each.column, each.handicap, each.freedom) for each in self.tested]
+        columns, handicaps, freedoms = statistics.new_tensor(settings).T[:, :, None]
         # The cube root of a χ² is nearly normal (Wilson and Hilferty, 1931). The largest is held to the next,
         # so that a real change does not stretch its own yardstick.
         roots = statistics.clamp(min=0) ** (1 / 3)
         typical = roots.minimum(roots.topk(2).values[:, 1:])
-        least_spread = (freedoms ** (-1 / 6) * math.sqrt(2 / 9)).clamp(min=1e-3)
-        scores = (roots - typical.mean(1, keepdim=True)) / typical.std(1, keepdim=True).maximum(
-            least_spread
-        ) - handicaps
-        return deviates.scatter_reduce_(0, columns.long().expand_as(scores), scores, "amax")
+        spreads = typical.std(1, keepdim=True).maximum(
+            (freedoms ** (-1 / 6) * math.sqrt(2 / 9)).clamp(min=1e-3)
+        )
+        scores = (roots - typical.mean(1, keepdim=True)) / spreads - handicaps
+        for each, score in zip(self.tested, scores[:, 0].tolist(), strict=True):
+            fired[each.column].append((score, each.view))
+        return deviates.scatter_reduce_(0, columns.long().expand_as(scores), scores, "amax"), fired
 
 
 def _of_counts(counted: Counted, weights: Tensor, n: Tensor, total: int) -> Tensor:
-    ends, share = counted.sizes.cumsum(0), n / total
-    statistic, rest_a = torch.zeros_like(n), n.clone()
-    for first in range(0, len(ends), step := max(1, COUNTED_ENTRIES // 4 // len(n))):
-        sizes, last = counted.sizes[first : first + step], ends[first : first + step]
-        start = int(last[0] - sizes[0])
-        in_a = embedding_bag(counted.units[start : int(last[-1])], weights, last - sizes - start, mode="sum")
+    share, statistic, rest_a = n / total, torch.zeros_like(n), n.clone()
+    for first in range(0, len(counted.sizes), step := max(1, COUNTED_ENTRIES // len(n))):
+        sizes, starts = counted.sizes[first : first + step], counted.starts[first : first + step + 1]
+        units, rows = (part[starts[0] : starts[-1]] for part in (counted.units, counted.rows))
+        in_a = embedding_bag(units, weights, starts[:-1] - starts[0], mode="sum", per_sample_weights=rows)
         if counted.pearson:
             expected = sizes[:, None] * share.float()
             statistic += (in_a.sub_(expected).square_() / sizes[:, None]).sum(0) / (share * (1 - share))
         else:
             statistic += _likelihood_ratio(in_a.double(), sizes[:, None], share).sum(0)
             rest_a -= in_a.sum(0, dtype=torch.float64)
-    return statistic if counted.pearson else statistic + _likelihood_ratio(rest_a, total - ends[-1], share)
+    return (
+        statistic
+        if counted.pearson
+        else statistic + _likelihood_ratio(rest_a, total - counted.sizes.sum(), share).nan_to_num(0)
+    )
 
 
 def _likelihood_ratio(in_a: Tensor, sizes: Tensor, share: Tensor) -> Tensor:
     in_b = sizes - in_a
     return 2 * (torch.xlogy(in_a, in_a / (sizes * share)) + torch.xlogy(in_b, in_b / (sizes * (1 - share))))
-
-
-def _dense_features(column: Column) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """For numbers, features whose mean's squared length is the Anderson–Darling statistic."""
-    if column.vectors is not None:
-        yield row_vectors(column)
-    if column.numbers is not None:
-        ranks, missing = mid_ranks(column.numbers)
-        orders = torch.arange(1.0, POLYNOMIALS + 1, dtype=torch.float64, device="cpu")
-        terms = (
-            torch.special.legendre_polynomial_p(2 * ranks[:, None] - 1, orders)
-            * ((2 * orders + 1) / (orders * (orders + 1))).sqrt()
-        )
-        yield unit_variance(torch.where(missing[:, None], 0, terms - terms[~missing].mean(0))), None
-
-
-def _odd_values(numbers: np.ndarray) -> Iterator[np.ndarray]:
-    """Rows that ranks make little of: those far beyond the others, and values that repeat where few do."""
-    present = np.sort(numbers[~np.isnan(numbers)])
-    low, high = present[len(present) // 20], present[-1 - len(present) // 20]
-    with np.errstate(invalid="ignore"):
-        reach = 10 * (high - low)
-        outliers = [numbers < low - reach, numbers > high + reach]
-    yield from (marked for marked in outliers if marked.sum() >= LEAST_CATEGORY_ROWS)
-    starts = np.concatenate([[0], (present[1:] != present[:-1]).nonzero()[0] + 1])
-    counts = np.diff(starts, append=len(present))
-    spikes = (counts >= LEAST_CATEGORY_ROWS * np.median(counts)).nonzero()[0]
-    for spike in spikes[np.argsort(-counts[spikes], kind="stable")[:MOST_SPIKES]]:
-        yield numbers == present[starts[spike]]
 
 
 def step_down(deviates: Tensor) -> list[float]:

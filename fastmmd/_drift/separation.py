@@ -1,5 +1,6 @@
 """How well the kernel tells two sets apart, on rows that had no say in how it tells them."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,14 @@ from torch import Tensor
 from .._engine.ops import BoundKernel, margins
 from .._engine.task import Options
 from .._inputs import shuffled
+from .._losses.bandwidths import bind
 from .._tables.changes import Size, size_of_numbers
+from .._tables.columns import Column
+from ..kernels import Gaussian
 from .splits import Splits
 
 FITTED_ROWS, SCORED_ROWS = 500, 5000  # of each set, in each of two folds
+CONTENT_WIDTH = 512
 
 
 class Separation(NamedTuple):
@@ -20,14 +25,34 @@ class Separation(NamedTuple):
     heights: list[Tensor]  # how much more typical of the first set each is
 
 
+def rows_of(sets: Sequence[Tensor]) -> Callable[[int, Tensor], Tensor]:
+    return lambda side, rows: sets[side][rows.to(sets[side].device)]
+
+
+def separation_of_content(column: Column, splits: Splits, source: torch.Generator | None) -> Separation:
+    """For a column's text or lists alone."""
+    vectors, codes, options = column.vectors, column.of_sets(column.codes), Options("torch", "float32")
+    assert vectors is not None
+    probe = vectors.projected(CONTENT_WIDTH, column.codes[:: 1 + len(column.codes) // 1000])
+    kernel = Gaussian(float(probe.var(0, correction=0).sum().sqrt().clamp(min=1e-6)))
+
+    def take(side: int, rows: Tensor) -> Tensor:
+        return vectors.projected(CONTENT_WIDTH, codes[side][rows.numpy()])
+
+    return separation(bind(kernel, [probe[None]], options), take, splits, source, options)
+
+
 def separation(
     kernel: BoundKernel,
-    sets: tuple[Tensor, ...],
+    take: Callable[[int, Tensor], Tensor],
     splits: Splits,
     source: torch.Generator | None,
     options: Options,
 ) -> Separation:
-    """Each fold is scored by the witness of the other. A group's rows stay in one fold."""
+    """Each fold is scored by the witness of the other. `take(side, rows)` gives those rows of a set.
+
+    A group's rows stay in one fold.
+    """
     n, units = splits.n, splits.unit_of_row
     fold_of_unit = shuffled(len(splits.sizes), source) % 2
     if splits.pairs is not None:
@@ -44,14 +69,10 @@ def separation(
     if not all(len(rows) for side in folds for rows in side):
         return Separation(Size(0.0), [units[:0]] * 2, [units[:0].double()] * 2)
 
-    def taken(side: int, rows: Tensor) -> Tensor:
-        chosen = sets[side][None, rows.to(sets[side].device)]
-        return chosen.to(torch.promote_types(chosen.dtype, torch.float32))  # Text is kept in float16.
-
     heights = []
     for fold in (0, 1):
-        scored = torch.cat([taken(side, folds[side][fold]) for side in (0, 1)], 1)
-        fitted = [taken(side, folds[side][1 - fold][:FITTED_ROWS]) for side in (0, 1)]
+        scored = torch.cat([take(side, folds[side][fold]) for side in (0, 1)])[None]
+        fitted = [take(side, folds[side][1 - fold][:FITTED_ROWS])[None] for side in (0, 1)]
         means = [
             margins(kernel, scored, rows, options, self_pairs=True)[0][0].cpu() / rows.shape[1]
             for rows in fitted

@@ -45,13 +45,14 @@ class Splits:
         """How many independent rows the data are worth at the least, as a share of all rows."""
         return float(self.sizes.sum() / self.sizes.square().sum()) if self.grouped else 1.0
 
-    def log_count(self) -> float:
-        """Of the distinct splits."""
+    def least_pvalue(self) -> float:
+        """One over the number of distinct splits. A split ties with its mirror image, if that is among them."""
         choices = [(len(units), int(self.in_a[units].sum())) for units in self.strata]
         swaps = 0 if self.pairs is None else self.pairs.shape[1]
-        return swaps * math.log(2) + sum(
+        count = swaps * math.log(2) + sum(
             math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) for n, k in choices
         )
+        return min(1.0, round((1 + all(n == 2 * k for n, k in choices)) * math.exp(-count), 12))
 
     def draw(self, count: int, first: bool, source: torch.Generator | None) -> Tensor:
         """(units, count) booleans: which units count as `a`. If `first`, the real split leads them."""
@@ -104,7 +105,14 @@ def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -
     return Splits(n, unit_of_row, kernel_rows, [units])
 
 
-def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Generator | None) -> Splits:
+def of_groups(
+    n: int,
+    m: int,
+    labels: Any,
+    pairs: int | None,
+    source: torch.Generator | None,
+    like_sizes: float = LIKE_SIZES,
+) -> Splits:
     """A group with rows in both sets swaps them. Past the budget of `pairs`, the rows are sampled."""
     group_of_row = _numbered(labels, n, m)
     keys, unit_of_row = (2 * group_of_row + (torch.arange(n + m, device="cpu") >= n)).unique(
@@ -118,7 +126,7 @@ def of_groups(n: int, m: int, labels: Any, pairs: int | None, source: torch.Gene
     units = alone.nonzero()[:, 0]
     strata = []
     while len(units):
-        similar = sizes[units] <= LIKE_SIZES * sizes[units].min()
+        similar = sizes[units] <= like_sizes * sizes[units].min()
         strata.append(units[similar])
         units = units[~similar]
     count, each_a, each_b = block_sizes(n, m, pairs)
@@ -144,6 +152,8 @@ def _numbered(labels: Any, n: int, m: int) -> Tensor:
     for name, part, rows in zip("ab", parts, (n, m), strict=True):
         if part.shape != (rows,):
             raise ValueError(f"groups has labels of shape {part.shape} for {name}, which has {rows} rows")
+    if all(part.dtype.kind in "iu" for part in parts):
+        return torch.from_numpy(np.unique(np.concatenate(parts), return_inverse=True)[1])
     numbers: dict[Any, int] = {}
     # A missing label is unequal to itself, and so a group of its own.
     keys = [

@@ -4,6 +4,7 @@ import math
 import warnings
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,8 +16,8 @@ from .._inputs import Seed, check_finite, check_options, random_source, sample_s
 from .._losses.bandwidths import MEDIAN_KERNEL, bandwidths_of, bind, chosen_kernel, ladder
 from .._losses.mmd import check_two_rows
 from .._tables.changes import Change, change_of
-from .._tables.relations import STRONG, lagged_correlations, sign_of_dependence
-from .._tables.table import Table, encoded_table, group_labels, row_vectors, warn_of_partly_compared
+from .._tables.dependence import dependence_of
+from .._tables.table import Table, encoded_table, group_labels
 from ..kernels import Gaussian, Kernel, Sigmas
 from . import splits as splitting
 from .columns import ColumnTests, step_down
@@ -29,12 +30,13 @@ from .permutations import (
     pvalues,
 )
 from .results import Column, MMDTestResult
-from .separation import Separation, separation
+from .separation import Separation, rows_of, separation, separation_of_content
 from .splits import Splits
 
 STANDS_OUT = 0.05  # a column's p-value
 JOINT_SHARE = 0.25  # of the level, for a table; the rest goes to its single columns
-LEAST_SPLITS = 20
+USUAL_LEVEL, LEAST_MIXED_GROUPS = 0.05, 10
+NOTABLE = 2.0  # deviations, under which a column's content is not given a size
 TABLE_PAIRS = 20_000_000  # by default, as each column is also tested on every row
 
 
@@ -46,7 +48,7 @@ class Findings(NamedTuple):
     joint_pvalue: float
     separation: Separation | None
     changes: dict[str, Change]
-    dependence: str | None  # why the rows do not look independent
+    permuted: str | None  # in words, unless it was single rows
     capped: str | None  # a note, if the kernel did not meet every pair
 
 
@@ -67,17 +69,20 @@ def mmd_test(
     """Test whether `a` and `b` come from the same distribution, in memory linear in the rows.
 
     By default, five bandwidths from ⅛ to 2 times the median distance are each standardised and the largest is
-    tested. Every permutation is treated alike, so the level holds. Frames are also tested by column.
+    tested. Every permutation is treated alike, so the level holds. Frames are also tested by column,
+    and where their rows depend on each other, groups or blocks are chosen and named in `notes`.
 
     Args:
-        a, b: Sets of shape (n, ...) and (m, ...), or two pandas or Polars frames with the same columns.
+        a, b: Sets of shape (n, ...) and (m, ...), or two pandas or Polars frames. A column that only one
+            frame has is a difference.
         sigmas, kernel: One kernel, in place of both the default and the verdict's tests of columns.
         permutations: How many random splits to compare the real one with.
         pairs: Caps the kernel's work, by comparing rows within random blocks. By default there is no cap,
             except 2e7 for tables under the default kernel.
         groups: For rows that are not independent: a pair of label arrays, one for each set, or a column's
             name. Whole groups are permuted.
-        block: For series: runs of this many consecutive rows are permuted whole.
+        block: For series: runs of this many consecutive rows are permuted whole. 1 declares the rows
+            independent.
         seed: An integer or a `torch.Generator`; by default, torch's global generator.
         backend, precision: See `mmd2`.
 
@@ -85,7 +90,8 @@ def mmd_test(
         An `MMDTestResult`, whose statistic is the unbiased MMD² under the sum of the kernels in its `sigmas`.
 
     Raises:
-        ValueError: For NaN in an array, a set of one row, columns that do not match, or too few groups.
+        ValueError: For NaN in an array, a set of one row, frames with no column in common, or too few
+            of the given groups or blocks.
 
     Example:
         >>> fastmmd.mmd_test(torch.randn(200, 3), 2 * torch.randn(200, 3), seed=0).pvalue
@@ -99,14 +105,21 @@ def mmd_test(
             raise TypeError(f"groups={groups!r} names a column, so a and b must be data frames")
         ignored = [groups]
         groups = group_labels({"a": a, "b": b}, groups)
-    table = encoded_table({"a": a, "b": b}, ignored)
-    warn_of_partly_compared(table)
+    table = encoded_table({"a": a, "b": b}, ignored=ignored, unshared_allowed=True)
     findings = compare(table or (a, b), chosen, permutations, pairs, groups, block, seed, options)
-    if findings.dependence and table:
-        warnings.warn(
-            f"the rows do not look independent, as {findings.dependence}; pass groups or block", stacklevel=2
-        )
+    if is_undecided(findings, USUAL_LEVEL):
+        message = f"too few to tell, as no p-value could reach {USUAL_LEVEL}. {findings.permuted}"
+        if groups is not None or block is not None:
+            raise ValueError(
+                f"no difference could ever be found: there are too few groups or blocks. {findings.permuted}"
+            )
+        warnings.warn(f"the rows are {message} Pass block=1 if they are independent.", stacklevel=2)
     return findings.result
+
+
+def is_undecided(findings: Findings, level: float) -> bool:
+    unshared = any(name not in findings.changes for name, _ in findings.result.columns)
+    return findings.splits.grouped and findings.splits.least_pvalue() > level and not unshared
 
 
 @torch.no_grad()
@@ -130,7 +143,7 @@ def compare(
     check_two_rows("mmd_test", a=sets[0], b=sets[1])
     n, m = (rows.shape[1] for rows in sets)
     pairs = TABLE_PAIRS if table and pairs is None and kernel is None else pairs
-    splits = _splits(n, m, pairs, groups, block, source)
+    splits, permuted, kept_variance = _splits(table, (n, m), pairs, groups, block, source)
     joint = _JointTest(sets, splits, kernel, options)
     single = ColumnTests(table, splits) if table else None
 
@@ -138,40 +151,44 @@ def compare(
         members = splits.draw(count, first, source)
         return torch.cat([joint.statistics(members), *([single.statistics(members)] if single else [])])
 
-    of_joint, of_parts = permute(statistics, permutations, len(splits.sizes)).tensor_split(
+    of_joint, of_views = permute(statistics, permutations, len(splits.sizes)).tensor_split(
         [joint.outputs + 1]
     )
+    if single and kept_variance is not None:  # The real split has the variance that the blocks lose.
+        of_joint[1:, 0] = torch.lerp(of_joint[1:].amin(1), of_joint[1:, 0], kept_variance.min())
+        of_views[:, 0] *= kept_variance[[each.column for each in single.tested]]
     joint_pvalues = overall = pvalues(largest_standardised(of_joint[1:], joint.noise))
-    apart = joint.bound and separation(joint.for_witness(), (sets[0][0], sets[1][0]), splits, source, options)
+    apart = joint.bound and separation(
+        joint.for_witness(), rows_of([sets[0][0], sets[1][0]]), splits, source, options
+    )
     size, columns, changes = apart.size.value if apart else 0.0, [], {}
     if table and single:
-        deviates = single.deviates(of_parts)
+        deviates, fired = single.deviates(of_views)
         if kernel is None:
             smaller = torch.minimum(
                 joint_pvalues / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)
             )
             overall = pvalues(-smaller * len(smaller))
-        for column, pvalue in zip(table.columns, step_down(deviates), strict=True):
-            of_vectors = (
-                None if column.vectors is None else separation_of_vectors(column, table, splits, source).size
-            )
-            changes[column.name] = change = change_of(column, n, splits.independent_share, of_vectors)
+        for column, views, pvalue in zip(table.columns, fired, step_down(deviates), strict=True):
+            notable = any(view.name == "content" and deviate > NOTABLE for deviate, view in views)
+            of_content = separation_of_content(column, splits, source).size if notable else None
+            changes[column.name] = change = change_of(column, views, splits.independent_share, of_content)
             columns.append(Column(column.name, pvalue)._with(change.size, change.description))
+        for name, owner in table.unshared.items():
+            overall[0] = 1 / len(overall)
+            columns.append(Column(name, overall[0].item())._with(1.0, f"only {owner} has it"))
         columns.sort(key=lambda column: (column.pvalue, -column.size))
         # Many categories have a large size by chance alone, so a column counts only if it stands out.
-        size = max([size, *(column.size for column in columns if column.pvalue <= STANDS_OUT)])
+        stand_out = [
+            column for column in columns if column.pvalue <= STANDS_OUT or column.name in table.unshared
+        ]
+        size = max([size, *(column.size for column in stand_out)])
 
-    dependence = None if splits.grouped else sign_of_dependence(table) if table else _lagged(sets)
-    notes = table.notes() if table else []
     capped = None
     if pairs is not None and (n + m) ** 2 > 2 * pairs:
         how = "a sample of the rows" if splits.grouped else "rows within random blocks"
         capped = f"The kernel compared {how}, to stay within {pairs:g} pairs."
-        if table:
-            capped += " Each column was tested on every row."
-        notes.append(capped)
-    if dependence:
-        notes.append(f"The rows do not look independent, as {dependence}.")
+        capped += " Each column was tested on every row." * bool(table)
     result = MMDTestResult(
         statistic=of_joint[0, 0].item(),
         pvalue=overall[0].item(),
@@ -179,52 +196,33 @@ def compare(
         columns=tuple(columns),
         size=size,
         null_distribution=of_joint[0, 1:].clone(),
-        notes=tuple(notes),
+        notes=(*(table.notes() if table else ()), *filter(None, (capped, permuted))),
     )
-    return Findings(result, splits, joint_pvalues[0].item(), apart, changes, dependence, capped)
+    return Findings(result, splits, joint_pvalues[0].item(), apart, changes, permuted, capped)
 
 
 def _splits(
-    n: int, m: int, pairs: int | None, groups: Any, block: int | None, source: torch.Generator | None
-) -> Splits:
-    if groups is None and block is None:
-        return splitting.of_rows(n, m, pairs, source)
+    table: Table | None,
+    counts: tuple[int, int],
+    pairs: int | None,
+    groups: Any,
+    block: int | None,
+    source: torch.Generator | None,
+) -> tuple[Splits, str | None, Tensor | None]:
+    """With what they permute in words, and for each column the share of its variance that they keep."""
     if groups is not None and block is not None:
         raise ValueError("groups and block were both given; give one")
-    splits = splitting.of_groups(
-        n, m, groups if block is None else splitting.runs_of_rows(n, m, block), pairs, source
-    )
-    if splits.log_count() < math.log(LEAST_SPLITS) - 1e-6:
-        what = (
-            "groups, or their sizes differ too much between the sets"
-            if block is None
-            else f"blocks of {block:,} rows"
-        )
-        raise ValueError(f"no difference could ever be found, as there are too few {what}")
-    return splits
-
-
-def _lagged(sets: list[Tensor]) -> str | None:
-    probed = tuple(rows[0, :, :: max(1, rows.shape[2] // 64)].cpu() for rows in sets)
-    correlation = float(lagged_correlations(probed).mean())
-    return f"neighbouring rows are alike (correlation {correlation:.2f})" if correlation > STRONG else None
-
-
-def separation_of_vectors(
-    column: Any, table: Table, splits: Splits, source: torch.Generator | None
-) -> Separation:
-    """For a column of text or lists alone."""
-    vectors, index = row_vectors(column)
-    options = Options("torch", "float32")
-    sets = (vectors if index is None else vectors[index]).split(table.counts)
-    bandwidth = float(vectors[:2000].float().var(0, correction=0).sum().sqrt().clamp(min=1e-6))
-    return separation(
-        bind(Gaussian(bandwidth), [torch.zeros(1, 1, 1, device="cpu")], options),
-        sets,
-        splits,
-        source,
-        options,
-    )
+    if groups is not None or (block is not None and block != 1):
+        labels = groups if block is None else splitting.runs_of_rows(*counts, block)
+        units = "Whole groups" if block is None else f"Blocks of {block:,} rows"
+        return splitting.of_groups(*counts, labels, pairs, source), f"{units} were permuted.", None
+    if table is None or block or (found := dependence_of(table)) is None:
+        return splitting.of_rows(*counts, pairs, source), None, None
+    splits = splitting.of_groups(*counts, found.groups, pairs, source)
+    if splits.least_pvalue() > 1e-3:  # Groups of quite other sizes are a change in their own right.
+        mixed = splitting.of_groups(*counts, found.groups, pairs, source, like_sizes=math.inf)
+        splits = mixed if min(map(len, map(np.unique, found.groups))) >= LEAST_MIXED_GROUPS else splits
+    return splits, f"{found.units} were permuted, as {found.reason}.", torch.from_numpy(found.kept_variance)
 
 
 class _JointTest:

@@ -15,6 +15,7 @@ from .._inputs import as_tensor
 
 SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 LABEL_NAMES = ("labels", "y_train", "y", "label", "targets", "y_test")
+MOST_PACKED_BYTES, MOST_PACKING = 1 << 30, 200  # A larger array may be packed by at most this factor.
 
 
 class _NoChoice(ValueError):
@@ -24,6 +25,11 @@ class _NoChoice(ValueError):
 def _content(path: Path) -> Any:
     """An array, or a mapping of arrays."""
     suffix = path.suffix.lower()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = max((member.file_size for member in archive.infolist()), default=0)
+        if size > max(MOST_PACKED_BYTES, MOST_PACKING * path.stat().st_size):
+            raise ValueError(f"it unpacks to {size:,} bytes, past the limit of {MOST_PACKING} times its size")
     if suffix in (".npy", ".npz"):
         return np.load(path, mmap_mode="c", allow_pickle=False)
     if suffix == ".safetensors":

@@ -20,6 +20,7 @@ IMAGE_SUFFIXES = {
     ".dcm", ".exr", ".heic", ".heif", ".jxl",
 }  # fmt: skip
 SUBFILE_TYPE = 254  # The lowest bit of this TIFF tag marks a thumbnail.
+MOST_PIXELS = 1 << 28  # of all pages of one file
 
 
 def image_files(folder: str | Path) -> list[Path]:
@@ -196,6 +197,8 @@ def _pages(path: Path) -> list[tuple[Any, str]]:
 
     pages: list[tuple[Any, str]] = []
     with _opened(path) as opened:
+        if getattr(opened, "n_frames", 1) * opened.width * opened.height > MOST_PIXELS:
+            raise ValueError(f"its pages hold over {MOST_PIXELS:,} pixels, which is the limit for a file")
         # A camera's JPEG may carry previews as further frames.
         for page in [opened] if opened.format == "MPO" else ImageSequence.Iterator(opened):
             if not (pages and getattr(page, "tag_v2", {}).get(SUBFILE_TYPE, 0) & 1):

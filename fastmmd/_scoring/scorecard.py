@@ -13,10 +13,10 @@ from .._engine.task import Options
 from .._inputs import Array, Seed, as_tensor, check_finite, random_source, sample_sets, shuffled
 from .._losses.bandwidths import bind, chosen_kernel, median_sigma
 from .._losses.mmd import check_two_rows, mmd2
-from .._tables.table import as_rows
+from .._tables.table import encoded_table
 from ..kernels import Gaussian, Kernel, Polynomial, Sigmas
 from . import fidelity
-from .copies import CopyCheck
+from .copies import CellCopyCheck, CopyCheck
 from .diversity import mode_count, rrke
 from .estimates import CONFIDENCE, Details, details
 
@@ -182,7 +182,7 @@ def scorecard(
 
     Args:
         reference: Real data that were held out of training: features of shape (n, ...), or a data frame,
-            which is encoded as in `mmd_test`.
+            whose columns alone decide how all frames are encoded.
         samples: The model's samples, in the same form.
         train: The training set, in the same form, to look for copies of it. If the rows are pictures, as
             N×H×W×C or N×C×H×W, their mirror images count too.
@@ -204,6 +204,13 @@ def scorecard(
         >>> card.copies, card.copying
         (1.0, True)
     """
-    sets = as_rows(reference=reference, samples=samples, **({} if train is None else {"train": train}))
-    scorer = Scorer(sets["reference"], train=sets.get("train"), sigma=sigma, kernel=kernel, seed=seed)
-    return scorer(sets["samples"], rows=rows)
+    named = {"reference": reference, "samples": samples, **({} if train is None else {"train": train})}
+    if (table := encoded_table(named, by_reference=True)) is None:
+        return Scorer(reference, train=train, sigma=sigma, kernel=kernel, seed=seed)(samples, rows=rows)
+    sets, cells = table.rows(), table.cells()
+    card = Scorer(sets[0], sigma=sigma, kernel=kernel, seed=seed)(sets[1], rows=rows)
+    return (
+        card
+        if train is None
+        else dataclasses.replace(card, **CellCopyCheck(cells[2], cells[0])(cells[1])._asdict())
+    )

@@ -1,40 +1,39 @@
-"""Cells' text as numbers, dates and times. Each function takes a column's distinct cells in each set."""
+"""One set's distinct cells of a column, as numbers, dates and times. pandas parses them all at once."""
 
-import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-BLANKS = {"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>", "nat", "\\n", "-", "--", "–", "—", "?", "."}
-BLANK_AMONG_NUMBERS = BLANKS | {"none"}
-BOOLEANS = {"true": True, "yes": True, "y": True, "false": False, "no": False, "n": False}
-PROBED_CELLS = 200
+# A value's form. That of a number with a unit is the unit, and no unit holds a NUL.
+BLANK, TEXT, LIST, DATE, TIME, NUMBER = "\0blank", "\0text", "\0list", "\0date", "\0time", ""
+MOST_UNITS = 20  # More are the letters of codes, such as "12A" and "7F".
 
-_CURRENCIES = "".join(chr(code) for code in range(0x20D0) if unicodedata.category(chr(code)) == "Sc")
-_SIGN = rf"[^\W\d_]{{0,3}}[{_CURRENCIES}]"
+# These patterns mean the same to Python and to Arrow.
+_LETTER = "[A-Za-zµ°À-ɏͰ-ӿ一-鿿]"
+_CURRENCY = "[" + "".join(c for c in map(chr, range(0x20D0)) if unicodedata.category(c) == "Sc") + "]"
+_EXPONENT = "(?:[eE][-+]?[0-9]+)?"
+_PLAIN = rf"(?:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|[-+]?(?i:inf|infinity))"
 # Letters before a number are a unit only if a space follows, as "A12" is a code.
-_WITH_UNIT = re.compile(
-    rf"(?P<sign>[-+(]?)(?P<before>{_SIGN} ?|[^\W\d_]{{2,3}}\.? )?(?P<inner>[-+]?)"
-    rf"(?P<digits>[\d.,][\d.,' ]*?(?:[eE][-+]?\d+)?) ?(?P<after>%|{_SIGN}|[^\W\d_]{{1,3}}\.?)?(?P<end>[-)]?)"
+_WITH_UNIT = (
+    rf"^(?P<sign>[-+(]?)(?P<before>{_LETTER}{{0,3}}{_CURRENCY} ?|{_LETTER}{{2,3}}\.? )?(?P<inner>[-+]?)"
+    rf"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9])?{_EXPONENT}) ?"
+    rf"(?P<after>%|{_LETTER}{{0,3}}{_CURRENCY}|{_LETTER}{{1,3}}\.?)?(?P<end>[-)]?)$"
 )
 _DIGITS = {
-    mark: re.compile(
-        rf"(?:(?:0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{group}' "
-        rf"]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
-    )
+    mark: rf"(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}' ][0-9]{{3}})+)(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}"
     for mark, group in (".,", ",.")
 }
-_PLAIN = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u2009": " ", "−": "-", "’": "'"})
-_NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]((?:\d{4}|\d{2})(?:[ ,T].*)?)")
-_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_OTHER_DATE = re.compile(
-    rf"\d{{4}}[./-]\d\d?[./-]\d\d?([ "
-    rf"T].*)?|\d{{4}}-\d\d|.{{0,16}}\b({_MONTHS})[a-z]{{0,6}}\b.{{0,7}}\d\d.{{0,24}}",
-    re.IGNORECASE,
+_MAGNITUDES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
+_NUMERIC_DATE = r"^(\d\d?)[./-](\d\d?)[./-]((?:\d{4}|\d\d)(?:[ ,T].*)?)$"
+_MONTHS = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_OTHER_DATE = (
+    rf"(?:\d{{4}}[./-]\d\d?[./-]\d\d?(?:[ T].*)?|\d{{4}}-\d\d|\d\d{_MONTHS}\d\d.{{0,18}}"
+    rf"|.{{0,16}}\b{_MONTHS}[a-z]{{0,6}}\b.{{0,7}}\d\d.{{0,24}})"
 )
-_TIME = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([AaPp][Mm])?")
+_TIME = r"^(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([AaPp][Mm])?$"
 
 
 class Conventions(NamedTuple):
@@ -45,195 +44,121 @@ class Conventions(NamedTuple):
     strict: bool = False  # Stop at a doubt that nothing settles, where a flag could.
 
 
-class Cells(NamedTuple):
-    """One set's distinct cells of a column."""
+class Cells:
+    """`numbers` has NaN for the `texts` that are nothing else so far. Dates and times are in seconds."""
 
-    texts: list[str]
-    counts: np.ndarray
-    first_rows: np.ndarray  # where each first stands, for messages
-    source: str
-    separator: str = ","  # of its file
-    file_mark: str | None = None  # the decimal mark that the file's other columns show
+    def __init__(self, source: str, series: Any, texts: Any, cell_of_row: np.ndarray) -> None:
+        self.source, self.series, self.texts, self.cell_of_row = source, series, texts, cell_of_row
+        count = len(cell_of_row if texts is None else texts)
+        self.numbers, self.forms = np.full(count, np.nan), np.full(count, TEXT, object)
+        self.separator = series.attrs.get("separator", ",")
 
+    def unread(self, pattern: str) -> Any:
+        """The cells of that pattern, by their places."""
+        texts = self.texts[np.isnan(self.numbers)]
+        return texts[texts.str.fullmatch(pattern)] if len(texts) else texts
 
-class Parsed(NamedTuple):
-    values: np.ndarray  # NaN for a cell that is not of the kind
-    units: list[str] | None = None
+    def read(self, texts: Any, numbers: Any, forms: Any) -> None:
+        self.numbers[texts.index], self.forms[texts.index] = numbers, forms
 
-
-def is_plausible(kind: str, parts: Sequence[Cells]) -> bool:
-    """From a few cells, so that columns of text are not parsed three times over."""
-    test: Any = {"numbers": _split_number, "dates": _looks_like_date, "times": _TIME.fullmatch}[kind]
-    for part in parts:
-        probed = [text for text in part.texts[:PROBED_CELLS] if text.lower() not in BLANK_AMONG_NUMBERS]
-        if any(map(test, probed)):
-            return True
-    return False
-
-
-def plain_numbers(texts: list[str]) -> np.ndarray | None:
-    """The quick way, for cells as programs write them. None if any is not."""
-    joined = "\n".join(["", *texts, ""])
-    if re.search(r"[^-+.\deE\n]|\n0\d", joined):
-        return None
-    try:
-        return np.array([text or "nan" for text in texts], dtype=float)
-    except ValueError:
-        return None
+    def refuse(self, doubtful: Any, alike: Any, doubt: str) -> None:
+        """Only where most rows are `alike`, as a few such cells among words may be anything."""
+        filled = self.cell_of_row[(self.texts != "").to_numpy(bool)[self.cell_of_row]]
+        if len(doubtful) and np.isin(filled, alike).mean() > 0.5:
+            row = self.series.index[np.argmax(self.cell_of_row == doubtful.index[0])]
+            where = f"{self.source}, row {row}: {doubtful.iloc[0]!r} in {self.series.name!r}"
+            raise ValueError(f"{where} may have {doubt}")
 
 
-def _split_number(text: str) -> tuple[float, str, str] | None:
-    """The factor that its signs give, its digits with their marks, and its unit."""
-    text = re.sub(r'^[=\']"?|"$', "", text.translate(_PLAIN))  # as spreadsheets protect a cell
-    if text.lower().lstrip("+-") in ("inf", "infinity"):
-        return float(text), "1", ""
-    match = _WITH_UNIT.fullmatch(text)
-    if not match or (match["sign"] == "(") != (match["end"] == ")") or not re.search(r"\d", match["digits"]):
-        return None
-    negative = match["sign"] in ("-", "(") or "-" in (match["inner"], match["end"])
-    digits = match["digits"].strip()
-    after = match["after"] or ""
-    unit = (match["before"] or "").strip() + after.replace("%", "")
-    return -1.0 if negative else 1.0, digits + ("%" if after == "%" else ""), unit
+def parse(sets: Sequence[Cells], conventions: Conventions) -> None:
+    """A set may leave a convention open that another shows."""
+    for cells in sets:
+        marks_differ = cells.separator == ";" or conventions.decimal == ","
+        plain = cells.unread("[-+]?[0-9]+" if marks_differ else _PLAIN)
+        cells.read(plain, plain.astype(float), NUMBER)
+    if not (sets := [cells for cells in sets if len(cells.unread("(?s:.*[0-9].*)"))]):
+        return
+    pieces = [_pieces_of_numbers(cells.unread(".{1,40}")) for cells in sets]
+    marks = [evident_mark(each["digits"]) for each in pieces]
+    dates = [cells.unread(_NUMERIC_DATE) for cells in sets]
+    orders = list(map(_evident_order, dates))
+    for cells, own_pieces, mark, own_dates, order in zip(sets, pieces, marks, dates, orders, strict=True):
+        alike = [each for each, other in zip(marks, sets, strict=True) if other.separator == cells.separator]
+        mark = mark or conventions.decimal or next(filter(None, alike), cells.series.attrs.get("decimal"))
+        _read_numbers(cells, own_pieces, mark, conventions.strict)
+        order = conventions.dates or order or next(filter(None, orders), None)
+        _read_dates(cells, own_dates, order, conventions.strict)
+        _read_times(cells)
 
 
-def evident_mark(texts: Sequence[str]) -> str | None:
+def _pieces_of_numbers(texts: Any) -> Any:
+    for pattern, plain in (("[\u00a0\u202f\u2009]", " "), ("−", "-"), ("’", "'"), ('^[=\']"?|"$', "")):
+        texts = texts.str.replace(pattern, plain, regex=True)
+    pieces = texts[texts.str.fullmatch(_WITH_UNIT)].str.extract(_WITH_UNIT).fillna("")
+    return pieces[(pieces["sign"] == "(") == (pieces["end"] == ")")]
+
+
+def evident_mark(digits: Any) -> str | None:
     """The decimal mark with which more of these cells are numbers, if there is one."""
-    digits = [
-        pieces[1].rstrip("%")
-        for text in texts
-        if ("," in text or "." in text) and (pieces := _split_number(text))
-    ]
-    fitting = {
-        mark: sum(bool(pattern.fullmatch(each)) for each in digits) for mark, pattern in _DIGITS.items()
-    }
-    return None if fitting["."] == fitting[","] else max(fitting, key=fitting.__getitem__)
+    points, commas = (digits.str.fullmatch(_DIGITS[mark]).sum() for mark in ".,")
+    return None if points == commas else "." if points > commas else ","
 
 
-def numbers(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[Parsed]:
-    """Two files may have different decimal marks. A doubt is raised only once the column proves numeric."""
-    parsed = []
-    for part in parts:
-        values = plain_numbers(part.texts) if part.separator != ";" and conventions.decimal != "," else None
-        parsed.append(
-            Parsed(values) if values is not None else _numbers_with_marks(name, part, parts, conventions)
-        )
-    return parsed
+def _read_numbers(cells: Cells, pieces: Any, mark: str | None, strict: bool) -> None:
+    pieces = pieces[pieces["digits"].str.fullmatch(_DIGITS[mark or "."])]
+    if pieces.empty:
+        return
+    if mark is None and strict:  # Every mark stands before exactly three digits.
+        marked = pieces.index[pieces["digits"].str.contains("[.,]" if cells.separator == ";" else ",")]
+        doubt = "a decimal mark or a thousands mark; give --decimal point or --decimal comma"
+        cells.refuse(cells.texts[marked], [*pieces.index, *np.flatnonzero(~np.isnan(cells.numbers))], doubt)
+    digits = pieces["digits"].str.replace("[.' ]" if mark == "," else "[,' ]", "", regex=True)
+    numbers = digits.str.replace(",", ".").astype(float).to_numpy()
+    negative = pieces["sign"].isin(["-", "("]) | (pieces["inner"] == "-") | (pieces["end"] == "-")
+    after = pieces["after"]
+    if after.isin(["", *_MAGNITUDES]).all():
+        numbers, after = numbers * after.map(_MAGNITUDES).astype(float).fillna(1).to_numpy(), after.str[:0]
+    if (units := pieces["before"].str.strip() + after).nunique() <= MOST_UNITS:
+        cells.read(pieces, np.where(negative, -numbers, numbers) / np.where(after == "%", 100, 1), units)
 
 
-def _numbers_with_marks(name: str, part: Cells, every: Sequence[Cells], conventions: Conventions) -> Parsed:
-    pieces = [_split_number(text) for text in part.texts]
-    mark = (
-        evident_mark(part.texts)
-        or conventions.decimal
-        or _borrowed_mark(name, part, pieces, every, conventions)
-    )
-    removed = str.maketrans({**dict.fromkeys(",.' %"), mark: "."})
-    values = np.full(len(pieces), np.nan)
-    units = [""] * len(pieces)
-    for index, piece in enumerate(pieces):
-        if piece and _DIGITS[mark].fullmatch(piece[1].rstrip("%")):
-            percent = piece[1].endswith("%")
-            values[index] = piece[0] * float(piece[1].translate(removed)) / (100 if percent else 1)
-            units[index] = piece[2]
-    return Parsed(values, units)
-
-
-def _borrowed_mark(
-    name: str, part: Cells, pieces: list, every: Sequence[Cells], conventions: Conventions
-) -> str:
-    """For cells in which every mark stands before exactly three digits."""
-    doubtful = "[.,]" if part.separator == ";" else ","
-    marked = [
-        i
-        for i, piece in enumerate(pieces)
-        if piece and re.search(doubtful, piece[1]) and _DIGITS["."].fullmatch(piece[1].rstrip("%"))
-    ]
-    if not marked:
-        return "."
-    # The other set speaks for this one if it is written alike. So do a file's other columns, unless they
-    # could be lists.
-    for other in every:
-        if other is not part and other.separator == part.separator and (mark := evident_mark(other.texts)):
-            return mark
-    if part.separator == ";" and part.file_mark:
-        return part.file_mark
-    mostly_numbers = (
-        2 * sum(count for count, piece in zip(part.counts, pieces, strict=True) if piece) > part.counts.sum()
-    )
-    if conventions.strict and mostly_numbers:
-        raise ValueError(
-            f"{part.source}, row {part.first_rows[marked[0]]}: {part.texts[marked[0]]!r} in {name!r} may "
-            "have a decimal mark or a thousands mark; give --decimal point or --decimal comma"
-        )
-    return "."
-
-
-def _looks_like_date(text: str) -> bool:
-    return bool(_NUMERIC_DATE.fullmatch(text) or _OTHER_DATE.fullmatch(text))
-
-
-def _evident_order(part: Cells) -> str | None:
-    matches = [match for text in part.texts if (match := _NUMERIC_DATE.fullmatch(text))]
-    day_first, month_first = (any(int(match[place]) > 12 for match in matches) for place in (1, 2))
+def _evident_order(dates: Any) -> str | None:
+    over_twelve = r"(?:1[3-9]|[2-9]\d)[./-].*"
+    day_first, month_first = (dates.str.fullmatch(start + over_twelve).any() for start in ("", r"\d\d?[./-]"))
     return None if day_first == month_first else "dmy" if day_first else "mdy"
 
 
-def dates(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[Parsed]:
-    """In seconds since 1970."""
+def _read_dates(cells: Cells, numeric: Any, order: str | None, strict: bool) -> None:
     import pandas as pd
 
-    orders = [_evident_order(part) for part in parts]
-    parsed = []
-    for part, evident in zip(parts, orders, strict=True):
-        order = conventions.dates or evident or next(filter(None, orders), None)
-        texts = []
-        for index, text in enumerate(part.texts):
-            if match := _NUMERIC_DATE.fullmatch(text):
-                if order is None and conventions.strict and match[1] != match[2]:
-                    raise ValueError(
-                        f"{part.source}, row {part.first_rows[index]}: {text!r} in {name!r} may have the "
-                        "day or the month first; give --dates dmy or --dates mdy"
-                    )
-                text = (
-                    f"{match[2]}/{match[1]}/{match[3]}"
-                    if order == "dmy"
-                    else f"{match[1]}/{match[2]}/{match[3]}"
-                )
-            texts.append(text if _looks_like_date(text) else None)
-        given = pd.Series(texts, dtype=object)
-        values = seconds(pd.to_datetime(given, format="ISO8601", errors="coerce", utc=True))
-        if (other := np.isnan(values) & given.notna().to_numpy()).any():
-            values[other] = seconds(pd.to_datetime(given[other], format="mixed", errors="coerce", utc=True))
-        parsed.append(Parsed(values))
-    return parsed
+    month_first, day_first = (
+        numeric.str.replace(_NUMERIC_DATE, written, regex=True) for written in (r"\1/\2/\3", r"\2/\1/\3")
+    )
+    if order is None and strict:
+        doubt = "the day or the month first; give --dates dmy or --dates mdy"
+        cells.refuse(numeric[month_first != day_first], numeric.index, doubt)
+    texts = pd.concat([day_first if order == "dmy" else month_first, cells.unread(_OTHER_DATE)])
+    # ISO, SAS, the first cell's own format, and then each cell by itself, which is slow.
+    for spelling in ("ISO8601", "%d%b%Y:%H:%M:%S", None, "mixed"):
+        if len(texts):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that it finds no format
+                found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True))
+            cells.read(texts[found == found], found[found == found], DATE)
+            texts = texts[found != found]
 
 
-def seconds(moments: object) -> np.ndarray:
-    """Of a pandas series of time stamps in UTC."""
-    stamps = moments.dt.tz_localize(None).to_numpy("datetime64[us]")  # type: ignore[attr-defined]
+def seconds(moments: Any) -> np.ndarray:
+    """Since 1970, of a pandas series of time stamps in UTC."""
+    stamps = moments.dt.tz_localize(None).to_numpy("datetime64[us]")
     return np.where(np.isnat(stamps), np.nan, stamps.astype(np.int64) / 1e6)
 
 
-def times(name: str, parts: Sequence[Cells], conventions: Conventions) -> list[Parsed]:
-    """Times of day and durations, in seconds."""
-
-    def in_seconds(text: str) -> float:
-        if not (match := _TIME.fullmatch(text)):
-            return np.nan
-        days, hours, minutes, rest = (float(match[place] or 0) for place in (1, 2, 3, 4))
-        if match[5]:
-            hours = hours % 12 + 12 * (match[5].lower() == "pm")
-        return ((24 * days + hours) * 60 + minutes) * 60 + rest
-
-    return [Parsed(np.array([in_seconds(text) for text in part.texts])) for part in parts]
-
-
-def listed_numbers(text: str) -> np.ndarray | None:
-    """A cell such as "[1.5, 2]", or NumPy's "[1.5 2. ]"."""
-    if text[:1] + text[-1:] not in ("[]", "()", "{}"):
-        return None
-    try:
-        return np.array(re.sub(r"np\.\w+|[,;()]", " ", text[1:-1]).split(), dtype=float)
-    except ValueError:
-        return None
+def _read_times(cells: Cells) -> None:
+    """Times of day, and durations."""
+    if len(texts := cells.unread(_TIME)):
+        pieces = texts.str.extract(_TIME)
+        days, hours, minutes, rest = pieces[[0, 1, 2, 3]].fillna("0").to_numpy(float).T
+        half = pieces[4].fillna("").str.lower()
+        hours = np.where(half == "", hours, hours % 12 + 12 * (half == "pm").to_numpy(bool))
+        cells.read(texts, ((24 * days + hours) * 60 + minutes) * 60 + rest, TIME)

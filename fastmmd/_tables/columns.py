@@ -1,114 +1,156 @@
-"""Types a column once, from the cells of all sets. Every column keeps something that can be compared."""
+"""A column's distinct values in all sets. Equal values are one, however each set spells them."""
 
+import contextlib
+import functools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from . import cells
-from .cells import Cells, Conventions, Parsed
-from .text import hashed_ngrams
+from . import cells, names
+from .cells import BLANK, DATE, LIST, NUMBER, TEXT, TIME, Cells, Conventions
+from .vectors import Vectors
 
-BLANK, PRESENT, REPEATED = "\0blank", "\0present", "\0repeated"  # No cell of text holds a NUL.
-MANY_VALUES = 20  # from which values that seldom repeat are identifiers, or free text
-MOSTLY = 0.8
-MOST_LIST_ENTRIES = 1024
-_NAMED_AS_KEY = re.compile(r"(?i:(^|[\W_])(id|uuid|key)$|^id[\W_])|[a-z](Id|ID)$")
-_NAMED_AS_COUNTER = re.compile(r"(^|[\W_])(index|idx|row|no|nr|number)$|^unnamed|^$", re.IGNORECASE)
-
-Embed = Callable[[list[str]], np.ndarray]
+BLANKS = ["", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>", "nat", "\\n", "-", "--", "–", "—", "?", "."]
+BOOLEANS = {"true": "yes", "yes": "yes", "y": "yes", "false": "no", "no": "no", "n": "no"}
+COMMON_ROWS, MANY_VALUES = 5, 20
+YEAR = 365.25 * 86400
 
 
 @dataclass
 class Column:
-    """The rows of all sets, one set after another."""
+    """Value 0 is the blank. The others are sorted, so that no code depends on a row's set or place."""
 
     name: str
-    kind: str  # "numbers", "dates", "times", "categories", "identifier", "text" or "lists"
-    codes: np.ndarray  # of each row's label
-    labels: list[str]  # the categories; for the other kinds PRESENT, BLANK, and any stray words or units
-    numbers: np.ndarray | None = None  # NaN where a row holds none
-    vectors: np.ndarray | None = None  # for each label of a text column, and for each row of lists
-    note: str = ""  # what was not compared in full, or was read in a way that the user may not expect
-    partial: bool = False  # whether the note is of the first kind
+    codes: np.ndarray  # of each row's value, one set after another
+    counts: list[int]  # of each set's rows
+    numbers: np.ndarray  # for each value, or NaN; of a list, its mean
+    texts: np.ndarray  # for each value, unless it is a number
+    forms: np.ndarray  # for each value, its place in `form_names`
+    form_names: list[str]
+    unit: str = ""  # of the plain numbers, if every set writes it
+    blanks: tuple[str, ...] = ()  # the words that were read as blank
+    role: str = ""  # "clock" or "identifier", if its values are expected to be new
+    vectors: Vectors | None = None  # of its rare texts and its lists
 
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.codes, minlength=len(self.numbers))
 
-class Typing(NamedTuple):
-    conventions: Conventions = Conventions()
-    embed: Embed = hashed_ngrams
+    def of_sets(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, np.cumsum(self.counts)[:-1])
 
+    def has_form(self, name: str) -> np.ndarray:
+        return self.forms == (self.form_names.index(name) if name in self.form_names else -1)
 
-class _Part(NamedTuple):
-    """One set's column: already `typed` as numbers, dates or times, or `cells` with each row's place."""
+    def give_form(self, values: np.ndarray, name: str) -> None:
+        self.forms[values], self.form_names = len(self.form_names), [*self.form_names, name]
 
-    typed: str | None
-    values: np.ndarray | None = None
-    cells: Cells | None = None
-    cell_of_row: np.ndarray | None = None
-    precision: Any = np.float64
+    def filled_sets(self) -> list[np.ndarray]:
+        return [codes[codes > 0] for codes in self.of_sets(self.codes)]
 
-
-def type_column(name: str, series: dict[str, Any], typing: Typing, forced: str | None = None) -> Column:
-    """`series` has each set's pandas series by the set's name. `forced` is "categories" or "text"."""
-    if forced is None and all(_holds_numbered_categories(each) for each in series.values()):
-        forced = "categories"
-    parts = _plain_numbers(series, typing.conventions) if forced is None else None
-    parts = parts or [_part(source, each, as_text=forced is not None) for source, each in series.items()]
-    if forced is None:
-        for kind, parse in (("numbers", cells.numbers), ("dates", cells.dates), ("times", cells.times)):
-            if column := _quantities(name, kind, parse, parts, typing.conventions):
-                return column
-        parts = [
-            part if part.cells else _part(*named, as_text=True)
-            for part, named in zip(parts, series.items(), strict=True)
+    def ordered_forms(self) -> list[np.ndarray]:
+        """The values of each form that has an order, from the least up."""
+        ordered = np.flatnonzero(~np.isnan(self.numbers))
+        ordered = ordered[np.argsort(self.numbers[ordered], kind="stable")]
+        return [
+            ordered[self.forms[ordered] == form] for form in np.flatnonzero(np.bincount(self.forms[ordered]))
         ]
-        if column := _lists(name, parts):
-            return column
-    return _words(name, parts, typing.embed, forced)
+
+    @functools.cached_property
+    def ranks(self) -> np.ndarray:
+        """In (0, 1), of each value among the rows of its form; NaN if it has no order."""
+        ranks = np.full(len(self.numbers), np.nan)
+        for values in self.ordered_forms():
+            sizes = self.sizes[values]
+            ranks[values] = (sizes.cumsum() - sizes / 2) / sizes.sum()
+        return ranks
 
 
-def _plain_numbers(series: dict[str, Any], conventions: Conventions) -> list[_Part] | None:
-    """A shortcut for files in which every cell is a number as programs write it."""
-    parts = []
-    for each in series.values():
-        texts = each.to_numpy().tolist() if each.attrs.get("separator", ";") != ";" else None
-        if texts is None or conventions.decimal == "," or (values := cells.plain_numbers(texts)) is None:
-            return None
-        parts.append(_Part("numbers", values))
-    return parts
+def read_column(series: dict[str, Any], conventions: Conventions, as_written: bool = False) -> Column:
+    """`series` has each set's pandas series by the set's name. `as_written`, its cells are all labels."""
+    import pandas as pd
+
+    name = str(next(iter(series.values())).name)
+    as_written |= all(
+        each.dtype.name == "category" and each.cat.categories.dtype.kind in "iuf" for each in series.values()
+    )
+    sets = [_cells_of(source, each, as_written) for source, each in series.items()]
+    written = [each for each in sets if each.texts is not None]
+    if not as_written:
+        cells.parse(written, conventions)
+        _read_bare_times(name, sets)
+    unit = _merge_units(sets)
+    numbers, forms = (np.concatenate([getattr(each, part) for each in sets]) for part in ("numbers", "forms"))
+    is_number, starts = ~np.isnan(numbers), np.cumsum([0, *(len(each.numbers) for each in sets)])
+
+    # Past 2⁵³ a float would make neighbouring keys equal, so their last digits keep them apart.
+    form_of_cell, form_names = pd.factorize(forms[is_number], sort=True)
+    snapped = _without_rounding_noise(numbers, sets)[is_number]
+    value_of_cell, keys = np.zeros(len(numbers), np.int64), np.unique(snapped, return_inverse=True)[1]
+    tails = np.concatenate(list(map(_last_digits, sets)))[is_number]
+    keys = (form_of_cell * len(numbers) + keys) * 10_000 + tails
+    _, firsts, value_of_cell[is_number] = np.unique(keys, return_index=True, return_inverse=True)
+    value_of_cell[is_number] += 1
+
+    labels, blanks = np.empty(0, object), ()
+    if written:
+        unread = [each.texts[np.isnan(each.numbers)] for each in written]
+        places = [
+            start + np.flatnonzero(np.isnan(each.numbers))
+            for start, each in zip(starts, sets, strict=False)
+            if each.texts is not None
+        ]
+        texts, blanks = _spelled_alike(
+            pd.concat(unread, ignore_index=True), as_written, bool(is_number.any())
+        )
+        index, labels = pd.factorize(texts, sort=True)
+        value_of_cell[np.concatenate(places)] = np.where(index < 0, 0, index + 1 + len(firsts))
+    column = Column(
+        name,
+        np.concatenate(
+            [value_of_cell[start + each.cell_of_row] for start, each in zip(starts, sets, strict=False)]
+        ),
+        [len(each.cell_of_row) for each in sets],
+        np.concatenate([[np.nan], snapped[firsts], np.full(len(labels), np.nan)]),
+        np.concatenate([np.full(1 + len(firsts), "", object), np.asarray(labels, object)]),
+        np.concatenate([[0], 2 + form_of_cell[firsts], np.ones(len(labels), int)]),
+        [BLANK, TEXT, *form_names],
+        unit,
+        blanks,
+    )
+    if len(labels) and not as_written:
+        _read_lists(column, 1 + len(firsts) + np.flatnonzero(labels.str.fullmatch(r"(?s:[\[({].*[\])}])")))  # type: ignore[attr-defined]
+    return column
 
 
-def _holds_numbered_categories(series: Any) -> bool:
-    return series.dtype.name == "category" and series.dtype.categories.dtype.kind in "iuf"
-
-
-def _part(source: str, series: Any, as_text: bool) -> _Part:
+def _cells_of(source: str, series: Any, as_written: bool) -> Cells:
     import pandas as pd
 
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
     kind = series.dtype.kind
-    if kind in "iuf" and not as_text:
-        precision = {2: np.float16, 4: np.float32}.get(
-            series.dtype.itemsize if kind == "f" else 8, np.float64
-        )
-        return _Part("numbers", series.to_numpy(float, na_value=np.nan), precision=precision)
-    if kind == "M" and not as_text:
-        return _Part("dates", cells.seconds(pd.to_datetime(series, utc=True).astype("datetime64[us, UTC]")))
-    if kind == "m" and not as_text:
-        return _Part("times", pd.to_timedelta(series).dt.total_seconds().to_numpy(float, na_value=np.nan))
-    given = series.to_numpy(object)
+    if kind in "iufMm" and not as_written:
+        typed = Cells(source, series, None, np.arange(len(series)))
+        if kind == "M":
+            typed.numbers = cells.seconds(pd.to_datetime(series, utc=True).astype("datetime64[us, UTC]"))
+        else:
+            numbers = pd.to_timedelta(series).dt.total_seconds() if kind == "m" else series
+            typed.numbers = numbers.to_numpy(float, na_value=np.nan, copy=True)
+        typed.forms[:] = {"M": DATE, "m": TIME}.get(kind, NUMBER)
+        return typed
     try:
-        index, distinct = pd.factorize(given, use_na_sentinel=False)
-    except TypeError:  # Lists and dictionaries cannot be hashed.
-        index, distinct = pd.factorize(np.array([_as_text(cell) for cell in given], dtype=object))
-    texts = [cell.strip() if type(cell) is str and cell.isascii() else _as_text(cell) for cell in distinct]
-    first_rows = series.index.to_numpy()[np.unique(index, return_index=True)[1]]
-    marks = series.attrs.get("separator", ","), series.attrs.get("decimal")
-    return _Part(None, cells=Cells(texts, np.bincount(index), first_rows, source, *marks), cell_of_row=index)
+        index, distinct = pd.factorize(series, use_na_sentinel=False)
+    except (TypeError, ValueError, NotImplementedError):  # Lists and dictionaries cannot be hashed.
+        index, distinct = pd.factorize(np.array(list(map(_as_text, series)), object))
+    if not isinstance(series.dtype, pd.StringDtype):
+        distinct = list(map(_as_text, distinct))
+    texts = pd.Series(distinct, dtype="string").fillna("").str.strip()
+    if (accented := ~texts.str.fullmatch("[\t-~]*")).any():
+        texts[accented] = texts[accented].map(functools.partial(unicodedata.normalize, "NFC"))
+    return Cells(source, series, texts, index)
 
 
 def _as_text(cell: Any) -> str:
@@ -116,237 +158,111 @@ def _as_text(cell: Any) -> str:
 
     if isinstance(cell, list | tuple | np.ndarray):
         return str(np.asarray(cell, dtype=object).tolist())
-    return (
-        ""
-        if not isinstance(cell, str) and pd.isna(cell) is True
-        else unicodedata.normalize("NFC", str(cell).strip())
-    )
+    return "" if pd.isna(cell) is True else str(cell).encode(errors="replace").decode()
 
 
-def _coded(labels_of_parts: Sequence[Sequence[str]], indices: Sequence[Any]) -> tuple[np.ndarray, list[str]]:
-    """Each row's code, and the labels, which are sorted so that no code depends on a row's set or place."""
-    labels = sorted(set().union(*labels_of_parts))
-    code_of = {label: code for code, label in enumerate(labels)}
-    codes = [
-        np.array([code_of[label] for label in each], np.int32)[index]
-        for each, index in zip(labels_of_parts, indices, strict=True)
-    ]
-    return np.concatenate(codes), labels
+def _spelled_alike(texts: Any, as_written: bool, among_numbers: bool) -> tuple[Any, tuple[str, ...]]:
+    """With the blanks missing, and the words that stood for them."""
+    if as_written:  # 1 and 1.0 are one category.
+        return texts.str.replace(r"^(-?\d+)\.0*$", r"\1", regex=True).mask(texts == ""), ()
+    lower = texts.str.lower()
+    blank = lower.isin(BLANKS + ["none"] * among_numbers)
+    spelled = () if among_numbers else tuple(sorted(set(texts[blank]) - {""}))
+    if (blank | lower.isin(list(BOOLEANS))).all():
+        texts = lower.map(BOOLEANS).astype("string")
+    return texts.mask(blank), spelled
 
 
-def _quantities(
-    name: str, kind: str, parse: Any, parts: list[_Part], conventions: Conventions
-) -> Column | None:
-    """A column of numbers, dates or times, if most of its cells are that. The others become labels."""
-    texts = [part.cells for part in parts if part.cells]
-    typed = {part.typed for part in parts if part.values is not None and not np.isnan(part.values).all()}
-    if typed - {kind} or not (typed or cells.is_plausible(kind, texts)):
-        return None
-    results = iter(parse(name, texts, conventions))
-    parsed: list[Parsed] = [next(results) if part.cells else Parsed(part.values) for part in parts]  # type: ignore[arg-type]
-    units = {unit for each in parsed for unit in each.units or () if unit}
-    values, labels, indices, shares = [], [], [], []
-    for part, each in zip(parts, parsed, strict=True):
-        failed = np.isnan(each.values)
-        strays = {i: part.cells.texts[i] for i in failed.nonzero()[0]} if part.cells else {}
-        strays = {i: text for i, text in strays.items() if text.lower() not in cells.BLANK_AMONG_NUMBERS}
-        if len(units) > 1:
-            strays |= {i: f"in {unit}" for i, unit in enumerate(each.units or ()) if unit}
-        index = failed.astype(np.int32)
-        index[list(strays)] = 2 + np.arange(len(strays))
-        rows = slice(None) if part.cell_of_row is None else part.cell_of_row
-        values.append(each.values[rows])
-        labels.append([PRESENT, BLANK, *strays.values()])
-        indices.append(index[rows])
-        shares.append((np.count_nonzero(~failed[rows]), np.count_nonzero(indices[-1] != 1)))
-    parsed_rows, filled_rows = np.sum(shares, 0)
-    if not parsed_rows or (
-        2 * parsed_rows <= filled_rows and not any(fit > MOSTLY * filled for fit, filled in shares)
-    ):
-        return None
-    if len(units) > MANY_VALUES:  # Codes such as "12A" and "7F".
-        return None
-    column = Column(name, kind, *_coded(labels, indices), np.concatenate(values))
-    if stray_labels := [label for label in column.labels if label not in (PRESENT, BLANK)]:
-        column.note = (
-            f"besides its {kind}, it holds {_listed(stray_labels)}, which are compared as categories"
-        )
-    if kind == "numbers":
-        column.numbers = _without_rounding_noise(values, [part.precision for part in parts])
-        return _as_identifier(column, values) or column
-    if kind == "dates" and _hardly_overlap(values):
-        column.numbers, column.partial = None, True
-        column.note = "its dates hardly overlap, as time moves on, so only its blanks are compared"
-    return column
+def _last_digits(each: Cells) -> np.ndarray:
+    tails = np.zeros(len(each.numbers), np.int64)
+    if (long := np.abs(each.numbers) >= 2**53).any():
+        texts = (each.series if each.texts is None else each.texts)[long].astype("string")
+        tails[long] = texts.str[-4:].where(texts.str.fullmatch(r"-?\d+"), "0").astype(int)
+    return tails
 
 
-def _listed(labels: Sequence[str]) -> str:
-    return ", ".join(repr(label[:30]) for label in labels[:3]) + (
-        f" and {len(labels) - 3} more" if len(labels) > 3 else ""
-    )
+def _merge_units(sets: list[Cells]) -> str:
+    """A set's only unit means what the first set's plain numbers do. Gives the unit that all sets write."""
+    units = [set(each.forms[~np.isnan(each.numbers)]) - {NUMBER, DATE, TIME} for each in sets]
+    for each, own in zip(sets, units, strict=True):
+        if len(implied := units[0] or own) == 1:
+            each.forms[each.forms == min(implied)] = NUMBER
+    return min(units[0]) if len(units[0]) == 1 and all(own == units[0] for own in units) else ""
 
 
-def _without_rounding_noise(parts: list[np.ndarray], precisions: list[Any]) -> np.ndarray:
+def _without_rounding_noise(pooled: np.ndarray, sets: list[Cells]) -> np.ndarray:
     """Makes equal again the values that a shorter float, or arithmetic, moved in one set."""
-    pooled = np.concatenate(parts)
     with np.errstate(all="ignore"):
         for short, shorter_bits in ((np.float16, 6), (np.float32, 12)):
-            for part, precision in zip(parts, precisions, strict=True):
-                probe = part[np.isfinite(part)][:64]
+            for each in sets:
+                probe, dtype = each.numbers[np.isfinite(each.numbers)][:64], each.series.dtype
                 # Numbers that need most of a short float's bits, and no more, have been one.
-                fits = (probe.astype(short) == probe).all() and (
-                    (np.frexp(probe)[0] * 2**shorter_bits % 1 != 0) & (probe % 1 != 0)
-                ).any()
-                if precision is short or (fits and np.array_equal(part.astype(short), part, equal_nan=True)):
-                    return pooled.astype(short).astype(float)
+                fine = ((np.frexp(probe)[0] * 2**shorter_bits % 1 != 0) & (probe % 1 != 0)).any()
+                fits = fine and np.array_equal(each.numbers.astype(short), each.numbers, equal_nan=True)
+                if fits or (dtype.kind == "f" and dtype.itemsize == short().itemsize):
+                    return np.where(np.isinf(rounded := pooled.astype(short).astype(float)), pooled, rounded)
         distinct, index = np.unique(pooled, return_inverse=True)
-        starts = np.concatenate([[True], ~(np.diff(distinct) < 1e-15 * np.abs(distinct[1:]))])
+        sizes = np.abs(distinct)
+        typical = np.median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else 0
+        noise = np.maximum(1e-10 * sizes, 1e-13 * typical).clip(max=1e-7)
+        starts = np.concatenate([[True], ~(np.diff(distinct) < noise[1:])])
     return distinct[starts][np.cumsum(starts) - 1][index]
 
 
-def _hardly_overlap(parts: list[np.ndarray]) -> bool:
-    present = [np.sort(part[~np.isnan(part)]) for part in parts[:2]]
-    return len(present) == 2 and all(map(len, present)) and largest_gap(*present) > MOSTLY
+def is_monotone(rows: np.ndarray) -> bool:
+    """Up or down, blanks aside. Another collation may order a few neighbours otherwise."""
+    steps = np.sign(np.diff(rows[np.isfinite(rows)]))
+    return bool(abs(steps.sum()) >= 0.95 * np.abs(steps).sum())
 
 
-def largest_gap(first: np.ndarray, second: np.ndarray) -> float:
-    """The Kolmogorov–Smirnov distance of two sorted arrays."""
-    every = np.concatenate([first, second])
-    return float(
-        np.abs(
-            first.searchsorted(every, "right") / len(first)
-            - second.searchsorted(every, "right") / len(second)
-        ).max()
-    )
+def _read_bare_times(name: str, sets: list[Cells]) -> None:
+    """Numbers are dates if they are spelt as 20240301, or if they count from an epoch and something says so."""
+    import pandas as pd
 
-
-def _seldom_repeats(parts: Sequence[np.ndarray]) -> bool:
-    """Whether some set has many values, of which most stand alone."""
-    return any(
-        len(distinct) > MANY_VALUES and len(distinct) > MOSTLY * len(part)
-        for part in parts
-        for distinct in [np.unique(part)]
-    )
-
-
-def _as_identifier(column: Column, parts: list[np.ndarray]) -> Column | None:
-    """Whole numbers that count up, or are named like a key. Their sizes mean nothing."""
-    pooled = np.concatenate(parts)
-    present = [part[~np.isnan(part)] for part in parts]
-    if not np.isfinite(every := np.concatenate(present)).all() or (every % 1).any():
-        return None
-    is_key = _NAMED_AS_KEY.search(column.name)
-    distinct = np.unique(every)
-    unique = [len(part) > 0 and len(np.unique(part)) == len(part) for part in present]
-    counts_up = any(
-        alone and len(part) > MANY_VALUES and np.ptp(part) == len(part) - 1
-        for alone, part in zip(unique, present, strict=True)
-    )
-    counts_up |= all(unique) and len(distinct) > MANY_VALUES and np.ptp(distinct) == len(distinct) - 1
-    if (
-        counts_up
-        or (is_key and (any(unique) or _seldom_repeats(present)))
-        or (_NAMED_AS_COUNTER.search(column.name) and all(unique))
-    ):
-        return _identifier(
-            column.name,
-            np.unique(pooled, return_inverse=True)[1],
-            np.isnan(pooled),
-            [len(part) for part in parts],
-        )
-    if not is_key:
-        return None
-    values, codes = np.unique(pooled, return_inverse=True)
-    return Column(
-        column.name, "categories", codes, [BLANK if np.isnan(value) else f"{value:.0f}" for value in values]
-    )
-
-
-def _identifier(name: str, codes: np.ndarray, blank: np.ndarray, counts: list[int]) -> Column:
-    # Two snapshots of the same things share their keys, which is no repeat.
-    parts = np.split(np.where(blank, -1, codes), np.cumsum(counts)[:-1])
-    repeats = any(len(np.unique(part[part >= 0])) < np.count_nonzero(part >= 0) for part in parts)
-    states = np.where(blank, 0, 1 + (repeats & (np.bincount(codes)[codes] > 1)))
-    note = "it is an identifier, so only its blanks and repeats are compared"
-    return Column(name, "identifier", states, [BLANK, PRESENT, REPEATED], note=note, partial=True)
-
-
-def _lists(name: str, parts: list[_Part]) -> Column | None:
-    texts = [part.cells.texts for part in parts if part.cells]
-    if not any(
-        cells.listed_numbers(text) is not None for each in texts for text in each[: cells.PROBED_CELLS]
-    ):
-        return None
-    lists = [[cells.listed_numbers(text) for text in each] for each in texts]
-    labels = [
-        [
-            PRESENT if values is not None else BLANK if text.lower() in cells.BLANK_AMONG_NUMBERS else text
-            for text, values in zip(*pair, strict=True)
-        ]
-        for pair in zip(texts, lists, strict=True)
+    plain = [(each, each.forms == NUMBER) for each in sets]
+    middles = [
+        np.median(part) for each, mask in plain if len(part := each.numbers[mask & np.isfinite(each.numbers)])
     ]
-    codes, names = _coded(labels, [part.cell_of_row for part in parts])
-    if np.mean(np.isin(codes, [names.index(label) for label in (PRESENT, BLANK) if label in names])) < MOSTLY:
-        return None
-    longest = max(len(values) for each in lists for values in each if values is not None)
-    width = min(longest, MOST_LIST_ENTRIES)
-    vectors = []
-    means = []
-    for each, part in zip(lists, parts, strict=True):
-        table = np.zeros((len(each), width + 2))
-        mean = np.full(len(each), np.nan)
-        for row, values in enumerate(each):
-            if values is not None and len(values := np.nan_to_num(values, posinf=0, neginf=0)):
-                table[row, : min(width, len(values))], table[row, -2:], mean[row] = (
-                    values[:width],
-                    (len(values), values.std()),
-                    values.mean(),
-                )
-        vectors.append(table[part.cell_of_row])
-        means.append(mean[part.cell_of_row])
-    note = (
-        f"past {MOST_LIST_ENTRIES:,} entries, its lists are compared on their length, mean and spread alone"
-        if longest > width
-        else ""
-    )
-    return Column(
-        name, "lists", codes, names, np.concatenate(means), np.concatenate(vectors), note, bool(note)
+    if not middles or max(middles) < 10_000 or names.is_amount(name):
+        return
+    beside_dates = any(np.mean(each.forms[each.cell_of_row] == DATE) > 0.5 for each in sets)
+    rising = max(middles) < 1.3 * min(middles) and all(
+        is_monotone(each.numbers[each.cell_of_row]) for each in sets
     )
 
+    def calendar(numbers: np.ndarray) -> np.ndarray:
+        digits = pd.Series(np.where(numbers < 1e8, numbers * 1e6, numbers)).map("{:.0f}".format)
+        return cells.seconds(pd.to_datetime(digits, format="%Y%m%d%H%M%S", errors="coerce", utc=True))
 
-def _words(name: str, parts: list[_Part], embed: Embed, forced: str | None) -> Column:
-    texts = [part.cells.texts for part in parts if part.cells]
-    every = set().union(*texts)
-    blanks = {text for text in every if text.lower() in (cells.BLANKS if forced is None else {""})}
-    label_of = dict.fromkeys(blanks, BLANK)
-    if forced == "categories":  # so that 1 and 1.0 are one category
-        label_of |= {text: text.partition(".")[0] for text in every if re.fullmatch(r"-?\d+\.0*", text)}
-    elif all(text.lower() in cells.BOOLEANS for text in every - blanks):
-        label_of |= {text: "yes" if cells.BOOLEANS[text.lower()] else "no" for text in every - blanks}
-    codes, labels = _coded(
-        [[label_of.get(text, text) for text in each] for each in texts], [part.cell_of_row for part in parts]
-    )
-    column = Column(name, "categories", codes, labels)
-    if spelled := sorted(blanks - {""}):
-        column.note = f"{_listed(spelled)} counts as blank, unless the column is read as categories"
-    if labels == [BLANK]:
-        column.note = "it is empty in every set"
-    if forced == "categories" or (forced is None and len(labels) <= MANY_VALUES):
-        return column
+    readings: list[tuple[float, float, Any]] = [(1.9e7, 2.1e7, calendar), (1.9e13, 2.1e13, calendar)]
+    if beside_dates or names.is_time(name) or rising:
+        readings += [
+            (3e8 * tick, 4e9 * tick, lambda numbers, tick=tick: numbers / tick) for tick in (1, 1e3, 1e6, 1e9)
+        ]
+    if beside_dates or names.is_date(name):  # Excel's serial numbers
+        readings.append((1e4, 8e4, lambda days: np.round((days - 25569) * 86400)))
+    for low, high, convert in readings:
+        if any(low <= middle <= high for middle in middles):
+            with np.errstate(all="ignore"):
+                found = [convert(each.numbers[mask]) for each, mask in plain]
+            valid = [np.abs(times) < 8100 * YEAR for times in found]
+            if any(len(each) and each.mean() > 0.9 for each in valid):
+                for (each, mask), times, kept in zip(plain, found, valid, strict=True):
+                    places = np.flatnonzero(mask)[kept]
+                    each.numbers[places], each.forms[places] = times[kept], DATE
+            return
 
-    counts = [len(part.cell_of_row) for part in parts]  # type: ignore[arg-type]
-    blank = codes == (labels.index(BLANK) if BLANK in labels else -1)
-    seldom = _seldom_repeats(
-        [part[part >= 0] for part in np.split(np.where(blank, -1, codes), np.cumsum(counts)[:-1])]
-    )
-    probe = labels[:: max(1, len(labels) // cells.PROBED_CELLS)]
-    wordy = np.mean([" " in label or label.isalpha() or not label.isascii() for label in probe]) > 0.5
-    if forced == "text" or (
-        wordy
-        and not _NAMED_AS_KEY.search(name)
-        and (seldom or np.mean([label.count(" ") for label in probe]) > 3)
-    ):
-        column.kind = "text"
-        column.vectors = embed(["" if label == BLANK else label for label in labels])
-        return column
-    return _identifier(name, codes, blank, counts) if seldom else column
+
+def listed_numbers(text: str) -> np.ndarray:
+    """Of a cell such as "[1.5, 2]", or NumPy's "[1.5 2. ]"."""
+    entries = np.array(re.sub(r"np\.\w+|[,;()]", " ", text[1:-1]).split(), dtype=float)
+    return np.nan_to_num(entries, posinf=0, neginf=0)
+
+
+def _read_lists(column: Column, bracketed: np.ndarray) -> None:
+    for value in bracketed:
+        with contextlib.suppress(ValueError):
+            if len(entries := listed_numbers(column.texts[value])):
+                column.numbers[value] = entries.mean()
+    if len(lists := bracketed[~np.isnan(column.numbers[bracketed])]):
+        column.give_form(lists, LIST)

@@ -39,7 +39,7 @@ def test_power(study):
     [
         (conditional, "--steps 2 --seeds 1", 2),
         (coverage, "--rows 40 --trials 2", 7),
-        (drift, "--trials 1", 21),
+        (drift, "--trials 1", 26),
         (intervals, "--epochs 1", 1),
     ],
 )

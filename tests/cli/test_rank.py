@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import fastmmd
+from fastmmd.__main__ import main
 
 
 def saved(folder, sets):
@@ -84,6 +85,53 @@ def test_rank_takes_tables(command, tmp_path):
     assert entries[-1]["name"] == str(models[0]) and [
         entry["name"] for entry in entries if entry["copying"]
     ] == [str(models[-1])]
+
+
+def people(seed, late=0):
+    pd, draw = pytest.importorskip("pandas"), np.random.default_rng(seed)
+    return pd.DataFrame(
+        {
+            "name": [
+                "".join(draw.choice(list("abcdefghij"), 5)) + " " + "".join(draw.choice(list("klmnop"), 7))
+                for _ in range(300)
+            ],
+            "joined": np.datetime64("2020-01-01") + draw.integers(900, size=300) + 365 * late,
+            "income": draw.lognormal(10, 1, 300).round(),
+            "city": draw.choice(["Köln", "Oslo", "Rome"][: 3 - bool(late)], 300),
+        }
+    )
+
+
+def test_a_tables_score_is_its_own(command, tmp_path):
+    paths = [tmp_path / f"{name}.csv" for name in ("real", "good", "bad")]
+    for seed, path in enumerate(paths):
+        people(seed, late=50 * (seed == 2)).to_csv(path, index=False)
+    real, good, bad = paths
+    ranked = command("rank", real, good, bad, "--json")
+    assert ranked == command("rank", real, bad, good, "--json")
+    assert ranked == command("rank", real, good, "--json") + command("rank", real, bad, "--json")
+    assert abs(ranked[0]["kid"]) < 0.02 and ranked[1]["kid"] > 1
+    assert fastmmd.scorecard(people(0), people(2, late=50)).kid == pytest.approx(ranked[1]["kid"])
+
+
+@pytest.mark.parametrize("fresh", ["name", "income"])
+def test_a_copier_cannot_hide_behind_a_fresh_column(fresh):
+    held_out, train, new = map(people, range(3))
+    copier = fastmmd.scorecard(held_out, train.assign(**{fresh: new[fresh]}), train=train)
+    assert (
+        copier.copies > 0.95 and copier.copying and not fastmmd.scorecard(held_out, new, train=train).copying
+    )
+
+
+@pytest.mark.parametrize("style", ["text", "markdown", "latex", "csv"])
+def test_no_name_is_obeyed(style, tmp_path, capsys):
+    train, real = torch.rand(2, 100, 4)
+    real, train, copier = saved(tmp_path, {"real": real, "train": train, "\x1b[2J\n\\bye": train})
+    main(list(map(str, ["rank", real, copier, "--train", train, "--format", style])))
+    said = "".join(capsys.readouterr())
+    assert "\x1b" not in said and "\n\\bye" not in said and said.count("bye") == 2
+    with pytest.raises(SystemExit, match=r"\\x1b\[2J\\n.* does not exist"):
+        main(["rank", str(real), f"{copier}.npy"])
 
 
 def test_any_image_encoder_gives_features(command, tmp_path):

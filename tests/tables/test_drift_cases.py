@@ -4,7 +4,6 @@ import gzip
 
 import numpy as np
 import pytest
-import torch
 
 import fastmmd
 
@@ -42,6 +41,15 @@ def born(draw, side):
     ).astype(str)
 
 
+def moments(draw, side):
+    """In March, or in April."""
+    return pd.Timestamp(f"2024-0{3 + side}-01") + pd.to_timedelta(draw.integers(30 * 86400, size=ROWS), "s")
+
+
+def unix(times):
+    return (times - pd.Timestamp(0)).total_seconds().astype(int)
+
+
 CHANGED = {
     "dates of birth": born,
     "rare categories": lambda draw, side: [f"{['north', 'south'][side]}{i // 4}" for i in range(ROWS)],
@@ -70,6 +78,25 @@ CHANGED = {
     "a word among numbers": lambda draw, side: np.where(
         np.arange(ROWS) < 2 + 60 * side, "At-Large", draw.integers(1, 9, ROWS).astype(str)
     ),
+    "births lost": lambda draw, side: ["1900-01-01"] * ROWS if side else born(draw, 0),
+    "open ends": lambda draw, side: np.where(
+        draw.random(ROWS) < [0.1, 0.95][side], "9999-12-31", born(draw, 0)
+    ),
+    "a clock that stops": lambda draw, side: ["2024-04-01 10:00"] * ROWS if side else moments(draw, 0),
+    "a clock with defaults": lambda draw, side: np.where(
+        draw.random(ROWS) < 0.18 * side, "1970-01-01 00:00:00", moments(draw, side).astype(str)
+    ),
+    "keys that repeat": lambda draw, side: draw.choice(keys(draw)[:60], ROWS) if side else keys(draw),
+    "mostly stars": lambda draw, side: np.where(
+        draw.random(ROWS) < 0.6, "**", np.char.mod("%.5f", draw.normal(3 * side, size=ROWS))
+    ),
+    "padded": lambda draw, side: np.char.mod("%07.2f", prices(draw, 3**side)),
+    "wholly moved": lambda draw, side: draw.integers(1000, size=ROWS) + 5000 * side,
+    "sorted and moved": lambda draw, side: np.sort(prices(draw) + 1000 * side),
+    "large and moved": lambda draw, side: draw.integers(10**8, size=ROWS) + 10**9 * (1 + side),
+    "labels replaced": lambda draw, side: draw.choice([f"plan{i + 3 * side:05}" for i in range(3)], ROWS),
+    "rounded": lambda draw, side: prices(draw).round(2 - 2 * side),
+    "other units": lambda draw, side: [f"{price:.0f} {['g', 'kg'][side]}" for price in prices(draw)],
     "the end of time": lambda draw, side: np.where(np.arange(ROWS) < 90 * side, "9999-12-31", born(draw, 0)),
 }
 
@@ -80,20 +107,6 @@ def tables(name, column, rows=ROWS):
         pd.DataFrame({name: column(draw, side), "steady": draw.normal(size=rows)})
         for side, draw in enumerate(draws)
     ]
-
-
-@pytest.fixture
-def verdict(command, tmp_path):
-    def run(frames, *flags, suffix=".csv"):
-        paths = [tmp_path / f"{side}{suffix}" for side in "ab"]
-        for path, frame in zip(paths, frames, strict=True):
-            if isinstance(frame, str):
-                path.write_text(frame, encoding="utf-8")
-            else:
-                frame.to_parquet(path) if suffix == ".parquet" else frame.to_csv(path, index=False)
-        return command("test", *paths, *flags)
-
-    return run
 
 
 @pytest.mark.parametrize("name", CHANGED)
@@ -114,6 +127,14 @@ def test_a_change_is_found_in_files_and_frames_alike(name, verdict):
 
 MOVING = {
     "hourly": lambda draw, side: pd.date_range(f"2024-0{3 + side}-01", periods=ROWS, freq="h"),
+    "created": lambda draw, side: unix(moments(draw, side)),
+    "rising": lambda draw, side: 1000 * unix(moments(draw, side).sort_values()),
+    "packed": lambda draw, side: moments(draw, side).strftime("%Y%m%d").astype(int),
+    "SAS": lambda draw, side: moments(draw, side).strftime("%d%b%Y:%H:%M:%S").str.upper(),
+    "the next day": lambda draw, side: (
+        ["2024-04-01"] * ROWS if side else moments(draw, 0).strftime("%Y-%m-%d")
+    ),
+    "year": lambda draw, side: [2023 + side] * ROWS,
     "exported": lambda draw, side: [f"2024-0{3 + side}-28"] * ROWS,
 }
 
@@ -131,6 +152,9 @@ EQUAL = {
     "arithmetic": (TENTHS / 10, TENTHS * 0.1),
     "Float32": (TENTHS / 10, pd.array(TENTHS / 10, "Float32")),
     "Arrow": (TENTHS / 10, pd.array(TENTHS / 10, "float32[pyarrow]")),
+    "months": ([f"{i % 12 + 1:02}" for i in TENTHS], TENTHS % 12 + 1),
+    "cancelled": (TENTHS / 10, (20 + TENTHS / 10) - 20),
+    "Excel's days": (45352 + TENTHS, (np.datetime64("2024-03-01") + TENTHS).astype(str)),
     "float16": (TENTHS / 10, (TENTHS / 10).astype(np.float16)),
 }
 
@@ -222,6 +246,53 @@ def test_a_sentinel_is_found():
     assert result.pvalue <= 0.01 and result.columns[0].change.startswith("999,999 in 0.0% → 1.0%")
 
 
+def test_counters_and_identifiers_may_be_new(verdict):
+    def frame(draw, side, rows):
+        return pd.DataFrame(
+            {
+                "n": np.arange(rows),
+                "invoice": draw.permutation(3 * rows)[:rows] + 10_000 * side,
+                "tweetId": 1_700_000_000_000_000_000 + 10**6 * side + np.arange(rows),
+                "ref": [f"ORD-20240{3 + side}-{i:04}" for i in range(rows)],
+                "age": draw.integers(18, 80, rows),
+            }
+        )
+
+    report = verdict(
+        [frame(np.random.default_rng(side), side, 200 + 400 * side) for side in (0, 1)], "--json"
+    )
+    assert not report["drift"] and list(report["left_out"]) == ["n", "invoice", "tweetId", "ref"]
+
+
+def test_a_column_that_one_set_has_is_drift(verdict, tmp_path):
+    a, b = tables("x", lambda draw, side: draw.normal(side, size=ROWS))
+    frames = a.assign(old=1, **{"unit price": 2}), b.assign(UnitPrice=2)
+    report = verdict(frames, "--json", "--plot", tmp_path / "drift.png")
+    changes = {column["name"]: column["change"] for column in report["columns"] if column["pvalue"] <= 0.01}
+    assert report["drift"] and list(changes) == ["old", "x"] and changes["old"].endswith("a.csv has it")
+    assert fastmmd.mmd_test(a, a.assign(new=1), seed=0).pvalue == 0.001
+    with pytest.raises(SystemExit, match="no column in common"):
+        verdict([a[["x"]], a[["steady"]]])
+
+
+def test_a_tenth_of_another_kind_of_message_is_found():
+    draw = np.random.default_rng(0)
+    letters, chances = list("etaoinshrdlucmwy"), 1 / np.arange(1, 2001)
+    words = ["".join(draw.choice(letters, draw.integers(2, 8))) for _ in chances]
+
+    def messages(share):
+        rows = [list(draw.choice(words, draw.integers(4, 16), p=chances / chances.sum())) for _ in range(500)]
+        for row in rows[: int(500 * share)]:
+            row += list(draw.choice(["free", "prize", "claim", "txt", "win", "call", "urgent"], 3))
+            row.append(f"0{draw.integers(10**9, 10**10)}")
+        return pd.DataFrame({"text": draw.permutation([" ".join(row) for row in rows])})
+
+    results = [fastmmd.mmd_test(messages(0), messages(0.1), permutations=199, seed=0) for _ in range(5)]
+    assert all(
+        result.pvalue <= 0.01 and result.columns[0].change == "its content changed" for result in results
+    )
+
+
 def test_a_small_shift_has_its_size_and_no_typical_rows(verdict):
     frames = tables("x", lambda draw, side: draw.normal(0.06 * side, size=15_000), 15_000)
     flags = "--json", "--pairs", 1e6, "--permutations", 199
@@ -241,49 +312,6 @@ def test_a_large_change_passes_min_size(verdict):
     )
     assert report["drift"] and report["columns"][0]["size"] == pytest.approx(0.3)
     assert report["columns"][0]["change"] == "'card' 70% → 40%"
-
-
-def subjects(draw, first):
-    return pd.DataFrame(
-        {
-            "who": np.repeat([f"s{first + i}" for i in range(40)], 5),
-            "x": draw.normal(size=40).repeat(5) + 0.3 * draw.normal(size=200),
-        }
-    )
-
-
-def series(draw):
-    return pytest.importorskip("scipy.signal").lfilter([1], [1, -0.9], draw.normal(size=400))[100:]
-
-
-def test_dependent_rows_hold_the_level_given_their_groups():
-    draw, options = np.random.default_rng(0), {"permutations": 39, "seed": torch.Generator().manual_seed(0)}
-    grouped = [
-        fastmmd.mmd_test(subjects(draw, 0), subjects(draw, 40), groups="who", **options) for _ in range(60)
-    ]
-    blocked = [fastmmd.mmd_test(series(draw), series(draw), block=50, **options) for _ in range(60)]
-    alarms = [sum(result.pvalue <= 0.05 for result in results) for results in (grouped, blocked)]
-    assert max(alarms) <= 7, alarms
-
-
-def test_groups_with_rows_in_both_sets_show_a_small_change():
-    draw = np.random.default_rng(0)
-    before = subjects(draw, 0)
-    after = before.assign(x=before["x"] + 0.15 + 0.1 * draw.normal(size=200))
-    assert (
-        fastmmd.mmd_test(
-            before["x"].to_numpy(), after["x"].to_numpy(), groups=(before["who"], after["who"]), seed=0
-        ).pvalue
-        <= 0.01
-    )
-
-
-def test_dependent_rows_are_pointed_out(verdict):
-    draw = np.random.default_rng(0)
-    frames = subjects(draw, 0), subjects(draw, 40)
-    assert "rows with the same 'who' are alike" in verdict(frames)
-    assert "look independent" not in verdict(frames, "--group", "who")
-    assert "neighbouring rows are alike" in verdict([pd.DataFrame({"x": series(draw)}) for _ in "ab"])
 
 
 def test_sentences_one_to_a_line(verdict):

@@ -78,7 +78,7 @@ def test_polars_frames_and_the_other_tests():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda b: b.drop(columns="age"), "a has the columns 'age', which b lacks"),
+        (lambda b: b.add_prefix("new "), "no column in common"),
         (lambda b: b.assign(AGE=1), "more than one column named 'age'"),
         (lambda b: b[:0], "b is empty"),
         (lambda b: np.zeros((9, 8)), "must all be frames"),

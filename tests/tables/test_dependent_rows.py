@@ -1,0 +1,94 @@
+"""Series and subjects get blocks and groups with no flag, and independent rows do not."""
+
+import numpy as np
+import pytest
+
+import fastmmd
+
+pd = pytest.importorskip("pandas")
+pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
+
+from bench.studies.drift import hourly, series, subjects  # noqa: E402
+
+KINDS = {
+    "series": (lambda draw, side: series(draw, 0.9), "Blocks of"),
+    "hourly": (hourly, "Blocks of"),
+    "shuffled hours": (lambda draw, side: hourly(draw, side).sample(frac=1, random_state=0), "Blocks of"),
+    "subjects": (
+        lambda draw, side: subjects(draw, 40 * side + np.arange(40)),
+        "Groups of rows with the same 'who'",
+    ),
+}
+
+
+def pair(make, seed):
+    draw = np.random.default_rng(seed)
+    return make(draw, 0), make(draw, 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_level_holds_and_a_shift_is_found(kind):
+    make, permuted = KINDS[kind]
+    results = [fastmmd.mmd_test(*pair(make, seed), permutations=39, seed=seed) for seed in range(30)]
+    assert sum(result.pvalue <= 0.05 for result in results) <= 4
+    assert all(result.notes[-1].startswith(permuted) for result in results)
+    a, b = pair(make, 0)
+    result = fastmmd.mmd_test(a, b.assign(x=b["x"] + 3 * a["x"].std()), seed=0)
+    assert result.pvalue <= 0.01 and result.columns[0].name == "x"
+
+
+def test_given_groups_and_blocks_are_obeyed():
+    a, b = pair(KINDS["subjects"][0], 0)
+    assert fastmmd.mmd_test(a, b, groups="who", seed=0).notes == ("Whole groups were permuted.",)
+    a, b = pair(KINDS["series"][0], 1)
+    assert fastmmd.mmd_test(a, b, block=30, seed=0).notes == ("Blocks of 30 rows were permuted.",)
+    declared, as_arrays = (
+        fastmmd.mmd_test(a, b, block=1, seed=0),
+        fastmmd.mmd_test(a.to_numpy(), b.to_numpy()),
+    )
+    assert declared.notes == as_arrays.notes == () and declared.pvalue <= 0.01
+    with pytest.raises(ValueError, match="too few groups or blocks"):
+        fastmmd.mmd_test(a, b, block=150)
+
+
+def test_groups_with_rows_in_both_sets_show_a_small_change():
+    draw = np.random.default_rng(0)
+    before = subjects(draw, np.arange(40))
+    after = before.assign(x=before["x"] + 0.15 + 0.1 * draw.normal(size=200))
+    groups = before["who"], after["who"]
+    assert (
+        fastmmd.mmd_test(before["x"].to_numpy(), after["x"].to_numpy(), groups=groups, seed=0).pvalue <= 0.01
+    )
+
+
+@pytest.mark.parametrize("order", ["x", "kind", "a change midway"])
+def test_a_sorted_file_and_a_change_midway_are_no_series(order):
+    def make(draw, side):
+        x = draw.normal(size=300)
+        frame = pd.DataFrame(
+            {"row": range(300), "x": x, "y": x + draw.normal(size=300), "kind": np.where(x > 0, "b", "a")}
+        )
+        return (
+            frame.sort_values(order) if order in frame else frame.assign(x=x + 2 * side * (frame.index > 150))
+        )
+
+    assert not any("permuted" in note for note in fastmmd.mmd_test(*pair(make, 0), permutations=19).notes)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags"),
+    [
+        (lambda draw, side: series(draw, 0.99, rows=100), []),
+        (lambda draw, side: subjects(draw, 2 * side + np.arange(2), 50).rename(columns={"who": "id"}), []),
+        (lambda draw, side: series(draw, 0), ["--block", 150]),
+    ],
+)
+def test_too_few_to_tell(make, flags, verdict):
+    frames = pair(make, 0)
+    assert verdict(frames, "--json", *flags)["drift"] is None and "too few to tell" in verdict(frames, *flags)
+    with pytest.raises(SystemExit) as stop:
+        verdict(frames, "--fail-on-drift", *flags)
+    assert stop.value.code == 4
+    if not flags:
+        with pytest.warns(UserWarning, match="too few to tell"):
+            fastmmd.mmd_test(*frames)
