@@ -17,7 +17,7 @@ def as_pandas(frame: Any) -> Any:
 
 
 def column_keys(name: Any) -> tuple[str, str]:
-    """With its inner spaces, and without. The first is for a frame in which they alone tell two names apart."""
+    """With its inner spaces, and without. The first serves where they alone tell two names apart."""
     spaced = unicodedata.normalize("NFC", str(name)).casefold().strip()
     return spaced, "".join(spaced.split())
 
@@ -51,7 +51,8 @@ def matched_columns(
     """For each shared column's key, its series in each set; and for each other column's name, its set."""
     skipped = named_keys(ignored, frames, "ignore")
     shared = [key for key in next(iter(frames.values())) if all(key in frame for frame in frames.values())]
-    known, unshared = skipped.union(shared), {}
+    known = skipped.union(shared)
+    unshared: dict[str, str] = {}
     for owner, frame in frames.items():
         # A column without a name is a saved index, which only one of two files may have.
         extra = {

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--block",
         type=int,
         metavar="N",
-        help="permute runs of N consecutive rows; 1 declares the rows independent (default: by a table's rows)",
+        help="permute runs of N rows; 1 declares the rows independent (default: as a table shows)",
     )
     parser.add_argument(
         "--permutations", type=int, help=f"default: {PERMUTATIONS}, or as many as --level needs"
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-drift",
         action="store_true",
-        help=f"exit with status {DRIFT_STATUS} if the sets differ, and {UNDECIDED_STATUS} if the rows are too few to tell",
+        help=f"exit with status {DRIFT_STATUS} on drift, and {UNDECIDED_STATUS} if the rows are too few to tell",
     )
 
 

@@ -92,7 +92,7 @@ def _heights(axes: Any, apart: Any, names: list[str]) -> None:
 
 def _on_axis(column: Column) -> np.ndarray | None:
     """Each row's number, if it has the column's commonest form. None for a column that is better in bars."""
-    values = max(column.ordered_forms(), key=lambda values: column.sizes[values].sum(), default=[])
+    values: Any = max(column.ordered_forms, key=lambda values: column.sizes[values].sum(), default=[])
     if column.role or len(values) <= MOST_BARS:
         return None
     numbers = np.where(np.isin(column.codes, values), column.numbers[column.codes], np.nan)
@@ -150,7 +150,7 @@ def _pair(figure: Figure, columns: list[Column], n: int, names: list[str]) -> No
         sizes = np.bincount(codes)
         order = np.argsort(-sizes, kind="stable")
         ticks = [label(code) for code in order[: min(MOST_BARS, np.count_nonzero(sizes))]]
-        ticks += ["(others)"] * (np.count_nonzero(sizes) > MOST_BARS)
+        ticks += ["(others)"] * int(np.count_nonzero(sizes) > MOST_BARS)
         coordinates.append(
             np.argsort(order)[codes].clip(max=MOST_BARS) + source.uniform(-0.3, 0.3, len(codes))
         )

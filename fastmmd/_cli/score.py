@@ -94,7 +94,8 @@ def _show(scores: Scores, features: str | None, args: argparse.Namespace) -> Non
         print(f"features: {features}")
     if not args.sigma and scores["sigma"][0]:
         print(
-            f"sigma is the median distance in {printable(args.b or args.a)}; a smaller --sigma tells finer modes apart"
+            f"sigma is the median distance in {printable(args.b or args.a)}; "
+            "a smaller --sigma tells finer modes apart"
         )
     if "mmd2_unbiased" in scores:
         print(

@@ -14,7 +14,8 @@ from .._tables.table import Reading, Table, pooled_table
 
 TABLE_HELP = (
     "a table (.csv, .tsv, .jsonl, .xlsx, .parquet, .feather or a folder of them; text may be .gz) or a .txt "
-    "file, which is a table if its lines split evenly or are a header over numbers, and else one sentence a line"
+    "file, which is a table if its lines split evenly or are a header over numbers, and else one "
+    "sentence a line"
 )
 
 
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def load_tables(
     paths: list[Path], args: argparse.Namespace, group: str | None = None, by_reference: bool = False
 ) -> Tables | None:
-    """None if the paths are not tables. Those that are not ranked `by_reference` need not share all columns."""
+    """None if the paths are not tables. Only to be ranked `by_reference` must they share all columns."""
     for path in paths:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")

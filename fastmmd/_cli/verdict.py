@@ -131,7 +131,10 @@ class Verdict:
         )
         partly = self.tables.table.partly_compared if self.tables else {}
         if self.drift is None:
-            yield f"The rows of {a} and {b} are too few to tell whether they differ: no p-value could reach {self.args.level:g}."
+            yield (
+                f"The rows of {a} and {b} are too few to tell whether they differ: "
+                f"no p-value could reach {self.args.level:g}."
+            )
         elif not self.differ:
             yield (
                 f"No difference was found between {a} and {b}{', in what was compared' * bool(partly)} "

@@ -1,6 +1,7 @@
 """Which columns of a table changed. All views of all columns are tested on the same splits."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -42,23 +43,29 @@ class Counted(NamedTuple):
 class ColumnTests:
     def __init__(self, table: Table, splits: Splits) -> None:
         self.splits, self.columns = splits, len(table.columns)
-        sums, self.counted, of_vectors, of_labels = [], [], [], []
-        for index, column in enumerate(table.columns):
-            for place, view in enumerate(views := views_of(column)):
-                # The order of numbers already sees most changes in their shares and repeats.
-                echoes = views[0].name == "order" and view.name in ("values", "repeats")
-                handicap = HANDICAP_BESIDE_ORDER if echoes else HANDICAP * (place > 0)
-                if view.labels is None:
-                    sums.append(self._unit_sums(column, view))
-                    of_vectors.append(Tested(index, view, handicap, math.inf))
-                else:
-                    self.counted.append(self._counted(view.labels, view.sparse))
-                    of_labels.append(Tested(index, view, handicap, len(self.counted[-1].sizes)))
-        self.tested, self.widths = of_vectors + of_labels, [each.shape[1] for each in sums]
+        every = [each for numbered in enumerate(table.columns) for each in self._tests_of(*numbered)]
+        every.sort(key=lambda pair: isinstance(pair[1], Counted))
+        self.tested = [tested for tested, _ in every]
+        self.counted = [each for _, each in every if isinstance(each, Counted)]
+        sums = [each for _, each in every if isinstance(each, Tensor)]
+        self.widths = [each.shape[1] for each in sums]
         self.sums = torch.cat(sums, 1) if sums else None
         self.between_units = torch.tensor(
             [float((each.square().sum(1) / splits.sizes).sum()) for each in sums], device="cpu"
         )
+
+    def _tests_of(self, index: int, column: Column) -> Iterator[tuple[Tested, Tensor | Counted]]:
+        for place, view in enumerate(views := views_of(column)):
+            # The order of numbers already sees most changes in their shares and repeats.
+            echoes = views[0].name == "order" and view.name in ("values", "repeats")
+            handicap = HANDICAP_BESIDE_ORDER if echoes else HANDICAP * (place > 0)
+            sums = (
+                self._unit_sums(column, view)
+                if view.labels is None
+                else self._counted(view.labels, view.sparse)
+            )
+            freedom = len(sums.sizes) if isinstance(sums, Counted) else math.inf
+            yield Tested(index, view._replace(vectors=None), handicap, freedom), sums
 
     def _unit_sums(self, column: Column, view: View) -> Tensor:
         """Of its vectors, centred, and with a summed variance of 1."""
@@ -73,9 +80,9 @@ class ColumnTests:
 
     def _counted(self, labels: np.ndarray, pearson: bool) -> Counted:
         count, rows = len(self.splits.sizes), labels >= 0
-        keys, each = np.unique(
-            labels[rows].astype(np.int64) * count + self.splits.unit_of_row.numpy()[rows], return_counts=True
-        )
+        keys = labels[rows].astype(np.int64) * count + self.splits.unit_of_row.numpy()[rows]
+        keys, each = np.unique(keys.astype(np.min_scalar_type(keys.max() | 1 << 16)), return_counts=True)
+        keys = keys.astype(np.int64)
         starts = np.append(0, np.bincount(keys // count).cumsum())
         parts = keys % count, each.astype(np.float32), starts, np.bincount(labels[rows])
         return Counted(*map(torch.from_numpy, parts), pearson)  # type: ignore[call-arg, arg-type]
@@ -87,12 +94,14 @@ class ColumnTests:
         weights = members.float()
         each_view = []
         if self.sums is not None:
-            squares = multiply(self.sums.T[None], weights[None], _ON_CPU)[0].double().square_()
+            squares = multiply(self.sums.T[None], weights[None], _ON_CPU)[0].square_()
             between = (
-                torch.stack([part.sum(0) for part in squares.split(self.widths)]) * total / (n * (total - n))
+                torch.stack([part.sum(0) for part in squares.split(self.widths)]).double()
+                * total
+                / (n * (total - n))
             )
             if self.splits.grouped:
-                # As a share of all that the units differ by, a large change among few units could not stand out.
+                # Among few units a large change fills its own null. As a likelihood ratio it stands out.
                 most = self.between_units[:, None].clamp(min=1e-9)
                 between = -most * (1 - between / most).clamp(min=1e-6).log()
             each_view.append(between)

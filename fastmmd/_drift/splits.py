@@ -46,7 +46,7 @@ class Splits:
         return float(self.sizes.sum() / self.sizes.square().sum()) if self.grouped else 1.0
 
     def least_pvalue(self) -> float:
-        """One over the number of distinct splits. A split ties with its mirror image, if that is among them."""
+        """One over the number of distinct splits. A split ties with its mirror image, if that is one."""
         choices = [(len(units), int(self.in_a[units].sum())) for units in self.strata]
         swaps = 0 if self.pairs is None else self.pairs.shape[1]
         count = swaps * math.log(2) + sum(

@@ -233,7 +233,7 @@ class _JointTest:
         self.bound: BoundKernel | None = None
         self.sigmas: tuple[float, ...] = ()
         self.outputs, self.noise = 1, 1.0
-        pooled = torch.cat(sets, 1)[0, splits.kernel_rows.to(sets[0].device)]
+        pooled = _pooled(sets, splits.kernel_rows.to(sets[0].device))
         every = [pooled.view(1, -1, pooled.shape[2])]
         if has_no_spread(kernel or MEDIAN_KERNEL, *every):
             return
@@ -269,6 +269,15 @@ class _JointTest:
                 each * scales / (self.splits.n * (len(self.splits.unit_of_row) - self.splits.n)),
             ]
         )
+
+
+def _pooled(sets: list[Tensor], rows: Tensor) -> Tensor:
+    """Those of both sets together, with no copy of them all on the way."""
+    n, flat = sets[0].shape[1], rows.flatten()
+    pooled = sets[0][0].index_select(0, flat.clamp(max=n - 1))
+    for places in (flat >= n).nonzero()[:, 0].split(4096):
+        pooled[places] = sets[1][0, flat[places] - n]
+    return pooled.view(*rows.shape, -1)
 
 
 def permuted_statistics(

@@ -62,14 +62,17 @@ def _is_like_the_rest(row: list[str], below: list[list[str]]) -> bool:
 def below_header(path: Path, grid: Any, header: int, blank_lines: Callable[[], list[bool]] = list) -> Any:
     """`grid` is a frame of text. `blank_lines` says, of each row without any cell, whether its line had not
     even a separator."""
-    names, numbers = [name.strip() for name in grid.iloc[header]], np.arange(1, len(grid) + 1)
-    filled = grid.ne("").to_numpy(bool)
+    import pyarrow as pa
+    from pyarrow import compute
+
+    columns, numbers = [pa.array(cells.array) for _, cells in grid.items()], np.arange(1, len(grid) + 1)
+    names = [cells[header].as_py().strip() for cells in columns]
+    filled = np.stack([compute.not_equal(cells, "") for cells in columns]).T
     # Joined files repeat their header.
-    kept = (numbers > header + 1) & (
-        grid.ne(grid.iloc[header].tolist()).to_numpy(bool).any(1) | (len(names) == 1)
-    )
+    others = np.stack([compute.not_equal(cells, cells[header]) for cells in columns[:20]]).any(0)
+    kept = (numbers > header + 1) & (others | (len(names) == 1))
     if (empty := ~filled.any(1)).any() and len(names) > 1:
-        kept[[place for place, blank in zip(empty.nonzero()[0], blank_lines(), strict=False) if blank]] = (
+        kept[[place for place, blank in zip(np.flatnonzero(empty), blank_lines(), strict=False) if blank]] = (
             False
         )
     notes = []

@@ -78,9 +78,8 @@ def _from_folder(folder: Path, encoding: str | None) -> Any:
         if not len(frame := load_table(file, encoding)):
             continue
         attrs.append(frame.attrs)
-        levels = dict(
-            map(unquote, name.split("=", 1)) for name in file.relative_to(folder).parts[:-1] if "=" in name
-        )  # type: ignore[arg-type]
+        named = [name.partition("=") for name in file.relative_to(folder).parts[:-1] if "=" in name]
+        levels = {unquote(name): unquote(level) for name, _, level in named}
         columns = columns_by_key(str(file), frame.assign(**levels))
         frames.append(pd.DataFrame({names.setdefault(key, each.name): each for key, each in columns.items()}))
         size = sum(int(each.memory_usage().sum()) for each in frames)
@@ -148,7 +147,7 @@ def _from_workbook(path: Path) -> Any:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MOST_WORKBOOK_BYTES:
                 raise TooLarge(
-                    f"{path} unpacks to over {MOST_WORKBOOK_BYTES:,} bytes, which is the limit; save it as CSV"
+                    f"{path} unpacks to over {MOST_WORKBOOK_BYTES:,} bytes, the limit; save it as CSV"
                 )
         with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             sheets = {

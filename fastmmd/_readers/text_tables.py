@@ -114,13 +114,15 @@ class TextFile:
 
         options = {"na_filter": False, "skip_blank_lines": False, "skipinitialspace": True, "index_col": None}
         options |= {"sep": separator, "names": range(width), "chunksize": max(1000, CELLS_AT_ONCE // width)}  # type: ignore[dict-item]
-        with self._opened() as file:
-            try:
-                grid = pd.concat(pd.read_csv(file, header=None, dtype="string", **options), ignore_index=True)
-            except pd.errors.ParserError as error:
-                raise ValueError(
-                    f"cannot read {self.path}: {str(error).rpartition('error: ')[2].strip()}"
-                ) from error
+        if (grid := self._even_grid(separator, width)) is None:
+            with self._opened() as file:
+                try:
+                    grid = pd.concat(
+                        pd.read_csv(file, header=None, dtype="string", **options), ignore_index=True
+                    )
+                except pd.errors.ParserError as error:
+                    cause = str(error).rpartition("error: ")[2].strip()
+                    raise ValueError(f"cannot read {self.path}: {cause}") from error
         # A cell may hold line breaks, but not whole rows.
         for _, cells in grid.items() if width > 1 and len(grid) < self.lines - 1 else ():
             for row, cell in cells[cells.str.contains("\n", regex=False)].items():
@@ -134,6 +136,23 @@ class TextFile:
                         f"{len(inner) + 1} rows; remove it, or double it and put the cell in quotes"
                     )
         return grid
+
+    def _even_grid(self, separator: str, width: int) -> Any:
+        """By Arrow, which is several times as fast as pandas, but takes only rows of one width."""
+        import pandas as pd
+        import pyarrow as pa
+        from pyarrow import csv as arrow
+
+        if f'{separator} "' in self.head or not str(self.encoding).startswith("utf-8"):
+            return None
+        names = list(map(str, range(width)))
+        reading = arrow.ReadOptions(column_names=names, block_size=LONGEST_LINE // 4)
+        parsing = arrow.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
+        as_text = arrow.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()))
+        with self._opened("rb") as file, contextlib.suppress(pa.ArrowInvalid):
+            return arrow.read_csv(file, reading, parsing, as_text).to_pandas(
+                types_mapper=lambda _: pd.StringDtype("pyarrow")
+            )
 
     def _blank_lines(self, separator: str) -> list[bool]:
         with self._opened() as file:

@@ -1,7 +1,6 @@
 """One set's distinct cells of a column, as numbers, dates and times. pandas parses them all at once."""
 
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ _LETTER = "[A-Za-zµ°À-ɏͰ-ӿ一-鿿]"
 _CURRENCY = "[" + "".join(c for c in map(chr, range(0x20D0)) if unicodedata.category(c) == "Sc") + "]"
 _EXPONENT = "(?:[eE][-+]?[0-9]+)?"
 _PLAIN = rf"(?:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|[-+]?(?i:inf|infinity))"
+_WITH_COMMA = "[^0-9]{0,5}[0-9.,' ]*,[0-9.,]+[^0-9]{0,5}"
 # Letters before a number are a unit only if a space follows, as "A12" is a code.
 _WITH_UNIT = (
     rf"^(?P<sign>[-+(]?)(?P<before>{_LETTER}{{0,3}}{_CURRENCY} ?|{_LETTER}{{2,3}}\.? )?(?P<inner>[-+]?)"
@@ -23,7 +23,8 @@ _WITH_UNIT = (
     rf"(?P<after>%|{_LETTER}{{0,3}}{_CURRENCY}|{_LETTER}{{1,3}}\.?)?(?P<end>[-)]?)$"
 )
 _DIGITS = {
-    mark: rf"(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}' ][0-9]{{3}})+)(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}"
+    mark: rf"(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{group}' ][0-9]{{3}})+)"
+    rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}"
     for mark, group in (".,", ",.")
 }
 _MAGNITUDES = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "bn": 1e9}
@@ -49,17 +50,32 @@ class Cells:
 
     def __init__(self, source: str, series: Any, texts: Any, cell_of_row: np.ndarray) -> None:
         self.source, self.series, self.texts, self.cell_of_row = source, series, texts, cell_of_row
-        count = len(cell_of_row if texts is None else texts)
-        self.numbers, self.forms = np.full(count, np.nan), np.full(count, TEXT, object)
+        count = cell_of_row.max() + 1
+        self.numbers, self.forms = np.full(count, np.nan), np.array([TEXT], object).repeat(count)
+        self.open: Any = None  # the cells that may yet prove to be numbers, dates or times
         self.separator = series.attrs.get("separator", ",")
+
+    @staticmethod
+    def typed(source: str, series: Any, numbers: np.ndarray, form: str) -> "Cells":
+        import pandas as pd
+
+        if (np.abs(numbers) >= 2**53).any():  # Floats would make neighbouring keys equal.
+            cell_of_row, distinct = np.arange(len(numbers)), numbers.copy()
+        else:
+            cell_of_row, distinct = pd.factorize(numbers, use_na_sentinel=False)
+        cells = Cells(source, series, None, cell_of_row)
+        cells.numbers, cells.forms[:] = distinct, form
+        return cells
 
     def unread(self, pattern: str) -> Any:
         """The cells of that pattern, by their places."""
-        texts = self.texts[np.isnan(self.numbers)]
+        texts = self.open
         return texts[texts.str.fullmatch(pattern)] if len(texts) else texts
 
     def read(self, texts: Any, numbers: Any, forms: Any) -> None:
-        self.numbers[texts.index], self.forms[texts.index] = numbers, forms
+        if len(texts):
+            self.numbers[texts.index], self.forms[texts.index] = numbers, forms
+            self.open = self.open[np.isnan(self.numbers[self.open.index])]
 
     def refuse(self, doubtful: Any, alike: Any, doubt: str) -> None:
         """Only where most rows are `alike`, as a few such cells among words may be anything."""
@@ -70,21 +86,52 @@ class Cells:
             raise ValueError(f"{where} may have {doubt}")
 
 
-def parse(sets: Sequence[Cells], conventions: Conventions) -> None:
+def plain_numbers(source: str, series: Any, conventions: Conventions) -> Cells | None:
+    """The quick way, for Arrow's text in which every cell is a number as programs write it."""
+    if getattr(series.dtype, "storage", "") != "pyarrow" or _may_have_commas(series, conventions):
+        return None
+    import pyarrow as pa
+    from pyarrow import compute
+
+    try:
+        for texts in (pa.array(series.array[:20]), pa.array(series.array)):
+            numbers = compute.if_else(compute.equal(texts, ""), None, texts).cast(pa.float64())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+    return Cells.typed(source, series, numbers.to_numpy(zero_copy_only=False), NUMBER)
+
+
+def _may_have_commas(series: Any, conventions: Conventions) -> bool:
+    return series.attrs.get("separator") == ";" or conventions.decimal == ","
+
+
+def parse(every: Sequence[Cells], conventions: Conventions) -> None:
     """A set may leave a convention open that another shows."""
+    sets = [cells for cells in every if cells.texts is not None]
     for cells in sets:
-        marks_differ = cells.separator == ";" or conventions.decimal == ","
-        plain = cells.unread("[-+]?[0-9]+" if marks_differ else _PLAIN)
+        cells.open = cells.texts[
+            cells.texts.str.contains(f"^.{{0,8}}[0-9]|^.?(?i:inf)|{_MONTHS}.{{0,14}}[0-9]")
+        ]
+        plain = cells.unread(_PLAIN)
+        if _may_have_commas(cells.series, conventions) or len(cells.unread(_WITH_COMMA)):
+            plain = plain[~plain.str.contains(".", regex=False)]
         cells.read(plain, plain.astype(float), NUMBER)
-    if not (sets := [cells for cells in sets if len(cells.unread("(?s:.*[0-9].*)"))]):
-        return
+    # Only numbers with a decimal point have been read with fractions so far.
+    marks = {cells: "." if (np.modf(cells.numbers)[0] > 0).any() else None for cells in every}
+    sets = [cells for cells in sets if len(cells.open)]
     pieces = [_pieces_of_numbers(cells.unread(".{1,40}")) for cells in sets]
-    marks = [evident_mark(each["digits"]) for each in pieces]
+    marks |= {
+        cells: evident_mark(each["digits"]) or marks[cells] for cells, each in zip(sets, pieces, strict=True)
+    }
     dates = [cells.unread(_NUMERIC_DATE) for cells in sets]
     orders = list(map(_evident_order, dates))
-    for cells, own_pieces, mark, own_dates, order in zip(sets, pieces, marks, dates, orders, strict=True):
-        alike = [each for each, other in zip(marks, sets, strict=True) if other.separator == cells.separator]
-        mark = mark or conventions.decimal or next(filter(None, alike), cells.series.attrs.get("decimal"))
+    for cells, own_pieces, own_dates, order in zip(sets, pieces, dates, orders, strict=True):
+        alike = [mark for other, mark in marks.items() if other.separator == cells.separator]
+        mark = (
+            marks[cells]
+            or conventions.decimal
+            or next(filter(None, alike), cells.series.attrs.get("decimal"))
+        )
         _read_numbers(cells, own_pieces, mark, conventions.strict)
         order = conventions.dates or order or next(filter(None, orders), None)
         _read_dates(cells, own_dates, order, conventions.strict)
@@ -140,10 +187,8 @@ def _read_dates(cells: Cells, numeric: Any, order: str | None, strict: bool) -> 
     texts = pd.concat([day_first if order == "dmy" else month_first, cells.unread(_OTHER_DATE)])
     # ISO, SAS, the first cell's own format, and then each cell by itself, which is slow.
     for spelling in ("ISO8601", "%d%b%Y:%H:%M:%S", None, "mixed"):
-        if len(texts):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that it finds no format
-                found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True))
+        if len(texts) and (spelling := spelling or pd.tseries.api.guess_datetime_format(texts.iloc[0])):
+            found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True))
             cells.read(texts[found == found], found[found == found], DATE)
             texts = texts[found != found]
 

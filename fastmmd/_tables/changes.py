@@ -1,4 +1,4 @@
-"""How much a column changed between two sets, and which way: in the data's units, and in shares of all rows."""
+"""How much a column changed between two sets, and which way, in its units and in shares of all rows."""
 
 import datetime
 import math
@@ -60,7 +60,10 @@ def change_of(
     )
     labels = np.where(labelled, len(column.form_names) + np.arange(len(labelled)), column.forms)[column.codes]
     spread = math.sqrt(sum(1 / count for count in column.counts) / independent_share)
-    for rows in (labels, *(view.labels + 1 for _, view in fired if view.name == "repeats")):  # type: ignore[operator]
+    for rows in (
+        labels,
+        *(np.add(view.labels, 1) for _, view in fired if view.name == "repeats" and view.labels is not None),
+    ):
         (before, after), shares = _shares(column, rows), np.bincount(rows) / len(rows)
         bias = spread * np.sqrt(shares * (1 - shares) / (2 * math.pi)).sum() * (np.count_nonzero(shares) > 2)
         sizes.append(Size(float(np.abs(after - before).sum() / 2), spread, bias))
@@ -80,7 +83,7 @@ def change_of(
 
 def _numbers_by_form(column: Column) -> list[tuple[str, np.ndarray, np.ndarray]]:
     found = []
-    for values in column.ordered_forms():
+    for values in column.ordered_forms:
         form = column.forms[values[0]]
         first, second = (
             column.numbers[codes[column.forms[codes] == form]] for codes in column.of_sets(column.codes)
@@ -135,7 +138,11 @@ def _describe(
     # Of two that moved alike, a blank or the commoner one says more.
     value = members[np.argmax((gaps + 1e-9 * before + 1e-6 * (np.arange(len(gaps)) == 0))[members])]
     worded = column.has_form(TEXT)
-    new, gone, spread = after[worded & (before == 0)].sum(), before[worded & (after == 0)].sum(), gaps[worded].sum()
+    new, gone, spread = (
+        after[worded & (before == 0)].sum(),
+        before[worded & (after == 0)].sum(),
+        gaps[worded].sum(),
+    )
     if (
         column.texts[value]
         and gaps[value] < spread / 10

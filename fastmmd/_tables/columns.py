@@ -5,6 +5,7 @@ import functools
 import re
 import unicodedata
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -40,17 +41,23 @@ class Column:
         return np.bincount(self.codes, minlength=len(self.numbers))
 
     def of_sets(self, rows: np.ndarray) -> list[np.ndarray]:
-        return np.split(rows, np.cumsum(self.counts)[:-1])
+        return [rows[start:stop] for start, stop in pairwise(accumulate(self.counts, initial=0))]
 
     def has_form(self, name: str) -> np.ndarray:
         return self.forms == (self.form_names.index(name) if name in self.form_names else -1)
 
     def give_form(self, values: np.ndarray, name: str) -> None:
         self.forms[values], self.form_names = len(self.form_names), [*self.form_names, name]
+        self.forget_order()
+
+    def forget_order(self) -> None:
+        for name in ("ordered_forms", "ranks"):
+            vars(self).pop(name, None)
 
     def filled_sets(self) -> list[np.ndarray]:
         return [codes[codes > 0] for codes in self.of_sets(self.codes)]
 
+    @functools.cached_property
     def ordered_forms(self) -> list[np.ndarray]:
         """The values of each form that has an order, from the least up."""
         ordered = np.flatnonzero(~np.isnan(self.numbers))
@@ -63,7 +70,7 @@ class Column:
     def ranks(self) -> np.ndarray:
         """In (0, 1), of each value among the rows of its form; NaN if it has no order."""
         ranks = np.full(len(self.numbers), np.nan)
-        for values in self.ordered_forms():
+        for values in self.ordered_forms:
             sizes = self.sizes[values]
             ranks[values] = (sizes.cumsum() - sizes / 2) / sizes.sum()
         return ranks
@@ -77,25 +84,29 @@ def read_column(series: dict[str, Any], conventions: Conventions, as_written: bo
     as_written |= all(
         each.dtype.name == "category" and each.cat.categories.dtype.kind in "iuf" for each in series.values()
     )
-    sets = [_cells_of(source, each, as_written) for source, each in series.items()]
+    sets = [
+        (not as_written and cells.plain_numbers(source, each, conventions))
+        or _cells_of(source, each, as_written)
+        for source, each in series.items()
+    ]
     written = [each for each in sets if each.texts is not None]
     if not as_written:
-        cells.parse(written, conventions)
+        cells.parse(sets, conventions)
         _read_bare_times(name, sets)
     unit = _merge_units(sets)
     numbers, forms = (np.concatenate([getattr(each, part) for each in sets]) for part in ("numbers", "forms"))
     is_number, starts = ~np.isnan(numbers), np.cumsum([0, *(len(each.numbers) for each in sets)])
 
-    # Past 2⁵³ a float would make neighbouring keys equal, so their last digits keep them apart.
     form_of_cell, form_names = pd.factorize(forms[is_number], sort=True)
-    snapped = _without_rounding_noise(numbers, sets)[is_number]
-    value_of_cell, keys = np.zeros(len(numbers), np.int64), np.unique(snapped, return_inverse=True)[1]
-    tails = np.concatenate(list(map(_last_digits, sets)))[is_number]
-    keys = (form_of_cell * len(numbers) + keys) * 10_000 + tails
-    _, firsts, value_of_cell[is_number] = np.unique(keys, return_index=True, return_inverse=True)
-    value_of_cell[is_number] += 1
+    snapped, keys = _without_rounding_noise(numbers[is_number], sets)
+    # Past 2⁵³ a float would make neighbouring keys equal, so their last digits keep them apart.
+    if (tails := np.concatenate(list(map(_last_digits, sets)))[is_number]).any() or form_of_cell.any():
+        keys = np.unique((form_of_cell * len(numbers) + keys) * 10_000 + tails, return_inverse=True)[1]
+    value_of_cell, firsts = np.zeros(len(numbers), np.int32), np.zeros(keys.max(initial=-1) + 1, int)
+    value_of_cell[is_number], firsts[keys] = keys + 1, np.arange(len(keys))
 
-    labels, blanks = np.empty(0, object), ()
+    labels: Any = np.empty(0, object)
+    blanks: tuple[str, ...] = ()
     if written:
         unread = [each.texts[np.isnan(each.numbers)] for each in written]
         places = [
@@ -115,14 +126,14 @@ def read_column(series: dict[str, Any], conventions: Conventions, as_written: bo
         ),
         [len(each.cell_of_row) for each in sets],
         np.concatenate([[np.nan], snapped[firsts], np.full(len(labels), np.nan)]),
-        np.concatenate([np.full(1 + len(firsts), "", object), np.asarray(labels, object)]),
+        np.concatenate([np.array([""], object).repeat(1 + len(firsts)), np.asarray(labels, object)]),
         np.concatenate([[0], 2 + form_of_cell[firsts], np.ones(len(labels), int)]),
         [BLANK, TEXT, *form_names],
         unit,
         blanks,
     )
     if len(labels) and not as_written:
-        _read_lists(column, 1 + len(firsts) + np.flatnonzero(labels.str.fullmatch(r"(?s:[\[({].*[\])}])")))  # type: ignore[attr-defined]
+        _read_lists(column, 1 + len(firsts) + np.flatnonzero(labels.str.fullmatch(r"(?s:[\[({].*[\])}])")))
     return column
 
 
@@ -133,14 +144,12 @@ def _cells_of(source: str, series: Any, as_written: bool) -> Cells:
         series = series.dt.to_timestamp()
     kind = series.dtype.kind
     if kind in "iufMm" and not as_written:
-        typed = Cells(source, series, None, np.arange(len(series)))
         if kind == "M":
-            typed.numbers = cells.seconds(pd.to_datetime(series, utc=True).astype("datetime64[us, UTC]"))
+            numbers = cells.seconds(pd.to_datetime(series, utc=True).astype("datetime64[us, UTC]"))
         else:
-            numbers = pd.to_timedelta(series).dt.total_seconds() if kind == "m" else series
-            typed.numbers = numbers.to_numpy(float, na_value=np.nan, copy=True)
-        typed.forms[:] = {"M": DATE, "m": TIME}.get(kind, NUMBER)
-        return typed
+            typed = pd.to_timedelta(series).dt.total_seconds() if kind == "m" else series
+            numbers = typed.to_numpy(float, na_value=np.nan)
+        return Cells.typed(source, series, numbers, {"M": DATE, "m": TIME}.get(kind, NUMBER))
     try:
         index, distinct = pd.factorize(series, use_na_sentinel=False)
     except (TypeError, ValueError, NotImplementedError):  # Lists and dictionaries cannot be hashed.
@@ -190,23 +199,30 @@ def _merge_units(sets: list[Cells]) -> str:
     return min(units[0]) if len(units[0]) == 1 and all(own == units[0] for own in units) else ""
 
 
-def _without_rounding_noise(pooled: np.ndarray, sets: list[Cells]) -> np.ndarray:
-    """Makes equal again the values that a shorter float, or arithmetic, moved in one set."""
+def _without_rounding_noise(pooled: np.ndarray, sets: list[Cells]) -> tuple[np.ndarray, np.ndarray]:
+    """Makes equal again what a shorter float, or arithmetic, moved in one set. Also gives each one's rank."""
     with np.errstate(all="ignore"):
-        for short, shorter_bits in ((np.float16, 6), (np.float32, 12)):
+        for short, shorter_bits in ((np.float32, 12), (np.float16, 6)):
             for each in sets:
                 probe, dtype = each.numbers[np.isfinite(each.numbers)][:64], each.series.dtype
                 # Numbers that need most of a short float's bits, and no more, have been one.
                 fine = ((np.frexp(probe)[0] * 2**shorter_bits % 1 != 0) & (probe % 1 != 0)).any()
-                fits = fine and np.array_equal(each.numbers.astype(short), each.numbers, equal_nan=True)
+                fits = (
+                    fine
+                    and (probe.astype(short) == probe).all()
+                    and np.array_equal(each.numbers.astype(short), each.numbers, equal_nan=True)
+                )
                 if fits or (dtype.kind == "f" and dtype.itemsize == short().itemsize):
-                    return np.where(np.isinf(rounded := pooled.astype(short).astype(float)), pooled, rounded)
+                    pooled = np.where(
+                        np.isinf(rounded := pooled.astype(short).astype(float)), pooled, rounded
+                    )
         distinct, index = np.unique(pooled, return_inverse=True)
         sizes = np.abs(distinct)
         typical = np.median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else 0
         noise = np.maximum(1e-10 * sizes, 1e-13 * typical).clip(max=1e-7)
         starts = np.concatenate([[True], ~(np.diff(distinct) < noise[1:])])
-    return distinct[starts][np.cumsum(starts) - 1][index]
+    ranks = (np.cumsum(starts) - 1)[index]
+    return distinct[starts[: len(distinct)]][ranks], ranks
 
 
 def is_monotone(rows: np.ndarray) -> bool:
@@ -216,7 +232,7 @@ def is_monotone(rows: np.ndarray) -> bool:
 
 
 def _read_bare_times(name: str, sets: list[Cells]) -> None:
-    """Numbers are dates if they are spelt as 20240301, or if they count from an epoch and something says so."""
+    """Numbers are dates if spelt as 20240301, or if they count from an epoch and something says so."""
     import pandas as pd
 
     plain = [(each, each.forms == NUMBER) for each in sets]

@@ -84,21 +84,23 @@ def _subjects(table: Table) -> Column | None:
 
 
 def _order_in_time(table: Table, side: int) -> np.ndarray:
-    """A set's rows as they stand, or by its clock if they stand otherwise. A sorted file without one has none."""
+    """A set's rows by its clock, or as they stand. A file that is sorted by another column has none."""
     rows, is_sorted, clock = np.arange(table.counts[side]), False, None
     for column in table.columns:
         codes = column.of_sets(column.codes)[side]
-        sizes = np.bincount(codes[codes > 0][:PROBED_ROWS])
+        sizes = np.bincount(codes)[1:]
         timed = (
             column.role == "clock" or names.is_tick(column.name) or column.has_form(DATE)[codes].mean() > 0.5
         )
         if timed and not names.is_birth(column.name):
             if np.count_nonzero(sizes) > 4 and is_monotone(column.numbers[codes]):
                 return rows
-            clock = column.numbers[codes] if column.role and np.count_nonzero(sizes) > 4 else clock
+            clock = column.numbers[codes] if column.role == "clock" and np.count_nonzero(sizes) > 4 else clock
         elif not column.role and sizes.sum() - sizes.max(initial=0) >= 5:
             runs = 1 + np.count_nonzero(np.diff(filled := codes[codes > 0]))
-            by_class = column.has_form(TEXT)[filled[0]] and runs == len(np.unique(filled)) <= MANY_VALUES
+            by_class = (
+                column.has_form(TEXT)[filled[0]] and runs <= MANY_VALUES and runs == len(np.unique(filled))
+            )
             is_sorted |= bool(by_class) or is_monotone(filled)
     if clock is not None:
         return np.lexsort([np.random.default_rng(0).random(len(rows)), clock])
@@ -116,7 +118,8 @@ def _memories(table: Table, orders: list[np.ndarray], evidence: float = 0.0) -> 
     for index, column in enumerate(table.columns if rows else ()):
         if column.role or all(is_monotone(column.codes[each]) for each in rows):
             continue
-        found = [_memory([scores[each] for each in rows], evidence) for scores in row_scores(column)]
+        scores = row_scores(column, column.codes[np.concatenate(rows)])
+        found = [_memory(np.split(each, [len(rows[0])])[: len(rows)], evidence) for each in scores]
         if any(found):
             memories[index] = max(filter(None, found), key=lambda memory: (memory.period, memory.loss(50)))
     return memories
@@ -127,8 +130,9 @@ def _memory(sets: list[np.ndarray], evidence: float) -> Memory | None:
     sets = [series.astype(float) - series.mean(dtype=float) for series in sets]
     steady = list(map(_without_step, sets))
     for lags in (1, *LONG_LAGS):
-        sums = np.array([_lagged_sums(series, lags) for series in steady])
-        if 8 * lags > min(map(len, sets)) or not sums[:, 1].all():
+        if 8 * lags > min(map(len, sets)):
+            return None
+        if not (sums := np.array([_lagged_sums(series, lags) for series in steady]))[:, 1].all():
             return None
         if sums[:, 0].sum() > (evidence if lags == 1 else LONG_EVIDENCE) * math.sqrt(sums[:, 1].sum()):
             break
@@ -143,7 +147,9 @@ def _memory(sets: list[np.ndarray], evidence: float) -> Memory | None:
     if period > 1:
         correlations = _correlations([_without_cycle(series, period) for series in sets])
     span = (
-        max(lags, np.argmax(np.append(correlations, 0) <= 0) - 1) if period == 1 or correlations[1] > 0 else 1
+        max(lags, int(np.argmax(np.append(correlations, 0) <= 0)) - 1)
+        if period == 1 or correlations[1] > 0
+        else 1
     )
     # A sample's correlations are too low by about this.
     first = min(
@@ -165,9 +171,10 @@ def _without_step(series: np.ndarray) -> np.ndarray:
 
 def _lagged_sums(series: np.ndarray, lags: int) -> tuple[float, float]:
     """The sum of each row times the `lags` before it, and that sum's variance if the rows are independent."""
-    sums = np.append(0, series.cumsum())[:-1]
-    products = series * (sums - np.append(np.zeros(lags), sums)[: len(series)])
-    return products.sum() + lags * series.var(), products @ products
+    sums = series.cumsum() - series
+    sums[lags:] -= sums[:-lags].copy()
+    products = series * sums
+    return products.sum() + lags * np.dot(series, series) / len(series), np.dot(products, products)
 
 
 def _correlations(sets: list[np.ndarray]) -> np.ndarray:

@@ -47,9 +47,9 @@ def _has_sentences(column: Column, sizes: np.ndarray) -> bool:
 
 
 def normal_scores(column: Column, sizes: np.ndarray) -> np.ndarray:
-    """Of each value among the fitted rows of its form, or NaN. Past their range, the scores grow slowly on."""
+    """Of each value among the fitted rows of its form, or NaN. Past their range, scores grow slowly."""
     scores = np.full(len(sizes), np.nan)
-    for values in column.ordered_forms():
+    for values in column.ordered_forms:
         numbers, own = np.nan_to_num(column.numbers[values]).clip(-1e150, 1e150), sizes[values]
         if own.any():
             known, ranks = numbers[own > 0], ((own.cumsum() - own / 2) / own.sum())[own > 0]
@@ -60,7 +60,7 @@ def normal_scores(column: Column, sizes: np.ndarray) -> np.ndarray:
 
 
 def features_of(column: Column, fitted: int, width: int) -> Tensor:
-    """Numbers by their normal scores, content projected to `width`, and labels by one-hot or random directions."""
+    """For each value: a number's normal score, content projected to `width`, and its label's direction."""
     sizes = np.bincount(column.codes[:fitted], minlength=len(column.numbers))
     shares, blocks = torch.from_numpy(sizes / fitted).float(), []
     labelled = column.has_form(TEXT) & (not column.role)
@@ -72,12 +72,12 @@ def features_of(column: Column, fitted: int, width: int) -> Tensor:
     directions = _directions(column, labelled, sizes, open_ended=fitted < len(column.codes))
     if directions.shape[1] > 1 or not blocks:
         blocks.append(directions * (2**0.5 if blocks else 1))
-    return _standardised(torch.cat(blocks, 1), shares)[torch.from_numpy(column.codes)]
+    return _standardised(torch.cat(blocks, 1), shares)
 
 
 def _directions(column: Column, labelled: np.ndarray, sizes: np.ndarray, open_ended: bool) -> Tensor:
-    """For each value's label: its text if it is `labelled`, and else its form. If the labels are `open_ended`,
-    there is room for those that no fitted row has."""
+    """For each value's label: its text if it is `labelled`, and else its form. `open_ended` labels
+    leave room for those that no fitted row has."""
     import pandas as pd
 
     names = np.concatenate(

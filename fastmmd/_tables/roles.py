@@ -28,17 +28,19 @@ def give_roles(columns: Sequence[Column], reference_alone: bool) -> None:
         elif names.is_key(column.name) and np.isfinite(column.numbers[1:]).all():  # Its order means nothing.
             column.texts[1:] = [f"{number:.15g}" for number in column.numbers[1:]]
             column.numbers[:], column.forms[1:] = np.nan, column.form_names.index(TEXT)
+            column.forget_order()
 
 
 def largest_gap(first: np.ndarray, second: np.ndarray) -> float:
     """The Kolmogorov–Smirnov distance."""
     every = np.sort(np.concatenate([first, second]))
+    every = every[np.append(every[1:] != every[:-1], True)]
     below = [np.sort(part).searchsorted(every, "right") / len(part) for part in (first, second)]
     return float(np.abs(below[0] - below[1]).max())
 
 
 def _is_clock(column: Column, sets: list[np.ndarray]) -> bool:
-    """Times whose two ranges follow one another. Default dates get a form of their own, and stay in the test."""
+    """Times whose two ranges follow one another. Default dates get their own form, and stay in the test."""
     dated = column.has_form(DATE)
     is_dates = all(dated[codes].mean() > 0.5 for codes in sets)
     defaults = _default_dates(column, np.flatnonzero(dated)) if is_dates else np.zeros(0, int)
@@ -99,7 +101,7 @@ def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
         return is_key
     probe = [text for text in column.texts[values[:: math.ceil(len(values) / PROBED_VALUES)]] if text]
     coded = [text for text in probe if text.isascii() and " " not in text and not text.isalpha()]
-    long = np.mean([len(text) >= 6 and any(map(str.isdigit, text)) for text in coded] or [0]) > 0.5
+    long = np.mean([len(text) >= 6 and any(map(str.isdigit, text)) for text in coded] or [False]) > 0.5
     return (
         len(values) > MANY_VALUES
         and len(coded) > len(probe) / 2
@@ -128,7 +130,7 @@ def keeps_to_one_set(column: Column) -> bool:
 
 
 def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
-    """Labels of any size are identifiers if each keeps to one set, and its rows are alike in another column."""
+    """Labels are identifiers too if each keeps to one set, and its rows are alike in another column."""
     if len(column.counts) < 2 or not (filled := column.codes > 0).any():
         return False
     values, rows = np.count_nonzero(column.sizes[1:]), np.count_nonzero(filled)
@@ -145,7 +147,7 @@ def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
     freedom = values - 2
     for other in [other for other in columns if other is not column and not other.role][:PROBED_COLUMNS]:
         # Within each set, as a real change would also make a label's rows alike.
-        rows_of_sets = other.of_sets(row_scores(other)[0])
+        rows_of_sets = other.of_sets(row_scores(other, other.codes)[0])
         centred = np.concatenate([part - part.mean() for part in rows_of_sets])[filled]
         between = np.sum(
             np.bincount(column.codes[filled], centred, len(column.sizes)) ** 2 / column.sizes.clip(min=1)
@@ -162,15 +164,15 @@ def _numbers_subjects(column: Column) -> bool:
     return not names.is_amount(column.name) and all(np.isin(each, (0, 1)).all() for each in steps)
 
 
-def row_scores(column: Column) -> np.ndarray:
+def row_scores(column: Column, codes: np.ndarray) -> np.ndarray:
     """(scores, rows) that show whether rows are alike: ranks and their sizes, common values, and blanks."""
-    ranks = np.nan_to_num(column.ranks - 0.5)[column.codes]
+    ranks = np.nan_to_num(column.ranks - 0.5)[codes]
     scores = [ranks, np.abs(ranks)] if ranks.any() else []
     sizes = np.where(np.isnan(column.numbers), column.sizes, 0)
     common = (
         np.argsort(-sizes, kind="stable")[:3] if np.count_nonzero(sizes) != 2 or scores else [sizes.argmax()]
     )
-    scores += [column.codes == value for value in common if sizes[value] >= COMMON_ROWS]
+    scores += [codes == value for value in common if sizes[value] >= COMMON_ROWS]
     return np.array(scores or [ranks], np.float32)
 
 

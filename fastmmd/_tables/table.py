@@ -67,7 +67,12 @@ class Table:
         """The rows of all sets for a kernel, and how many of the features each column has."""
         width = max(LEAST_WIDTH, SHARED_WIDTH // len(self.columns))
         blocks = [features_of(column, self.fitted, width) for column in self.columns]
-        return torch.cat(blocks, 1), [block.shape[1] for block in blocks]
+        widths = [block.shape[1] for block in blocks]
+        # NumPy asks for large pages, and a table this size spends more time on small ones than on its values.
+        features = torch.from_numpy(np.empty((sum(self.counts), sum(widths)), np.float32))
+        for column, block, target in zip(self.columns, blocks, features.split(widths, 1), strict=True):
+            target.copy_(block.index_select(0, torch.from_numpy(column.codes)))
+        return features, widths
 
     def rows(self, names: Sequence[str] | None = None) -> tuple[Tensor, ...]:
         """Each set's rows, of all columns or of some."""

@@ -1,5 +1,6 @@
 """Sparse vectors for a column's values: of text by its character n-grams, and of anything dense."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-WIDTH, HASH_BITS, LENGTHS = 4096, 20, (2, 3)
-AT_ONCE = 1 << 20  # characters, or entries
+WIDTH, HASH_BITS, LENGTHS = 4096, 18, (2, 3)
+FEW_ENTRIES = 16
+AT_ONCE = 1 << 16  # characters or entries, which stay in the cache
 
 
 class Vectors(NamedTuple):
@@ -47,6 +49,11 @@ class Vectors(NamedTuple):
     def summed(self, values: np.ndarray, groups: np.ndarray, width: int) -> tuple[np.ndarray, float]:
         """The sum of each group's rows, folded to at most `width`, and the sum of all their squares."""
         width = min(width, self.width)
+        if self.width < FEW_ENTRIES:  # Those of ranks are many times quicker as dense columns.
+            dense = np.zeros((self.width, len(self.starts) - 1), np.float32)
+            dense[:, np.diff(self.starts) > 0] = self.weights.reshape(-1, self.width).T
+            sums = np.stack([np.bincount(groups, each.take(values)) for each in dense], 1, dtype=np.float32)
+            return sums, float(np.square(dense).sum(0) @ np.bincount(values, minlength=dense.shape[1]))
         sums, squares = np.zeros((groups.max() + 1, width), np.float32), 0.0
         for rows, entries, lengths in self._in_parts(values):
             weights, targets = (
@@ -57,7 +64,8 @@ class Vectors(NamedTuple):
             squares += float(np.square(weights).sum())
         return sums, squares
 
-    def _in_parts(self, values: np.ndarray):  # type: ignore[no-untyped-def]
+    def _in_parts(self, values: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """Some of the `values` at a time, with the places of their entries and how many each has."""
         lengths = np.diff(self.starts)[values]
         for rows in _slices(lengths):
             own = lengths[rows]
@@ -69,7 +77,8 @@ class Vectors(NamedTuple):
 
 
 def _slices(lengths: np.ndarray) -> list[slice]:
-    ends = lengths.cumsum()
+    """Each has few enough rows for a row's number to share 32 bits with a hash."""
+    ends = lengths.clip(min=1 + (AT_ONCE >> 31 - HASH_BITS)).cumsum()
     edges = np.unique([0, *ends.searchsorted(np.arange(AT_ONCE, ends[-1], AT_ONCE)), len(lengths)])
     return [slice(*pair) for pair in pairwise(edges)]
 
@@ -105,7 +114,7 @@ def _ngrams(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     # Numbers are alike by their first digit and their length. As they stand, no two would share an n-gram.
     digits = characters - ord("0") < 10
     characters[1:][digits[1:] & digits[:-1]] = ord("0")
-    owners, found = np.repeat(np.arange(len(texts)), list(map(len, padded))), []
+    owners, found = np.repeat(np.arange(len(texts), dtype=np.uint32), list(map(len, padded))), []
     for length in range(2, max(LENGTHS) + 1):
         hashes = (
             (hashes[:-1] ^ hashes[:-1] >> 15) * np.uint32(0x2C1B3C6D) + characters[length - 1 :]

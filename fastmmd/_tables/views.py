@@ -1,5 +1,6 @@
 """Every way of comparing a column that applies to it. None gains by knowing a row's set."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ POLYNOMIALS, COMMON_VALUES, MOST_SPIKES = 6, 64, 3
 
 
 class View(NamedTuple):
-    """The mean of the rows' `vectors`, or the shares of their `labels`, of which −1 stands for all the rest."""
+    """The mean of the rows' `vectors`, or the shares of their `labels`, in which −1 is all the rest."""
 
     name: str  # "order", "content", "values", "odd values", "forms" or "repeats"
     vectors: Vectors | None = None
@@ -51,14 +52,14 @@ def _of_values(column: Column) -> Iterator[View]:
     yield from (view for _, view in sorted(main, key=lambda pair: -pair[0]))
     if len(rare) > 1 and not is_prose(column, sizes):  # Do their rows keep to one side?
         yield View("values", labels=_labelled(column, rare), sparse=True)
-    for values in column.ordered_forms():
+    for values in column.ordered_forms:
         yield from _odd_numbers(column, values)
 
 
 def is_prose(column: Column, sizes: np.ndarray) -> bool:
     """Whether most of its rows of text are rare."""
     of_texts = sizes[column.has_form(TEXT)]
-    return (
+    return bool(
         np.count_nonzero(of_texts) > MANY_VALUES
         and 2 * of_texts[of_texts < COMMON_ROWS].sum() > of_texts.sum()
     )
@@ -93,16 +94,21 @@ def _odd_numbers(column: Column, values: np.ndarray) -> Iterator[View]:
         yield View("odd values", labels=_labelled(column, values[[spike]]))
 
 
+@functools.lru_cache(3)
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count)
+
+
 def later_copies(codes: np.ndarray) -> np.ndarray:
     """1 for all rows of a value but a random one."""
-    order = np.random.default_rng(0).permutation(len(codes))
-    kept = np.zeros(codes.max() + 1, np.int64)
+    order, kept, marks = _shuffled(len(codes)), np.full(codes.max() + 1, -1), (codes > 0).astype(np.int8)
     kept[codes[order]] = order
-    return ((kept[codes] != np.arange(len(codes))) & (codes > 0)).astype(np.int8)
+    marks[kept[kept >= 0]] = 0
+    return marks
 
 
 def repeated_rows(column: Column) -> np.ndarray | None:
-    """None where repeats say nothing: for a few values, and for a clock that is too coarse to tell rows apart."""
+    """None where repeats say nothing: for a few values, or a clock too coarse to tell rows apart."""
     if np.count_nonzero(column.sizes) <= MANY_VALUES and not column.role:
         return None
     within = [later_copies(codes) for codes in column.of_sets(column.codes)]

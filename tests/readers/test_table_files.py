@@ -78,6 +78,15 @@ def test_it_gives_the_clean_files_verdict(name, against_clean, tmp_path):
     assert report["drift"] and report["columns"] == against_clean("clean.csv")["columns"]
 
 
+def test_arrow_reads_even_rows_and_pandas_the_rest_alike(against_clean, tmp_path, monkeypatch):
+    text = table(1).to_csv(index=False).replace("Oslo", '"Os,\n""lo"').replace("\n5", "\n\n5")
+    (tmp_path / "even.csv").write_text("\ufeff" + text, encoding="utf-8")
+    (tmp_path / "titled.csv").write_text("A title\n" + text, encoding="utf-8")
+    by_pandas = against_clean("titled.csv")
+    monkeypatch.setattr(pd, "read_csv", None)
+    assert against_clean("even.csv")["columns"] == by_pandas["columns"] and by_pandas["rows"] == [120, 120]
+
+
 def test_a_column_that_only_later_files_have(against_clean, tmp_path):
     (tmp_path / "parts").mkdir()
     table(0)[:60].to_parquet(tmp_path / "parts" / "0.parquet")

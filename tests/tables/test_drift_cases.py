@@ -196,6 +196,21 @@ def test_one_column_does_not_set_anothers_decimal_mark(verdict):
     assert verdict([text, plain], "--json", "--decimal", "point")["pvalue"] == 1
 
 
+def test_a_columns_other_cells_settle_its_marks(verdict):
+    plain = "x\n" + "1234\n12.5\n" * 20
+    for cells in '1.234\n"12,5"\n', '"1,234"\n12.5\n':
+        assert (
+            verdict(
+                [
+                    plain.replace("\n", ",1\n").replace("x,1", "x,y"),
+                    "x,y\n" + cells.replace("\n", ",1\n") * 20,
+                ],
+                "--json",
+            )["pvalue"]
+            == 1
+        )
+
+
 def test_ordinary_files_get_a_verdict(command, verdict, tmp_path):
     a, b = tables("city", lambda draw, side: draw.choice(["Köln", "Oslo", "Zürich"][side:], ROWS))
     a.to_csv(tmp_path / "clean.csv", index=False)
