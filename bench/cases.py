@@ -197,6 +197,15 @@ class Catalogue:
                 partial(rivals.witness, sigma=8.0),
             ),
             case("hsic", 64, partial(fastmmd.hsic, sigmas=8.0, y_sigmas=8.0), None, hyppo=hyppo[0]),
+            case(
+                "kernel_matmul",
+                384,
+                lambda a, b, **how: fastmmd.kernel_matmul(
+                    a, b, b[:, :32], kernel=kernels.Gaussian(20.0), **how
+                ),
+                lambda a, b: rivals.gram(a, b, sigmas=(20.0,)) @ b[:, :32],
+                "32 vectors",
+            ),
             case("cka", 512, fastmmd.cka, None, ckatorch=("ckatorch", rivals.ckatorch_cka)),
             case(
                 "hsic_test",

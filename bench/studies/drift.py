@@ -101,6 +101,7 @@ def kinds_of_rows(draw: Draw) -> dict[str, tuple[list[pd.DataFrame], float]]:
         "subjects of uneven sizes": (uneven(names[:50], names[50:]), 1),
         "half of the subjects in both sets": (uneven(names[:60], names[20:]), 1),
         **{f"AR(1), ρ = {rho}": ([series(draw, rho) for _ in "ab"], shift) for rho, shift in SERIES.items()},
+        "ρ = 0.9, 1,500 and 300 rows": ([series(draw, 0.9, rows) for rows in (1500, 300)], 2),
         "five columns at ρ = 0.9": ([series(draw, 0.9, columns=5) for _ in "ab"], 2),
         "hourly, with a daily cycle": ([hourly(draw, side) for side in (0, 1)], 0.5),
     }

@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     flags += ["--train", train, "--format", "markdown", "--plot", args.out / "copies.png"]
     with contextlib.redirect_stdout(output := io.StringIO()):
         command(list(map(str, ["rank", reference, *models, *flags])))
-    yield output.getvalue().replace(f"{args.out}/models/", "").replace(f"{args.out}/", "").replace(".npy", "")
+    yield re.sub(r"\S*/(models/|(?=real/))|\.npy", "", output.getvalue())
 
 
 def main(argv: list[str] | None = None) -> None:

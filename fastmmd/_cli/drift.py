@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-drift",
         action="store_true",
-        help=f"exit with status {DRIFT_STATUS} on drift, and {UNDECIDED_STATUS} if the rows are too few to tell",
+        help=f"exit with status {DRIFT_STATUS} on drift, and {UNDECIDED_STATUS} on too few rows to tell",
     )
 
 

@@ -12,6 +12,7 @@ from .._inputs import shuffled
 from .permutations import block_sizes
 
 LIKE_SIZES = 3  # A group changes places only with groups that are within this factor of its size.
+MOST_GROUPS, LEAST_BUNDLES = 4000, 200
 
 
 class Splits:
@@ -27,6 +28,7 @@ class Splits:
         kernel_rows: Tensor,
         strata: list[Tensor],
         pairs: Tensor | None = None,
+        independent_share: float = 1.0,
     ) -> None:
         self.n, self.unit_of_row, self.kernel_rows = n, unit_of_row, kernel_rows
         self.sizes = torch.bincount(unit_of_row)
@@ -35,15 +37,11 @@ class Splits:
         )
         self.strata = strata  # within each, units are dealt anew
         self.pairs = pairs  # (2, count): units that swap sets together, or not at all
+        self.independent_share = independent_share  # of all rows, which they are worth at the least
 
     @property
     def grouped(self) -> bool:
         return self.pairs is not None
-
-    @property
-    def independent_share(self) -> float:
-        """How many independent rows the data are worth at the least, as a share of all rows."""
-        return float(self.sizes.sum() / self.sizes.square().sum()) if self.grouped else 1.0
 
     def least_pvalue(self) -> float:
         """One over the number of distinct splits. A split ties with its mirror image, if that is one."""
@@ -114,10 +112,10 @@ def of_groups(
     like_sizes: float = LIKE_SIZES,
 ) -> Splits:
     """A group with rows in both sets swaps them. Past the budget of `pairs`, the rows are sampled."""
-    group_of_row = _numbered(labels, n, m)
-    keys, unit_of_row = (2 * group_of_row + (torch.arange(n + m, device="cpu") >= n)).unique(
-        return_inverse=True
-    )
+    group_of_row, in_b = _numbered(labels, n, m), torch.arange(n + m, device="cpu") >= n
+    independent_share = (n + m) / float(torch.bincount(2 * group_of_row + in_b).double().square().sum())
+    group_of_row = _bundled(group_of_row, n, source)
+    keys, unit_of_row = (2 * group_of_row + in_b).unique(return_inverse=True)
     firsts = (keys[:-1] // 2 == keys[1:] // 2).nonzero()[:, 0]
     alone = torch.ones(len(keys), dtype=torch.bool, device="cpu").index_fill_(
         0, torch.cat([firsts, firsts + 1]), False
@@ -133,8 +131,27 @@ def of_groups(
     grown = min(count, math.isqrt(count))  # One block may be this many times as large as each of `count`.
     sample = torch.cat([shuffled(n, source)[: grown * each_a], n + shuffled(m, source)[: grown * each_b]])
     return Splits(
-        n, unit_of_row, sample[shuffled(len(sample), source)][None], strata, torch.stack([firsts, firsts + 1])
+        n,
+        unit_of_row,
+        sample[shuffled(len(sample), source)][None],
+        strata,
+        torch.stack([firsts, firsts + 1]),
+        independent_share,
     )
+
+
+def _bundled(group_of_row: Tensor, n: int, source: torch.Generator | None) -> Tensor:
+    """Very many groups move in random bundles, each of as many groups from the same sets."""
+    count = int(group_of_row.max()) + 1
+    if count <= MOST_GROUPS:
+        return group_of_row
+    in_a, in_b = (torch.bincount(part, minlength=count) > 0 for part in group_of_row.tensor_split([n]))
+    bundles, each = torch.empty(count, dtype=torch.int64, device="cpu"), math.ceil(count / MOST_GROUPS)
+    # A set of few groups keeps enough bundles to be told apart.
+    each = max(1, min(each, int(in_a.sum()) // LEAST_BUNDLES, int(in_b.sum()) // LEAST_BUNDLES))
+    for kind, members in enumerate((in_a & ~in_b, in_b & ~in_a, in_a & in_b)):
+        bundles[members] = kind * count + shuffled(int(members.sum()), source) // each
+    return bundles[group_of_row]
 
 
 def runs_of_rows(n: int, m: int, length: int) -> tuple[np.ndarray, np.ndarray]:

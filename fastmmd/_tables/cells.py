@@ -11,7 +11,7 @@ BLANK, TEXT, LIST, DATE, TIME, NUMBER = "\0blank", "\0text", "\0list", "\0date",
 MOST_UNITS = 20  # More are the letters of codes, such as "12A" and "7F".
 
 # These patterns mean the same to Python and to Arrow.
-_LETTER = "[A-Za-zµ°À-ɏͰ-ӿ一-鿿]"
+_LETTER = "[A-Za-z°À-ɏͰ-ӿ一-鿿]"
 _CURRENCY = "[" + "".join(c for c in map(chr, range(0x20D0)) if unicodedata.category(c) == "Sc") + "]"
 _EXPONENT = "(?:[eE][-+]?[0-9]+)?"
 _PLAIN = rf"(?:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}|[-+]?(?i:inf|infinity))"
@@ -139,7 +139,7 @@ def parse(every: Sequence[Cells], conventions: Conventions) -> None:
 
 
 def _pieces_of_numbers(texts: Any) -> Any:
-    for pattern, plain in (("[\u00a0\u202f\u2009]", " "), ("−", "-"), ("’", "'"), ('^[=\']"?|"$', "")):
+    for pattern, plain in (("−", "-"), ("’", "'"), ('^[=\']"?|"$', "")):
         texts = texts.str.replace(pattern, plain, regex=True)
     pieces = texts[texts.str.fullmatch(_WITH_UNIT)].str.extract(_WITH_UNIT).fillna("")
     return pieces[(pieces["sign"] == "(") == (pieces["end"] == ")")]

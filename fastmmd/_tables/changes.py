@@ -114,7 +114,7 @@ def _describe(
         rows, text = max(lines, default=(0, ""))
         return 0.7 * rows / min(column.counts), text
     if view.labels is None:
-        return 0.1, CONTENT
+        return 0.1 * (is_prose(column, column.sizes) or LIST in column.form_names), CONTENT
     if view.name == "repeats":
         shares = [later_copies(codes).mean() for codes in column.of_sets(column.codes)]
         return abs(shares[1] - shares[0]) / 2, f"repeats in {_moved(*shares)} of rows"

@@ -158,7 +158,7 @@ def _cells_of(source: str, series: Any, as_written: bool) -> Cells:
         distinct = list(map(_as_text, distinct))
     texts = pd.Series(distinct, dtype="string").fillna("").str.strip()
     if (accented := ~texts.str.fullmatch("[\t-~]*")).any():
-        texts[accented] = texts[accented].map(functools.partial(unicodedata.normalize, "NFC"))
+        texts[accented] = texts[accented].map(functools.partial(unicodedata.normalize, "NFKC")).str.strip()
     return Cells(source, series, texts, index)
 
 

@@ -144,24 +144,28 @@ def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
         return False
     if not keeps_to_one_set(column):
         return False
-    freedom = values - 2
+    sizes, freedom, is_key = column.sizes[1:], values - 2, names.is_key(column.name)
     for other in [other for other in columns if other is not column and not other.role][:PROBED_COLUMNS]:
         # Within each set, as a real change would also make a label's rows alike.
-        rows_of_sets = other.of_sets(row_scores(other, other.codes)[0])
-        centred = np.concatenate([part - part.mean() for part in rows_of_sets])[filled]
-        between = np.sum(
-            np.bincount(column.codes[filled], centred, len(column.sizes)) ** 2 / column.sizes.clip(min=1)
-        )
-        within = (centred @ centred - between) / (rows - values)
-        if between / freedom > within * (1 + 4 * math.sqrt(2 / freedom) + 12 / freedom) + 1e-9:
+        parts = other.of_sets(row_scores(other, other.codes)[0])
+        centred = np.concatenate([part - part.mean() for part in parts])[filled]
+        means = np.bincount(column.codes[filled], centred)[1:] / sizes
+        between = np.dot(means**2, sizes)
+        within = (np.dot(centred, centred) - between) / (rows - values)
+        # An amount makes the rows of neighbouring values alike too, and a subject's number does not.
+        is_smooth = not is_key and not column.texts[1] and np.diff(means).var() < means.var()
+        if (
+            between / freedom > within * (1 + 4 * math.sqrt(2 / freedom) + 12 / freedom) + 1e-9
+            and not is_smooth
+        ):
             return True
     return False
 
 
 def _numbers_subjects(column: Column) -> bool:
-    """Whole numbers that go up by one from each run of rows to the next."""
-    steps = [np.diff(column.numbers[codes]) for codes in column.filled_sets()]
-    return not names.is_amount(column.name) and all(np.isin(each, (0, 1)).all() for each in steps)
+    """Whole numbers that leave hardly a gap in either set."""
+    numbers = [np.unique(column.numbers[codes]) for codes in column.filled_sets() if len(codes)]
+    return not names.is_amount(column.name) and all(len(each) > MOSTLY * np.ptp(each) for each in numbers)
 
 
 def row_scores(column: Column, codes: np.ndarray) -> np.ndarray:

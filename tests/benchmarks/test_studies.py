@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from bench.studies import conditional, coverage, drift, intervals, paper, poster, power
+from bench.studies import conditional, coverage, drift, intervals, paper, poster, power, ranking, whole_sets
 
 
 @pytest.fixture
@@ -13,7 +13,9 @@ def study(tmp_path):
     np.savez(data, images=(digits.images * 15).astype(np.uint8), labels=digits.target)
 
     def run(module, *arguments):
-        sets = ["--mnist", data] + ([] if module is poster else ["--cifar10", data])
+        sets = ["--mnist", data] * (module not in (ranking, whole_sets)) + ["--cifar10", data] * (
+            module is not poster
+        )
         module.main([str(argument) for argument in (*sets, "--out", tmp_path / "out", *arguments)])
         lines = (tmp_path / "out" / "report.md").read_text(encoding="utf-8").splitlines()
         return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|")]
@@ -39,13 +41,40 @@ def test_power(study):
     [
         (conditional, "--steps 2 --seeds 1", 2),
         (coverage, "--rows 40 --trials 2", 7),
-        (drift, "--trials 1", 26),
+        (drift, "--trials 1", 27),
         (intervals, "--epochs 1", 1),
     ],
 )
 def test_studies_without_data(module, arguments, rows, tmp_path):
     module.main([*arguments.split(), "--out", str(tmp_path)])
     assert (tmp_path / "report.md").read_text(encoding="utf-8").count("\n| ") == rows + 2
+
+
+def test_whole_sets(study):
+    for _, iterated, *_, exact in study(whole_sets, "--rows", 200, "--shares", 0.5)[2:4]:
+        assert float(iterated) == pytest.approx(float(exact), abs=0.02)
+
+
+def test_ranking(study, tiny_resnet, monkeypatch):
+    monkeypatch.setattr("fastmmd_train._training.plot_losses", lambda *arguments: None)
+    monkeypatch.setattr(ranking, "STAGES", (2, 1))
+    budget = (
+        "--preset",
+        "tiny",
+        "--steps",
+        2,
+        "--vae-steps",
+        2,
+        "--widths",
+        8,
+        8,
+        "--limit",
+        64,
+        "--count",
+        12,
+    )
+    rows = study(ranking, *budget, "--encoder", tiny_resnet, "--features", "pixels")
+    assert {"GMMN", "GMMN-DP h=0.08", "GMMN-DP early h=0", "sharp", "real/train"} < {row[0] for row in rows}
 
 
 def test_paper(study, tiny_resnet, monkeypatch):

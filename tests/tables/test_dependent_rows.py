@@ -14,6 +14,14 @@ KINDS = {
     "series": (lambda draw, side: series(draw, 0.9), "Blocks of"),
     "hourly": (hourly, "Blocks of"),
     "shuffled hours": (lambda draw, side: hourly(draw, side).sample(frac=1, random_state=0), "Blocks of"),
+    "shuffled numbers": (
+        lambda draw, side: (
+            subjects(draw, np.arange(40))
+            .assign(who=np.arange(200) // 5 + 40 * side)
+            .sample(frac=1, random_state=0)
+        ),
+        "Groups of rows with the same 'who'",
+    ),
     "subjects": (
         lambda draw, side: subjects(draw, 40 * side + np.arange(40)),
         "Groups of rows with the same 'who'",
@@ -35,6 +43,27 @@ def test_the_level_holds_and_a_shift_is_found(kind):
     a, b = pair(make, 0)
     result = fastmmd.mmd_test(a, b.assign(x=b["x"] + 3 * a["x"].std()), seed=0)
     assert result.pvalue <= 0.01 and result.columns[0].name == "x"
+
+
+def test_an_amount_that_explains_another_column_is_no_subject():
+    def make(draw, side):
+        heat = draw.integers(30, size=300)
+        return pd.DataFrame({"heat": heat + 30 * side, "x": heat + draw.normal(size=300)})
+
+    result = fastmmd.mmd_test(*pair(make, 0), seed=0)
+    assert result.notes == () and result.columns[0] == ("heat", 0.001)
+
+
+def test_very_many_groups_keep_the_level_in_bundles(monkeypatch):
+    monkeypatch.setattr("fastmmd._drift.splits.MOST_GROUPS", 30)
+    monkeypatch.setattr("fastmmd._drift.splits.LEAST_BUNDLES", 10)
+    draw, groups = np.random.default_rng(0), (np.arange(200) // 4, 50 + np.arange(160) // 4)
+
+    def pvalue(shift):
+        a, b = (draw.normal(size=90)[labels] for labels in groups)
+        return fastmmd.mmd_test(a, b + shift, groups=groups, permutations=39, seed=0).pvalue
+
+    assert sum(pvalue(0) <= 0.05 for _ in range(40)) <= 5 and pvalue(2) <= 0.05
 
 
 def test_given_groups_and_blocks_are_obeyed():
