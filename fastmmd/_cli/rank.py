@@ -98,6 +98,9 @@ def run(args: argparse.Namespace) -> None:
         }
         for name, card, model in ranked
     ]
+    failures = [
+        *dict.fromkeys(f"{name} is left out: {why}" for card in cards for name, why in card.failures.items())
+    ]
     if args.json:
         print(json.dumps(entries))
     else:
@@ -106,6 +109,8 @@ def run(args: argparse.Namespace) -> None:
         score_table.show([*entries, *([halves] if halves else [])], remarks, args.format)
     if args.plot:
         _plot(args, cards, loaded, tables)
+    if failures:
+        raise ValueError("; ".join(failures))
 
 
 def _scored(scorer: Scorer, path: Path, samples: Tensor, count: int) -> Scorecard:

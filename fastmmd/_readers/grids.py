@@ -14,6 +14,10 @@ HEAD_ROWS = 60
 FEW_EMPTY_ROWS, FEW_EMPTY_SHARE = 3, 0.02  # Up to here, rows without any cell are layout and not data.
 
 
+class NoRows(ValueError):
+    """Programs that write a table in parts leave such files among them."""
+
+
 class TooLarge(ValueError):
     pass
 
@@ -81,7 +85,7 @@ def below_header(path: Path, grid: Any, header: int, blank_lines: Callable[[], l
     else:
         kept &= ~empty
     if not (kept & ~empty).any():
-        raise ValueError(f"{path} has no rows below its header")
+        raise NoRows(f"{path} has no rows below its header")
     cells, last_named = filled[kept].sum(0), max(place for place, name in enumerate(names) if name)
     used = [place for place, name in enumerate(names) if name or cells[place]]
     seen: Counter[str] = Counter()

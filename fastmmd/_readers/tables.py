@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from .._frames import columns_by_key
-from .grids import HEAD_ROWS, TooLarge, below_header, check_size, header_row
+from .grids import HEAD_ROWS, NoRows, TooLarge, below_header, check_size, header_row
 from .images import IMAGE_SUFFIXES
 from .text_tables import TextFile
 
@@ -73,17 +73,20 @@ def _from_folder(folder: Path, encoding: str | None) -> Any:
     """A column that only some files have is blank in the others. Folders named `year=2024` add a column."""
     import pandas as pd
 
-    frames, names, attrs = [], {}, []  # type: ignore[var-annotated]
+    frames, attrs, rows, size = [], [], 0, 0
+    names: dict[str, Any] = {}
     for file in _parts(folder):
-        if not len(frame := load_table(file, encoding)):
+        try:
+            frame = load_table(file, encoding)
+        except NoRows:
             continue
         attrs.append(frame.attrs)
         named = [name.partition("=") for name in file.relative_to(folder).parts[:-1] if "=" in name]
         levels = {unquote(name): unquote(level) for name, _, level in named}
         columns = columns_by_key(str(file), frame.assign(**levels))
         frames.append(pd.DataFrame({names.setdefault(key, each.name): each for key, each in columns.items()}))
-        size = sum(int(each.memory_usage().sum()) for each in frames)
-        check_size(folder, sum(map(len, frames)), len(names), size)
+        rows, size = rows + len(frame), size + int(frame.memory_usage().sum())
+        check_size(folder, rows, len(names), size)
     if not frames:
         raise ValueError(f"{folder} has no rows")
     whole = pd.concat(frames, ignore_index=True)
@@ -126,12 +129,14 @@ def _from_columnar(path: Path, kind: str) -> Any:
             check_size(path, metadata.num_rows, len(schema), max(size, 8 * cells))
             texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
             spelling = dataset.ParquetFileFormat(dictionary_columns=texts)
-        source, batches = dataset.dataset(path, format=spelling), []
+        source, batches, size = dataset.dataset(path, format=spelling), [], 0
         check_size(path, source.count_rows(), len(source.schema))
         for batch in source.to_batches(batch_readahead=1):
             batches.append(batch)
-            check_size(path, size=sum(each.nbytes for each in batches))
+            check_size(path, size=(size := size + batch.nbytes))
         frame = pa.Table.from_batches(batches, source.schema).to_pandas()
+    if not len(frame):
+        raise NoRows(f"{path} has no rows")
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
     return frame.set_axis(frame.index + 1)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from .._tables.cells import evident_mark
-from .grids import HEAD_ROWS, TooLarge, are_numbered, below_header, check_size, header_row, is_number
+from .grids import HEAD_ROWS, NoRows, TooLarge, are_numbered, below_header, check_size, header_row, is_number
 
 SEPARATORS, HEAD_CHARACTERS, LONGEST_LINE = ";\t,|", 1 << 22, 1 << 24
 CELLS_AT_ONCE = 1 << 21
@@ -37,7 +37,7 @@ class TextFile:
         if "\0" in self.head:
             raise ValueError(f"{path} holds NUL characters; if it is text, name its encoding with --encoding")
         if not self.head.strip(SEPARATORS + ' \n"'):
-            raise ValueError(f"{path} is empty")
+            raise NoRows(f"{path} is empty")
 
     @contextlib.contextmanager
     def _opened(self, mode: str = "rt") -> Iterator[IO[Any]]:

@@ -1,6 +1,7 @@
 """All the scores of one model's samples against a reference set."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,7 @@ class Scorecard:
             rows do, and whether chance cannot explain it. Without `train`, these and the next two are None.
         distance_ratio: The samples' median distance to the training set, over the reference's.
         nearest: Each sample's nearest training row, as `fastmmd.nearest` gives it.
+        failures: For each score that could not be had and is None, the cause.
 
     Example:
         >>> card = fastmmd.scorecard(torch.randn(200, 4), torch.randn(100, 4))
@@ -49,18 +51,19 @@ class Scorecard:
     rows: int
     kid: float
     kid_stderr: float
-    frechet: float
+    frechet: float | None
     precision: float | None = None
     recall: float | None = None
     density: float | None = None
     coverage: float | None = None
-    mode_count: float
-    rrke: float
-    mmd2: float
+    mode_count: float | None
+    rrke: float | None
+    mmd2: float | None
     copies: float | None = None
     copying: bool | None = None
     distance_ratio: float | None = None
     nearest: fidelity.Neighbours | None = field(default=None, repr=False, compare=False)
+    failures: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     _estimate: Details = field(repr=False, compare=False)
 
     def scores(self) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class Scorer:
             kernel = Gaussian(median_sigma(real).item() / 2)
         self.kernel = chosen_kernel("sigma", sigma, kernel, None)
         self._seed = int(torch.randint(1 << 62, (), generator=random_source(seed), device="cpu"))
-        self._moments = fidelity.moments(real, OPTIONS)
+        self._moments = functools.cache(lambda: fidelity.moments(real, OPTIONS))
         self._balls = fidelity.Balls(real, NEIGHBOURS, OPTIONS) if len(real) > NEIGHBOURS else None
         self._few = _at_most(real, MOST_KERNEL_ROWS, random_source(self._seed + 1))
         self._copy_check = None
@@ -145,14 +148,26 @@ class Scorer:
         optional: dict[str, Any] = self._copy_check(samples)._asdict() if self._copy_check else {}
         if self._balls and len(kept) > NEIGHBOURS:
             optional |= self._balls.scores(kept)._asdict()
+        scores = {
+            "frechet": lambda: fidelity.frechet_between(
+                fidelity.moments(kept, OPTIONS), self._moments(), OPTIONS
+            ),
+            "mode_count": lambda: mode_count(few, kernel=self.kernel),
+            "rrke": lambda: rrke(few, self._few, kernel=self.kernel),
+            "mmd2": lambda: mmd2(few, self._few, kernel=self.kernel, unbiased=True),
+        }
+        failures = {}
+        for name, score in scores.items():
+            try:
+                optional[name] = score().item()
+            except (ValueError, MemoryError, torch.OutOfMemoryError) as error:
+                optional[name], failures[name] = None, str(error)
+        kid, kid_stderr = estimate.value.item(), math.sqrt(estimate.variance)
         return Scorecard(
             rows=len(samples),
-            kid=estimate.value.item(),
-            kid_stderr=math.sqrt(estimate.variance),
-            frechet=fidelity.frechet_between(fidelity.moments(kept, OPTIONS), self._moments, OPTIONS).item(),
-            mode_count=mode_count(few, kernel=self.kernel).item(),
-            rrke=rrke(few, self._few, kernel=self.kernel).item(),
-            mmd2=mmd2(few, self._few, kernel=self.kernel, unbiased=True).item(),
+            kid=kid,
+            kid_stderr=kid_stderr,
+            failures=failures,
             _estimate=estimate,
             **optional,
         )

@@ -44,6 +44,7 @@ def size_of_numbers(first: np.ndarray, second: np.ndarray, independent_share: fl
     return Size(largest_gap(first, second), math.sqrt((1 / len(first) + 1 / len(second)) / independent_share))
 
 
+@np.errstate(all="ignore")
 def change_of(
     column: Column, fired: Sequence[tuple[float, View]], independent_share: float, of_content: Size | None
 ) -> Change:

@@ -150,10 +150,10 @@ def _cells_of(source: str, series: Any, as_written: bool) -> Cells:
             typed = pd.to_timedelta(series).dt.total_seconds() if kind == "m" else series
             numbers = typed.to_numpy(float, na_value=np.nan)
         return Cells.typed(source, series, numbers, {"M": DATE, "m": TIME}.get(kind, NUMBER))
-    try:
-        index, distinct = pd.factorize(series, use_na_sentinel=False)
-    except (TypeError, ValueError, NotImplementedError):  # Lists and dictionaries cannot be hashed.
-        index, distinct = pd.factorize(np.array(list(map(_as_text, series)), object))
+    # Lists cannot be hashed, and True would be taken for 1.
+    mixed = kind == "O" and pd.api.types.infer_dtype(series) not in ("string", "categorical")
+    hashable = np.array(list(map(_as_text, series)), object) if mixed else series
+    index, distinct = pd.factorize(hashable, use_na_sentinel=False)
     if not isinstance(series.dtype, pd.StringDtype):
         distinct = list(map(_as_text, distinct))
     texts = pd.Series(distinct, dtype="string").fillna("").str.strip()

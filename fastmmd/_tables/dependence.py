@@ -40,6 +40,7 @@ class Memory(NamedTuple):
         return np.asarray(lost / (1 + 2 * self.first / (1 - self.decay)))
 
 
+@np.errstate(all="ignore")
 def dependence_of(table: Table) -> Dependence | None:
     orders = [_order_in_time(table, side) for side in (0, 1)]
     if (subjects := _subjects(table)) is not None:
@@ -116,7 +117,7 @@ def _memories(table: Table, orders: list[np.ndarray], evidence: float = 0.0) -> 
     evidence = max(evidence, NormalDist().inv_cdf(1 - FALSE_EVIDENCE / (4 * len(table.columns) + 4)))
     memories: dict[int, Memory] = {}
     for index, column in enumerate(table.columns if rows else ()):
-        if column.role or all(is_monotone(column.codes[each]) for each in rows):
+        if column.role or any(is_monotone(column.codes[each]) for each in rows):
             continue
         scores = row_scores(column, column.codes[np.concatenate(rows)])
         found = [_memory(np.split(each, [len(rows[0])])[: len(rows)], evidence) for each in scores]

@@ -110,6 +110,4 @@ def _standardised(features: Tensor, shares: Tensor) -> Tensor:
 def comparable_cells(column: Column, fitted: int) -> np.ndarray:
     """For each row, a number that is near another row's only if their cells are."""
     scores = normal_scores(column, np.bincount(column.codes[:fitted], minlength=len(column.numbers)))
-    return np.where(np.isnan(scores), 1e4 + 2 * np.arange(len(scores)), scores + 1e3 * (column.forms > 2))[
-        column.codes
-    ]
+    return np.where(np.isnan(scores), 1e4 + 2 * np.arange(len(scores)), scores)[column.codes]

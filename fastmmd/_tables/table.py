@@ -89,6 +89,7 @@ class Table:
         return torch.from_numpy(cells).float().split(self.counts)
 
 
+@np.errstate(all="ignore")  # A cell may be infinite.
 def pooled_table(named: dict[str, Any], reading: Reading) -> Table:
     frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
     as_written = named_keys(reading.categories, frames, "read as categories")

@@ -84,7 +84,7 @@ def _odd_numbers(column: Column, values: np.ndarray) -> Iterator[View]:
     """What ranks make little of: rows far beyond the others, and values that repeat where few do."""
     numbers, sizes = column.numbers[values], column.sizes[values]
     low, high = numbers[sizes.cumsum().searchsorted([0.05 * sizes.sum(), 0.95 * sizes.sum()])]
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         outliers = [numbers < low - 10 * (high - low), numbers > high + 10 * (high - low)]
     for marked in outliers:
         if sizes[marked].sum() >= COMMON_ROWS:

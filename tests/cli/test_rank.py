@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import numpy as np
 import pytest
@@ -85,6 +86,14 @@ def test_rank_takes_tables(command, tmp_path):
     assert entries[-1]["name"] == str(models[0]) and [
         entry["name"] for entry in entries if entry["copying"]
     ] == [str(models[-1])]
+
+
+def test_a_score_that_fails_leaves_the_others(tmp_path, capsys):
+    paths = saved(tmp_path, {"real": torch.randn(50, 3), "model": torch.randn(50, 3)})
+    with pytest.raises(SystemExit, match="mode_count is left out: Energy.*; rrke is left out"):
+        main(["rank", *map(str, paths), "--kernel", "energy", "--json"])
+    (entry,) = json.loads(capsys.readouterr().out)
+    assert entry["rrke"] is None and entry["frechet"] > 0
 
 
 def people(seed, late=0):

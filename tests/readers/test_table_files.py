@@ -33,7 +33,7 @@ def in_parts(save, suffix):
     def write(frame, path):
         path.mkdir()
         (path / "_SUCCESS").touch()
-        for part, rows in enumerate((frame[:50], frame[50:][frame.columns[::-1]])):
+        for part, rows in enumerate((frame[:50], frame[:0], frame[50:][frame.columns[::-1]])):
             getattr(rows, save)(path / f"{part}{suffix}", index=False)
 
     return write
