@@ -13,7 +13,7 @@ from fastmmd._cli.toolkit import KERNEL_HELP, RANGES, named_kernel
 
 DATASETS = ("digits", "mnist", "cifar10", "celeba", "images")
 DISCRETE = ("kmeans", "labels")
-PARTITIONS = ("vae", "dae", *DISCRETE, "random")
+PARTITIONS = ("vae", "vae-means", "dae", *DISCRETE, "random")
 AMP = ("auto", "off", "bfloat16", "float16")
 LARGEST_SIDE = 256
 PAPER_PRESET_MEMORY = 7 << 30

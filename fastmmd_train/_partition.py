@@ -16,6 +16,7 @@ from ._state import Partition
 
 AUTOENCODER_BATCH = 128
 PIXEL_DEVIATION = 0.3  # of the VAE's Gaussian likelihood, and of the DAE's input noise
+BERNOULLI_DEVIATION = 1.0  # as loose as the usual VAE's cross-entropy, which leaves most dimensions unused
 CLASS_RUN = 8  # A lone sample of a class would be pulled to the class mean.
 KMEANS_ROWS = 20_000
 
@@ -26,7 +27,7 @@ def partition(config: Config, dataset: Dataset, device: torch.device, seconds: f
     deadline = time.monotonic() + seconds
     if config.loss == "mmd":  # Plain GMMN draws fresh codes, so only their length matters.
         codes = torch.zeros(1, config.code_dim)
-    elif config.partition in ("vae", "dae"):
+    elif config.partition in ("vae", "vae-means", "dae"):
         codes, decoder = _autoencode(config, images, device, deadline)
     elif config.partition == "random":
         codes = torch.randn(len(images), config.code_dim, generator=random_source(config.seed, "codes"))
@@ -52,7 +53,8 @@ def _batches(config: Config, count: int, labels: Tensor | None) -> Tensor:
 def _autoencode(
     config: Config, images: Tensor, device: torch.device, deadline: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    variational = config.partition == "vae"
+    variational, by_means = config.partition != "dae", config.partition == "vae-means"
+    deviation = BERNOULLI_DEVIATION if by_means else PIXEL_DEVIATION
     with seeded(config.seed, "autoencoder"):
         encoder = mlp([images[0].numel(), *config.vae_widths, 2 * config.code_dim]).to(device)
         decoder = Decoder(config.code_dim, config.vae_widths, images.shape[1:]).to(device)
@@ -63,10 +65,10 @@ def _autoencode(
     def noise(like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=draws, device=device)
 
-    def encode(x: Tensor) -> tuple[Tensor, Tensor | float]:
+    def encode(x: Tensor, drawn: bool = True) -> tuple[Tensor, Tensor | float]:
         """Codes, and their divergence from the prior."""
         mean, log_variance = encoder(x.permute(0, 2, 3, 1).flatten(1)).chunk(2, dim=1)
-        if not variational:
+        if not (variational and drawn):
             return mean, 0.0
         log_variance = log_variance.clamp(max=10)
         divergence = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
@@ -77,7 +79,7 @@ def _autoencode(
             break
         x = to_float(images[torch.randint(len(images), (AUTOENCODER_BATCH,), generator=picks)].to(device))
         codes, divergence = encode(x if variational else x + PIXEL_DEVIATION * noise(x))
-        loss = (decoder(codes) - x).square().sum() / (2 * PIXEL_DEVIATION**2) + divergence
+        loss = (decoder(codes) - x).square().sum() / (2 * deviation**2) + divergence
         optimizer.zero_grad()
         (loss / len(x)).backward()
         optimizer.step()
@@ -85,15 +87,15 @@ def _autoencode(
     with torch.no_grad():
         codes = torch.empty(len(images), config.code_dim)
         for part, target in zip(images.split(512), codes.split(512), strict=True):
-            target.copy_(encode(to_float(part.to(device)))[0])
+            target.copy_(encode(to_float(part.to(device)), drawn=not by_means)[0])
         decoder.cpu()
         if not variational:  # σ_y and h assume unit scale; the decoder's first layer undoes the change.
             mean = codes.mean(0)
-            deviation = codes.std(0, correction=0).clamp(min=1e-6)
-            codes = (codes - mean) / deviation
+            spread = codes.std(0, correction=0).clamp(min=1e-6)
+            codes = (codes - mean) / spread
             first = decoder.layers[0].state_dict()
             first["bias"] += first["weight"] @ mean
-            first["weight"] *= deviation
+            first["weight"] *= spread
     return codes, decoder.state_dict()
 
 

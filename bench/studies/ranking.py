@@ -20,6 +20,7 @@ from torch import Tensor
 import fastmmd
 import fastmmd_train
 from fastmmd.__main__ import main as command
+from fastmmd.features import Extractor
 from fastmmd_train._datasets import load_dataset
 from fastmmd_train._pictures import save_labelled_rows
 from fastmmd_train._run_folder import holds_run, read_metrics
@@ -68,8 +69,23 @@ def scale_of_codes(run: Path) -> str:
     return (
         f"The codes have a deviation of {codes.std():.2f}, and {(codes.abs() < 3).float().mean():.1%} lie in "
         f"[−3, 3]. A code's nearest neighbour is {spacing:.1f} away, and h = 0.15 moves it by "
-        f"{0.15 * codes.shape[1] ** 0.5:.1f}."
+        f"{0.15 * codes.shape[1] ** 0.5:.1f}. {(codes.std(0) < 0.2).sum()} dimensions have a deviation under 0.2."
     )
+
+
+def by_bandwidth(args: argparse.Namespace, run: Path) -> str:
+    """On half as many samples."""
+    sampler, count = Sampler.open(run, "cpu"), args.count // 2
+    originals = load_dataset(sampler.config).images[sampler.draw(count, 0.0, 0).sources]
+    extractor, lines = (
+        Extractor(args.features, model=args.model if args.features == "inception" else None),
+        [],
+    )
+    for bandwidth in BANDWIDTHS:
+        logits = extractor.extract(samples := sampler.sample(count, bandwidth)).logits
+        score = None if logits is None else "{:.2f} ± {:.2f}".format(*fastmmd.inception_score(logits))
+        lines.append([bandwidth, rms(samples, originals), score])
+    return table(["h", "RMS", "Inception Score"], lines)
 
 
 def save(args: argparse.Namespace, name: str, images: Tensor, folder: str = "models") -> Path:
@@ -81,6 +97,8 @@ def save(args: argparse.Namespace, name: str, images: Tensor, folder: str = "mod
 def sections(args: argparse.Namespace) -> Iterator[str]:
     yield stages(args)
     yield scale_of_codes(args.out / "run-gmmn-dp")
+    means = trained(args, "means", max(1, args.steps // 2), widths=args.widths, partition="vae-means")
+    yield from ("With the posterior's means as codes:", scale_of_codes(means), by_bandwidth(args, means))
     for name, steps, settings in (
         ("GMMN", args.steps // 3, {"loss": "mmd"}),
         ("sharp", args.steps // 8, {"recipe": "sharp", "encoder": args.encoder}),
@@ -88,11 +106,16 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
         run = trained(args, name.lower(), max(1, steps), **settings)
         save(args, name, fastmmd_train.sample(run, args.count))
     data = load_dataset(Sampler.open(run, "cpu").config)
-    held_out = data.held_out[torch.randperm(len(data.held_out))[: args.count]]
+    held_out = data.held_out[
+        torch.randperm(len(data.held_out), generator=torch.Generator().manual_seed(0))[: args.count]
+    ]
     reference, train = save(args, "held-out", held_out, "real"), save(args, "train", data.images, "real")
     models = [*sorted((args.out / "models").iterdir()), train]
     save_labelled_rows(
-        args.out / "samples.png", [(path.stem, torch.from_numpy(np.load(path))) for path in models], 12, ""
+        args.out / "samples.png",
+        [(path.stem.replace("GMMN-", ""), torch.from_numpy(np.load(path))) for path in models],
+        12,
+        "",
     )
     flags = ["--features", args.features, *(["--model", args.model] if args.features == "inception" else [])]
     flags += ["--train", train, "--format", "markdown", "--plot", args.out / "copies.png"]
@@ -103,7 +126,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments("ranking", __doc__, "cifar10")
-    parser.add_argument("--steps", type=int, default=12_000, help="GMMN takes a third, and sharp an eighth")
+    parser.add_argument("--steps", type=int, default=12_000, help="the other runs take fixed shares of them")
     parser.add_argument("--widths", type=int, nargs="+", default=[1024, 64, 32], help="of GMMN-DP")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--vae-steps", type=int)

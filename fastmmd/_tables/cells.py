@@ -43,6 +43,7 @@ class Conventions(NamedTuple):
     decimal: str | None = None  # "." or ","
     dates: str | None = None  # "dmy" or "mdy"
     strict: bool = False  # Stop at a doubt that nothing settles, where a flag could.
+    coarsest: bool = True  # Round every set to the shortest float that any has been.
 
 
 class Cells:

@@ -98,7 +98,7 @@ def read_column(series: dict[str, Any], conventions: Conventions, as_written: bo
     is_number, starts = ~np.isnan(numbers), np.cumsum([0, *(len(each.numbers) for each in sets)])
 
     form_of_cell, form_names = pd.factorize(forms[is_number], sort=True)
-    snapped, keys = _without_rounding_noise(numbers[is_number], sets)
+    snapped, keys = _without_rounding_noise(numbers[is_number], sets * conventions.coarsest)
     # Past 2⁵³ a float would make neighbouring keys equal, so their last digits keep them apart.
     if (tails := np.concatenate(list(map(_last_digits, sets)))[is_number]).any() or form_of_cell.any():
         keys = np.unique((form_of_cell * len(numbers) + keys) * 10_000 + tails, return_inverse=True)[1]

@@ -10,7 +10,7 @@ from .cells import DATE, NUMBER, TEXT
 from .columns import COMMON_ROWS, MANY_VALUES, YEAR, Column, is_monotone
 
 DEFAULT_DATE = "\0default"
-MOSTLY, FEW_ROWS = 0.8, 10
+MOSTLY, FEW_ROWS, LONG_CODE, LONGEST_PAUSE = 0.8, 10, 6, 10 * YEAR
 PROBED_VALUES, PROBED_COLUMNS = 200, 30
 
 
@@ -57,6 +57,10 @@ def _is_clock(column: Column, sets: list[np.ndarray]) -> bool:
         np.ptp(second) == 0 < np.ptp(first) and second[0] < first.min()
     ):
         return False
+    if is_dates and abs(np.median(second) - np.median(first)) > LONGEST_PAUSE + np.ptp(first) + np.ptp(
+        second
+    ):
+        return False
     if not is_dates and not names.is_tick(column.name):  # Only a count that goes on where it stopped is one.
         steps = np.diff(np.unique(np.concatenate([first, second])))
         if len(steps) < 2 * MANY_VALUES or steps.max() > 30 * np.median(steps):
@@ -91,33 +95,38 @@ def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
     distinct = [np.flatnonzero(np.bincount(codes)) for codes in sets]
     rows_each = [len(codes) / len(values) for codes, values in zip(sets, distinct, strict=True)]
     fewest = int(np.argmin(rows_each))
-    codes, values, is_key = sets[fewest], distinct[fewest], names.is_key(column.name)
-    if rows_each[fewest] > FEW_ROWS or (len(values) <= MANY_VALUES and rows_each[fewest] > 1):
+    if rows_each[fewest] > FEW_ROWS or (len(distinct[fewest]) <= MANY_VALUES and rows_each[fewest] > 1):
         return False
-    if _is_whole(column, codes):
-        unique = max(rows_each) == 1
-        return is_key or (names.is_counter(column.name) and unique) or _counts_up(column, sets, fewest)
-    if column.has_form(TEXT)[codes].mean() <= 0.5 or is_key:
-        return is_key
-    probe = [text for text in column.texts[values[:: math.ceil(len(values) / PROBED_VALUES)]] if text]
+    if names.is_key(column.name):
+        return True
+    # A set of a few values shows in the repeats. Every other set must be of the same kind.
+    many = [values for values in distinct if len(values) > MANY_VALUES]
+    if all(_is_whole(column, values) for values in (distinct[fewest], *many)):
+        dense = all(len(values) ** 2 > 20 * _range_of(column.numbers[values]) for values in many)
+        named = names.is_counter(column.name) and max(rows_each) == 1
+        return named or (dense and _counts_up(column, sets[fewest]))
+    least_length = 0 if rows_each[fewest] < 1 / MOSTLY else LONG_CODE
+    return bool(many) and all(_are_codes(column.texts[values], least_length) for values in many)
+
+
+def _range_of(numbers: np.ndarray) -> float:
+    return float(np.nanmax(numbers) - np.nanmin(numbers))
+
+
+def _are_codes(texts: np.ndarray, least_length: int) -> bool:
+    probe = texts[:: math.ceil(len(texts) / PROBED_VALUES)]
     coded = [text for text in probe if text.isascii() and " " not in text and not text.isalpha()]
-    long = np.mean([len(text) >= 6 and any(map(str.isdigit, text)) for text in coded] or [False]) > 0.5
-    return (
-        len(values) > MANY_VALUES
-        and len(coded) > len(probe) / 2
-        and bool(long or rows_each[fewest] < 1 / MOSTLY)
-    )
+    return 2 * sum(len(text) >= max(1, least_length) for text in coded) > len(probe)
 
 
-def _counts_up(column: Column, sets: list[np.ndarray], fewest: int) -> bool:
-    """Too dense to be free of repeats by chance, or in runs of one length."""
-    numbers = column.numbers[sets[fewest]]
+def _counts_up(column: Column, codes: np.ndarray) -> bool:
+    """Free of repeats where chance would give many, or in runs of one length."""
+    numbers = column.numbers[codes]
     values, sizes = np.unique(numbers[numbers == numbers], return_counts=True)
     if len(values) <= MANY_VALUES or names.is_amount(column.name):
         return False
-    if sizes.max() == 1:
-        return bool(len(values) ** 2 / 2 > 10 * np.ptp(values))
-    return bool(np.ptp(values) == len(values) - 1 and np.ptp(sizes[1:-1]) == 0 and is_monotone(numbers))
+    in_runs = np.ptp(values) == len(values) - 1 and np.ptp(sizes[1:-1]) == 0 and is_monotone(numbers)
+    return bool(sizes.max() == 1 or in_runs)
 
 
 def keeps_to_one_set(column: Column) -> bool:

@@ -94,7 +94,8 @@ def pooled_table(named: dict[str, Any], reading: Reading) -> Table:
     frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
     as_written = named_keys(reading.categories, frames, "read as categories")
     matched, unshared = matched_columns(frames, reading.ignored, reading.unshared_allowed)
-    columns = [read_column(series, reading.conventions, key in as_written) for key, series in matched.items()]
+    conventions = reading.conventions._replace(coarsest=not reading.by_reference)
+    columns = [read_column(series, conventions, key in as_written) for key, series in matched.items()]
     open_columns = [column for column, key in zip(columns, matched, strict=True) if key not in as_written]
     give_roles(open_columns, reading.by_reference)
     fitted = columns[0].counts[0] if reading.by_reference else len(columns[0].codes)

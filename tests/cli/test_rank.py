@@ -90,7 +90,7 @@ def test_rank_takes_tables(command, tmp_path):
 
 def test_a_score_that_fails_leaves_the_others(tmp_path, capsys):
     paths = saved(tmp_path, {"real": torch.randn(50, 3), "model": torch.randn(50, 3)})
-    with pytest.raises(SystemExit, match="mode_count is left out: Energy.*; rrke is left out"):
+    with pytest.raises(SystemExit, match=r"mode_count is left out: Energy.*; rrke is left out"):
         main(["rank", *map(str, paths), "--kernel", "energy", "--json"])
     (entry,) = json.loads(capsys.readouterr().out)
     assert entry["rrke"] is None and entry["frechet"] > 0

@@ -87,6 +87,8 @@ CHANGED = {
         draw.random(ROWS) < 0.18 * side, "1970-01-01 00:00:00", moments(draw, side).astype(str)
     ),
     "keys that repeat": lambda draw, side: draw.choice(keys(draw)[:60], ROWS) if side else keys(draw),
+    "a clock in 1970": lambda draw, side: moments(draw, 0) - pd.Timedelta(days=19_780 * side),
+    "prices become codes": lambda draw, side: keys(draw) if side else prices(draw).round(3).astype(str),
     "mostly stars": lambda draw, side: np.where(
         draw.random(ROWS) < 0.6, "**", np.char.mod("%.5f", draw.normal(3 * side, size=ROWS))
     ),

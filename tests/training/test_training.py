@@ -67,7 +67,7 @@ def test_digits_from_the_command_line(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"partition": name} for name in ("dae", "kmeans", "labels", "random")]
+    [{"partition": name} for name in ("vae-means", "dae", "kmeans", "labels", "random")]
     + [{"loss": "mmd"}, {"kernel": "energy", "y_kernel": "matern:2.5"}],
     ids=str,
 )
