@@ -69,7 +69,8 @@ def scale_of_codes(run: Path) -> str:
     return (
         f"The codes have a deviation of {codes.std():.2f}, and {(codes.abs() < 3).float().mean():.1%} lie in "
         f"[−3, 3]. A code's nearest neighbour is {spacing:.1f} away, and h = 0.15 moves it by "
-        f"{0.15 * codes.shape[1] ** 0.5:.1f}. {(codes.std(0) < 0.2).sum()} dimensions have a deviation under 0.2."
+        f"{0.15 * codes.shape[1] ** 0.5:.1f}. "
+        f"{(codes.std(0) < 0.2).sum()} dimensions have a deviation under 0.2."
     )
 
 
