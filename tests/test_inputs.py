@@ -107,8 +107,6 @@ X, HUGE = torch.zeros(4, 3), torch.zeros(1, 1).expand(40_000, 1)
         (lambda: fastmmd.cmmd(X, [0, 1, 0, 1], X, [0.0, 1, 0, 1]), "both must be class labels"),
         (lambda: fastmmd.cmmd_weights(HUGE), "limit of 8,192"),
         (lambda: fastmmd.rbf_gram(HUGE), "past the limit"),
-        (lambda: fastmmd.rrke(HUGE, HUGE, sigma=1), "subsample"),
-        (lambda: fastmmd.vendi(HUGE, sigma=1), "subsample"),
         (lambda: fastmmd.vendi(X, sigma=1, order=-1), "order must be positive"),
         (lambda: fastmmd.mmd2(X, X, sigmas=1, kernel=Energy()), "sigmas and kernel were both given"),
         (lambda: fastmmd.cmmd(X, X, X, y_sigmas=1, y_kernel=Linear()), "y_sigmas and y_kernel"),

@@ -36,7 +36,7 @@ def content_of(column: Column, sizes: np.ndarray, embed: Embed | None) -> Vector
         return Vectors.dense(rows / np.where(spreads > 1e-9 * spreads.max(), spreads, 1), lists, len(sizes))
     if embed and _has_sentences(column, sizes):
         return Vectors.dense(embed(column.texts[texts].tolist()), texts, len(sizes))
-    if np.sort(sizes[texts])[::-1][LEAST_WIDTH:].sum() + np.sum(sizes[texts] == 1) < 2 * COMMON_ROWS:
+    if sizes[texts[sizes[texts] < COMMON_ROWS]].sum() < max(2 * COMMON_ROWS, sizes[texts].sum() / 20):
         return None
     return weighted_ngrams(np.where(column.has_form(TEXT), column.texts, ""), sizes * column.has_form(TEXT))
 

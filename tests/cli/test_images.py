@@ -40,7 +40,7 @@ def test_images_are_ranked_in_a_networks_features(suffix, command):
 
 def test_without_the_network_rank_says_what_to_do(command, monkeypatch):
     monkeypatch.setitem(fastmmd._networks.DINOV2, "dinov2", "nobody/no-such-model")
-    with pytest.raises(SystemExit, match=r"no-such-model.*\n.*--model, or pass --features pixels"):
+    with pytest.raises(SystemExit, match=r"no-such-model.*--model, or pass --features pixels"):
         command("rank", "real", "good")
 
 

@@ -67,7 +67,7 @@ def test_digits_from_the_command_line(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"partition": name} for name in ("vae-means", "dae", "kmeans", "labels", "random")]
+    [{"partition": name} for name in ("dae", "kmeans", "labels", "random")]
     + [{"loss": "mmd"}, {"kernel": "energy", "y_kernel": "matern:2.5"}],
     ids=str,
 )
@@ -76,6 +76,11 @@ def test_every_method_lowers_its_loss(settings, quick):
         record["loss"] for record in read_metrics(quick(steps=60, learning_rate=5e-3, clusters=2, **settings))
     ]
     assert np.mean(losses[-12:]) < 0.8 * np.mean(losses[:12])
+
+
+def test_the_posteriors_means_lack_its_noise(quick):
+    codes = fastmmd_train.load_generator(quick(partition="vae-means")).codes
+    assert 0 < codes.std(0).min() < 0.2  # A draw of an unused dimension has a deviation of 1.
 
 
 def test_a_chosen_class_is_sampled(quick):
@@ -185,7 +190,7 @@ def test_a_failed_download_says_how_to_supply_the_files(dataset, name, monkeypat
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(f"torchvision.datasets.{name}", offline)
-    with pytest.raises(SystemExit, match=r"no route to host.*\n.*--data"):
+    with pytest.raises(SystemExit, match=r"no route to host.*--data"):
         command(dataset)
     assert not (tmp_path / "runs").exists()
 
