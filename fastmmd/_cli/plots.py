@@ -11,9 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .._tables.cells import DATE, TIME
-from .._tables.changes import CONTENT, FORMS, value_in_words
-from .._tables.columns import Column
+from .._tables.changes import CONTENT, form_in_words, value_in_words
+from .._tables.columns import DATE, TIME, Column
 from .._tables.views import later_copies
 from .toolkit import printable
 from .verdict import SHOWN_COLUMNS, Verdict
@@ -96,11 +95,11 @@ def _on_axis(column: Column) -> np.ndarray | None:
     if column.role or len(values) <= MOST_BARS:
         return None
     numbers = np.where(np.isin(column.codes, values), column.numbers[column.codes], np.nan)
-    if column.has_form(DATE)[values[0]]:
+    if column.forms[values[0]] == DATE:
         return np.where(
             np.isnan(numbers), np.datetime64("NaT", "s"), np.nan_to_num(numbers).astype("datetime64[s]")
         )
-    return numbers / 3600 if column.has_form(TIME)[values[0]] else numbers
+    return numbers / 3600 if column.forms[values[0]] == TIME else numbers
 
 
 def _column(axes: Any, column: Column, verdict: Verdict, names: list[str]) -> None:
@@ -115,7 +114,7 @@ def _column(axes: Any, column: Column, verdict: Verdict, names: list[str]) -> No
             axes.step(
                 present, below, where="post", label=name + f" ({other:.0%} blank or other)" * bool(other)
             )
-        axes.set(ylabel="share of rows below", xlabel="hours" * bool(column.has_form(TIME).any()))
+        axes.set(ylabel="share of rows below", xlabel="hours" * (TIME in column.forms))
         axes.tick_params(axis="x", labelrotation=30 * (scale.dtype.kind == "M"))
         return
     codes, label = _as_labels(column)
@@ -135,7 +134,7 @@ def _as_labels(column: Column) -> tuple[np.ndarray, Callable[[int], str]]:
     if not column.role:
         return column.codes, lambda value: printable(value_in_words(column, value), 22)
     repeats = np.concatenate(list(map(later_copies, column.of_sets(column.codes))))
-    names = [*(FORMS.get(form, form).replace("text", "filled") for form in column.form_names), "repeats"]
+    names = [*(form_in_words(column, form) for form in range(len(column.form_names))), "repeats"]
     return np.where(repeats, len(names) - 1, column.forms[column.codes]), names.__getitem__
 
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .._drift.separation import Separation, rows_of, separation, separation_of_content
+from .._drift.separation import Separation, separation, separation_of_content
 from .._drift.two_sample import JOINT_SHARE, Findings, is_undecided
 from .._engine.task import Options
 from .._inputs import random_source
@@ -72,10 +72,12 @@ class Verdict:
         source = random_source(self.args.seed)
         if self.findings.changes[first := self.shown_columns[0]].description.startswith(CONTENT):
             return self.separation_of_text(table.columns[table.names.index(first)])
-        sets = table.rows(self.shown_columns)
+        take = functools.partial(table.take, names=self.shown_columns)
         options = Options()
         kernel = Gaussian([0.5 * len(self.shown_columns) ** 0.5, len(self.shown_columns) ** 0.5])
-        return separation(bind(kernel, [sets[0][None]], options), rows_of(sets), splits, source, options)
+        return separation(
+            bind(kernel, [take(splits.kernel_rows[0, :2])[None]], options), take, splits, source, options
+        )
 
     def separation_of_text(self, column: Any) -> Separation:
         return separation_of_content(column, self.findings.splits, random_source(self.args.seed))

@@ -1,8 +1,7 @@
 """Which columns of a table changed. All views of all columns are tested on the same splits."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,16 +9,17 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from .._engine.ops import multiply
-from .._engine.task import Options
+from .._engine.task import Options, spans
 from .._tables.columns import Column
 from .._tables.table import Table
+from .._tables.vectors import Vectors
 from .._tables.views import View, views_of
 from .permutations import TIE
 from .splits import Splits
 
 # In deviations, for all views of a column but its first, so that they cost it little power.
 HANDICAP, HANDICAP_BESIDE_ORDER = 0.5, 1.0
-COUNTED_ENTRIES, SUMMED_ENTRIES, LEAST_WIDTH = 1 << 21, 1 << 23, 128
+COUNTED_ENTRIES, SUMMED_ENTRIES, LEAST_WIDTH = 1 << 17, 1 << 23, 128
 _ON_CPU = Options("torch", "float32")
 
 
@@ -33,59 +33,72 @@ class Tested(NamedTuple):
 class Counted(NamedTuple):
     """How many rows each unit has of each label, sorted by label."""
 
-    units: Tensor
-    rows: Tensor
-    starts: Tensor  # of each label's units, and their end
-    sizes: Tensor
-    pearson: bool  # For many rare labels. The others take the G statistic, whose tail is truer.
+    units: Any
+    rows: Any
+    lengths: Any  # how many units have each label
+    sizes: Any  # how many rows have it
 
 
 class ColumnTests:
     def __init__(self, table: Table, splits: Splits) -> None:
         self.splits, self.columns = splits, len(table.columns)
-        every = [each for numbered in enumerate(table.columns) for each in self._tests_of(*numbered)]
-        every.sort(key=lambda pair: isinstance(pair[1], Counted))
+        every = [each for tests in table.map(self._tests_of, range(self.columns)) for each in tests]
+        every.sort(key=lambda pair: isinstance(pair[1], Counted) + pair[0].view.sparse)
         self.tested = [tested for tested, _ in every]
-        self.counted = [each for _, each in every if isinstance(each, Counted)]
-        sums = [each for _, each in every if isinstance(each, Tensor)]
-        self.widths = [each.shape[1] for each in sums]
-        self.sums = torch.cat(sums, 1) if sums else None
+        self.shares = [
+            _Shares(counted, sparse)
+            for sparse in (False, True)
+            if (
+                counted := [
+                    each for test, each in every if isinstance(each, Counted) and test.view.sparse == sparse
+                ]
+            )
+        ]
+        sums = [each for _, each in every if isinstance(each, np.ndarray)]
+        self.owners = torch.from_numpy(np.repeat(np.arange(len(sums)), [each.shape[1] for each in sums]))
+        self.sums = torch.from_numpy(np.concatenate(sums, 1, dtype=np.float32)) if sums else None
         self.between_units = torch.tensor(
-            [float((each.square().sum(1) / splits.sizes).sum()) for each in sums], device="cpu"
+            [float((np.square(each).sum(1) / splits.sizes.numpy()).sum()) for each in sums], device="cpu"
         )
 
-    def _tests_of(self, index: int, column: Column) -> Iterator[tuple[Tested, Tensor | Counted]]:
+    def _tests_of(self, column: Column, index: int) -> list[tuple[Tested, np.ndarray | Counted]]:
+        tests = []
         for place, view in enumerate(views := views_of(column)):
             # The order of numbers already sees most changes in their shares and repeats.
             echoes = views[0].name == "order" and view.name in ("values", "repeats")
             handicap = HANDICAP_BESIDE_ORDER if echoes else HANDICAP * (place > 0)
-            sums = (
-                self._unit_sums(column, view)
-                if view.labels is None
-                else self._counted(view.labels, view.sparse)
-            )
+            sums = self._unit_sums(column, view) if view.labels is None else self._counted(column, view)
             freedom = len(sums.sizes) if isinstance(sums, Counted) else math.inf
-            yield Tested(index, view._replace(vectors=None), handicap, freedom), sums
+            tests.append((Tested(index, view._replace(vectors=None), handicap, freedom), sums))
+        return tests
 
-    def _unit_sums(self, column: Column, view: View) -> Tensor:
+    def _unit_sums(self, column: Column, view: View) -> np.ndarray:
         """Of its vectors, centred, and with a summed variance of 1."""
         assert view.vectors is not None
-        units, sizes = self.splits.unit_of_row.numpy(), self.splits.sizes
-        width = max(LEAST_WIDTH, 1 << (SUMMED_ENTRIES // len(sizes)).bit_length() - 1)
-        found, squares = view.vectors.summed(column.codes, units, width)
-        sums = torch.from_numpy(found)
-        mean = sums.sum(0) / len(units)
-        variance = squares / len(units) - float(mean.square().sum())
-        return sums.addr_(sizes.float(), mean, alpha=-1).div_(math.sqrt(max(variance, 1e-6)))
+        units, sizes = self.splits.unit_of_row.numpy(), self.splits.sizes.numpy()
+        if isinstance(view.vectors, Vectors):
+            width = max(LEAST_WIDTH, 1 << (SUMMED_ENTRIES // len(sizes)).bit_length() - 1)
+            sums, squares = view.vectors.summed(column.codes, units, width)
+        else:
+            sums = np.stack([np.bincount(units, each.take(column.codes)) for each in view.vectors], 1)
+            squares = (np.square(view.vectors).sum(0) * column.sizes).sum()
+        mean = (sums.sum(0, dtype=float) / len(units)).astype(sums.dtype)
+        sums -= sizes.astype(sums.dtype)[:, None] * mean
+        sums /= math.sqrt(max(squares / len(units) - np.square(mean).sum(), 1e-6))
+        return sums
 
-    def _counted(self, labels: np.ndarray, pearson: bool) -> Counted:
-        count, rows = len(self.splits.sizes), labels >= 0
-        keys = labels[rows].astype(np.int64) * count + self.splits.unit_of_row.numpy()[rows]
-        keys, each = np.unique(keys.astype(np.min_scalar_type(keys.max() | 1 << 16)), return_counts=True)
-        keys = keys.astype(np.int64)
-        starts = np.append(0, np.bincount(keys // count).cumsum())
-        parts = keys % count, each.astype(np.float32), starts, np.bincount(labels[rows])
-        return Counted(*map(torch.from_numpy, parts), pearson)  # type: ignore[call-arg, arg-type]
+    def _counted(self, column: Column, view: View) -> Counted:
+        assert view.labels is not None
+        labels = view.labels if view.name == "repeats" else view.labels.take(column.codes)
+        count, rows = len(self.splits.sizes), np.flatnonzero(labels >= 0)
+        labels = labels[rows].astype(np.int64)
+        keys = labels * count + self.splits.unit_of_row.numpy()[rows]
+        if keys.max() < 4 * len(keys):  # Counting is then quicker than sorting.
+            keys = np.flatnonzero(each := np.bincount(keys))
+            each = each[keys]
+        else:
+            keys, each = np.unique(keys, return_counts=True)
+        return Counted(keys % count, each.astype(np.float32), np.bincount(keys // count), np.bincount(labels))
 
     def statistics(self, members: Tensor) -> Tensor:
         """(views, splits), for a (units, splits) table of which units count as `a`."""
@@ -95,17 +108,14 @@ class ColumnTests:
         each_view = []
         if self.sums is not None:
             squares = multiply(self.sums.T[None], weights[None], _ON_CPU)[0].square_()
-            between = (
-                torch.stack([part.sum(0) for part in squares.split(self.widths)]).double()
-                * total
-                / (n * (total - n))
-            )
+            between = squares.new_zeros(len(self.between_units), len(n)).index_add_(0, self.owners, squares)
+            between = between.double() * (total / (n * (total - n)))
             if self.splits.grouped:
                 # Among few units a large change fills its own null. As a likelihood ratio it stands out.
                 most = self.between_units[:, None].clamp(min=1e-9)
                 between = -most * (1 - between / most).clamp(min=1e-6).log()
             each_view.append(between)
-        each_view += [_of_counts(counted, weights, n, total)[None] for counted in self.counted]
+        each_view += [shares.statistics(weights, n, total) for shares in self.shares]
         return torch.cat(each_view) * scales if each_view else n.new_zeros(0, len(n))
 
     def deviates(self, statistics: Tensor) -> tuple[Tensor, list[list[tuple[float, View]]]]:
@@ -130,23 +140,35 @@ class ColumnTests:
         return deviates.scatter_reduce_(0, columns.long().expand_as(scores), scores, "amax"), fired
 
 
-def _of_counts(counted: Counted, weights: Tensor, n: Tensor, total: int) -> Tensor:
-    share, statistic, rest_a = n / total, torch.zeros_like(n), n.clone()
-    for first in range(0, len(counted.sizes), step := max(1, COUNTED_ENTRIES // len(n))):
-        sizes, starts = counted.sizes[first : first + step], counted.starts[first : first + step + 1]
-        units, rows = (part[starts[0] : starts[-1]] for part in (counted.units, counted.rows))
-        in_a = embedding_bag(units, weights, starts[:-1] - starts[0], mode="sum", per_sample_weights=rows)
-        if counted.pearson:
-            expected = sizes[:, None] * share.float()
-            statistic += (in_a.sub_(expected).square_() / sizes[:, None]).sum(0) / (share * (1 - share))
-        else:
-            statistic += _likelihood_ratio(in_a.double(), sizes[:, None], share).sum(0)
-            rest_a -= in_a.sum(0, dtype=torch.float64)
-    return (
-        statistic
-        if counted.pearson
-        else statistic + _likelihood_ratio(rest_a, total - counted.sizes.sum(), share).nan_to_num(0)
-    )
+class _Shares:
+    """Many views of labels at once, by the G statistic, whose tail is true; or, if `sparse`, by Pearson's."""
+
+    def __init__(self, counted: list[Counted], sparse: bool) -> None:
+        self.sparse, labels = sparse, [len(each.sizes) for each in counted]
+        self.units, self.rows, lengths, self.sizes = (
+            torch.from_numpy(np.concatenate(parts)) for parts in zip(*counted, strict=True)
+        )
+        self.starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        self.owners = torch.from_numpy(np.repeat(np.arange(len(counted)), labels))
+        self.covered = self.sizes.new_zeros(len(counted)).index_add_(0, self.owners, self.sizes)
+
+    def statistics(self, weights: Tensor, n: Tensor, total: int) -> Tensor:
+        share, (statistics, covered_in_a) = n / total, n.new_zeros(2, len(self.covered), len(n))
+        for span in spans(len(self.sizes), max(1, COUNTED_ENTRIES // len(n))):
+            sizes, starts = self.sizes[span, None], self.starts[span.start : span.stop + 1]
+            units, rows = (part[starts[0] : starts[-1]] for part in (self.units, self.rows))
+            in_a = embedding_bag(units, weights, starts[:-1] - starts[0], mode="sum", per_sample_weights=rows)
+            if self.sparse:
+                terms = in_a.sub_(sizes * share.float()).square_().div_(sizes).double()
+            else:
+                covered_in_a.index_add_(0, self.owners[span], in_a := in_a.double())
+                terms = _likelihood_ratio(in_a, sizes, share)
+            statistics.index_add_(0, self.owners[span], terms)
+        if self.sparse:
+            return statistics / (share * (1 - share))
+        return statistics + _likelihood_ratio(
+            n - covered_in_a, total - self.covered[:, None], share
+        ).nan_to_num(0)
 
 
 def _likelihood_ratio(in_a: Tensor, sizes: Tensor, share: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def exact_where_ties_are_likely(kernel: BoundKernel, rows: Tensor) -> Tensor:
 def has_no_spread(kernel: Kernel, *sets: Tensor) -> bool:
     """Whether the kernel asks for a bandwidth of rows that are all equal."""
     return isinstance(getattr(kernel, "sigmas", None), str) and all(
-        (rows == sets[0][:, :1]).all() for rows in sets
+        (part == sets[0][:, :1]).all() for rows in sets for part in (rows[:, :PROBE_ROWS], rows)
     )
 
 

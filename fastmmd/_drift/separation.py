@@ -1,8 +1,9 @@
 """How well the kernel tells two sets apart, on rows that had no say in how it tells them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,13 +11,14 @@ from .._engine.ops import BoundKernel, margins
 from .._engine.task import Options
 from .._inputs import shuffled
 from .._losses.bandwidths import bind
-from .._tables.changes import Size, size_of_numbers
+from .._tables.changes import Size, size_of_order
 from .._tables.columns import Column
 from ..kernels import Gaussian
 from .splits import Splits
 
 FITTED_ROWS, SCORED_ROWS = 500, 5000  # of each set, in each of two folds
 CONTENT_WIDTH = 512
+Take = Callable[[Tensor], Tensor]  # gives the rows of these numbers, which count on from one set to the other
 
 
 class Separation(NamedTuple):
@@ -25,34 +27,27 @@ class Separation(NamedTuple):
     heights: list[Tensor]  # how much more typical of the first set each is
 
 
-def rows_of(sets: Sequence[Tensor]) -> Callable[[int, Tensor], Tensor]:
-    return lambda side, rows: sets[side][rows.to(sets[side].device)]
-
-
 def separation_of_content(column: Column, splits: Splits, source: torch.Generator | None) -> Separation:
     """For a column's text or lists alone."""
-    vectors, codes, options = column.vectors, column.of_sets(column.codes), Options("torch", "float32")
+    vectors, options = column.vectors, Options("torch", "float32")
     assert vectors is not None
     probe = vectors.projected(CONTENT_WIDTH, column.codes[:: 1 + len(column.codes) // 1000])
     kernel = Gaussian(float(probe.var(0, correction=0).sum().sqrt().clamp(min=1e-6)))
 
-    def take(side: int, rows: Tensor) -> Tensor:
-        return vectors.projected(CONTENT_WIDTH, codes[side][rows.numpy()])
+    def take(rows: Tensor) -> Tensor:
+        return vectors.projected(CONTENT_WIDTH, column.codes[rows.numpy()])
 
     return separation(bind(kernel, [probe[None]], options), take, splits, source, options)
 
 
 def separation(
     kernel: BoundKernel,
-    take: Callable[[int, Tensor], Tensor],
+    take: Take,
     splits: Splits,
     source: torch.Generator | None,
     options: Options,
 ) -> Separation:
-    """Each fold is scored by the witness of the other. `take(side, rows)` gives those rows of a set.
-
-    A group's rows stay in one fold.
-    """
+    """Each fold is scored by the witness of the other. A group's rows stay in one fold."""
     n, units = splits.n, splits.unit_of_row
     fold_of_unit = shuffled(len(splits.sizes), source) % 2
     if splits.pairs is not None:
@@ -71,8 +66,8 @@ def separation(
 
     heights = []
     for fold in (0, 1):
-        scored = torch.cat([take(side, folds[side][fold]) for side in (0, 1)])[None]
-        fitted = [take(side, folds[side][1 - fold][:FITTED_ROWS])[None] for side in (0, 1)]
+        scored = take(torch.cat([folds[0][fold], n + folds[1][fold]]))[None]
+        fitted = [take(side * n + folds[side][1 - fold][:FITTED_ROWS])[None] for side in (0, 1)]
         means = [
             margins(kernel, scored, rows, options, self_pairs=True)[0][0].cpu() / rows.shape[1]
             for rows in fitted
@@ -87,7 +82,9 @@ def separation(
         heights.append((height - height.mean()).split([len(folds[side][fold]) for side in (0, 1)]))
     each = [torch.cat(parts) for parts in zip(*heights, strict=True)]
     # Where the folds' witnesses point opposite ways, as noise makes them, nothing was learned.
-    size = size_of_numbers(each[0].numpy(), each[1].numpy(), splits.independent_share)
+    levels, places = torch.cat(each).unique(return_inverse=True)
+    counts = [np.bincount(part, minlength=len(levels)) for part in np.split(places.numpy(), [len(each[0])])]
+    size = size_of_order(np.array(counts), splits.independent_share)
     return Separation(
         size if each[0].mean() > each[1].mean() else size._replace(value=0.0),
         [torch.cat(side) for side in folds],

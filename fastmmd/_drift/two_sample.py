@@ -18,6 +18,7 @@ from .._losses.mmd import check_two_rows
 from .._tables.changes import Change, change_of
 from .._tables.dependence import dependence_of
 from .._tables.table import Table, encoded_table, group_labels
+from .._tables.views import View
 from ..kernels import Gaussian, Kernel, Sigmas
 from . import splits as splitting
 from .columns import ColumnTests, step_down
@@ -30,7 +31,7 @@ from .permutations import (
     pvalues,
 )
 from .results import Column, MMDTestResult
-from .separation import Separation, rows_of, separation, separation_of_content
+from .separation import Separation, Take, separation, separation_of_content
 from .splits import Splits
 
 STANDS_OUT = 0.05  # a column's p-value
@@ -137,14 +138,10 @@ def compare(
     """`device` is for a table's kernel; arrays stay where they are."""
     table = data if isinstance(data, Table) else None
     source = random_source(seed)
-    a, b = (rows.to(device) for rows in data.rows()) if isinstance(data, Table) else data
-    sets, _ = sample_sets(0, a=a, b=b)
-    check_finite(a=sets[0], b=sets[1])
-    check_two_rows("mmd_test", a=sets[0], b=sets[1])
-    n, m = (rows.shape[1] for rows in sets)
+    (n, m), take = _rows_of(data, device)
     pairs = TABLE_PAIRS if table and pairs is None and kernel is None else pairs
     splits, permuted, kept_variance = _splits(table, (n, m), pairs, groups, block, source)
-    joint = _JointTest(sets, splits, kernel, options)
+    joint = _JointTest(take, splits, kernel, options)
     single = ColumnTests(table, splits) if table else None
 
     def statistics(count: int, first: bool) -> Tensor:
@@ -158,9 +155,7 @@ def compare(
         of_joint[1:, 0] = torch.lerp(of_joint[1:].amin(1), of_joint[1:, 0], kept_variance.min())
         of_views[:, 0] *= kept_variance[[each.column for each in single.tested]]
     joint_pvalues = overall = pvalues(largest_standardised(of_joint[1:], joint.noise))
-    apart = joint.bound and separation(
-        joint.for_witness(), rows_of([sets[0][0], sets[1][0]]), splits, source, options
-    )
+    apart = joint.bound and separation(joint.for_witness(), take, splits, source, options)
     size, columns, changes = apart.size.value if apart else 0.0, [], {}
     if table and single:
         deviates, fired = single.deviates(of_views)
@@ -169,11 +164,9 @@ def compare(
                 joint_pvalues / JOINT_SHARE, pvalues(deviates.amax(0)) / (1 - JOINT_SHARE)
             )
             overall = pvalues(-smaller * len(smaller))
-        for column, views, pvalue in zip(table.columns, fired, step_down(deviates), strict=True):
-            notable = any(view.name == "content" and deviate > NOTABLE for deviate, view in views)
-            of_content = separation_of_content(column, splits, source).size if notable else None
-            changes[column.name] = change = change_of(column, views, splits.independent_share, of_content)
-            columns.append(Column(column.name, pvalue)._with(change.size, change.description))
+        changes = _changes(table, fired, splits, source)
+        for (name, change), pvalue in zip(changes.items(), step_down(deviates), strict=True):
+            columns.append(Column(name, pvalue)._with(change.size, change.description))
         for name, owner in table.unshared.items():
             overall[0] = 1 / len(overall)
             columns.append(Column(name, overall[0].item())._with(1.0, f"only {owner} has it"))
@@ -186,7 +179,11 @@ def compare(
 
     capped = None
     if pairs is not None and (n + m) ** 2 > 2 * pairs:
-        how = "a sample of the rows" if splits.grouped else "rows within random blocks"
+        how = (
+            "a sample of the rows"
+            if splits.kernel_rows.numel() < 0.9 * (n + m)
+            else "rows within random blocks"
+        )
         capped = f"The kernel compared {how}, to stay within {pairs:g} pairs."
         capped += " Each column was tested on every row." * bool(table)
     result = MMDTestResult(
@@ -199,6 +196,42 @@ def compare(
         notes=(*(table.notes() if table else ()), *filter(None, (capped, permuted))),
     )
     return Findings(result, splits, joint_pvalues[0].item(), apart, changes, permuted, capped)
+
+
+def _rows_of(data: Table | tuple[Any, Any], device: str) -> tuple[list[int], Take]:
+    """How many each set has, and a way to get some with no copy of them all."""
+    if isinstance(data, Table):
+        check_two_rows(
+            "mmd_test",
+            0,
+            **dict(zip("ab", torch.from_numpy(data.columns[0].codes).split(data.counts), strict=True)),
+        )
+        return data.counts, lambda rows: data.take(rows).to(device)
+    a, b = (rows[0] for rows in sample_sets(0, a=data[0], b=data[1])[0])
+    check_finite(a=a, b=b)
+    check_two_rows("mmd_test", 0, a=a, b=b)
+
+    def take(rows: Tensor) -> Tensor:
+        rows = rows.to(a.device)
+        taken = a.index_select(0, rows.clamp(max=len(a) - 1))
+        for places in (rows >= len(a)).nonzero()[:, 0].split(4096):
+            taken[places] = b[rows[places] - len(a)]
+        return taken
+
+    return [len(a), len(b)], take
+
+
+def _changes(
+    table: Table, fired: list[list[tuple[float, View]]], splits: Splits, source: torch.Generator | None
+) -> dict[str, Change]:
+    of_content = [
+        separation_of_content(column, splits, source).size
+        if any(view.name == "content" and deviate > NOTABLE for deviate, view in views)
+        else None
+        for column, views in zip(table.columns, fired, strict=True)
+    ]
+    changes = table.map(change_of, fired, [splits.independent_share] * len(fired), of_content)
+    return dict(zip(table.names, changes, strict=True))
 
 
 def _splits(
@@ -217,7 +250,7 @@ def _splits(
         units = "Whole groups" if block is None else f"Blocks of {block:,} rows"
         return splitting.of_groups(*counts, labels, pairs, source), f"{units} were permuted.", None
     if table is None or block or (found := dependence_of(table)) is None:
-        return splitting.of_rows(*counts, pairs, source), None, None
+        return splitting.of_rows(*counts, pairs, source, sampled=bool(table)), None, None
     splits = splitting.of_groups(*counts, found.groups, pairs, source)
     if splits.least_pvalue() > 1e-3:  # Groups of quite other sizes are a change in their own right.
         mixed = splitting.of_groups(*counts, found.groups, pairs, source, like_sizes=math.inf)
@@ -228,12 +261,12 @@ def _splits(
 class _JointTest:
     """The unbiased MMD² of whole rows, for many splits."""
 
-    def __init__(self, sets: list[Tensor], splits: Splits, kernel: Kernel | None, options: Options) -> None:
+    def __init__(self, take: Take, splits: Splits, kernel: Kernel | None, options: Options) -> None:
         self.splits, self.options, self.adaptive = splits, options, kernel is None
         self.bound: BoundKernel | None = None
         self.sigmas: tuple[float, ...] = ()
         self.outputs, self.noise = 1, 1.0
-        pooled = _pooled(sets, splits.kernel_rows.to(sets[0].device))
+        pooled = take(splits.kernel_rows.flatten()).unflatten(0, splits.kernel_rows.shape)
         every = [pooled.view(1, -1, pooled.shape[2])]
         if has_no_spread(kernel or MEDIAN_KERNEL, *every):
             return
@@ -269,15 +302,6 @@ class _JointTest:
                 each * scales / (self.splits.n * (len(self.splits.unit_of_row) - self.splits.n)),
             ]
         )
-
-
-def _pooled(sets: list[Tensor], rows: Tensor) -> Tensor:
-    """Those of both sets together, with no copy of them all on the way."""
-    n, flat = sets[0].shape[1], rows.flatten()
-    pooled = sets[0][0].index_select(0, flat.clamp(max=n - 1))
-    for places in (flat >= n).nonzero()[:, 0].split(4096):
-        pooled[places] = sets[1][0, flat[places] - n]
-    return pooled.view(*rows.shape, -1)
 
 
 def permuted_statistics(

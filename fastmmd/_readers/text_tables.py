@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import gzip
-import io
 import json
 import re
 import zlib
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .._tables.cells import evident_mark
+from .._tables.amounts import evident_mark
 from .grids import HEAD_ROWS, NoRows, TooLarge, are_numbered, below_header, check_size, header_row, is_number
 
 SEPARATORS, HEAD_CHARACTERS, LONGEST_LINE = ";\t,|", 1 << 22, 1 << 24
@@ -106,7 +105,11 @@ class TextFile:
         return frame
 
     def _head(self, separator: str) -> list[list[str]]:
-        rows = csv.reader(io.StringIO(self.head), delimiter=separator, skipinitialspace=True)
+        rows = csv.reader(
+            (line[0] for line in re.finditer(".*\n?", self.head) if line[0]),
+            delimiter=separator,
+            skipinitialspace=True,
+        )
         return [row for row, _ in zip(rows, range(HEAD_ROWS), strict=False)]
 
     def _grid(self, separator: str, width: int) -> Any:

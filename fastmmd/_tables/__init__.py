@@ -1,1 +1,1 @@
-"""Tables as the tests see them: each column typed once, from the cells of all sets."""
+"""Tables as the tests see them: each column read once, from the cells of all sets."""

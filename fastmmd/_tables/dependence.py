@@ -7,17 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from . import names
-from .cells import DATE, TEXT
-from .columns import MANY_VALUES, Column, is_monotone
-from .roles import keeps_to_one_set, row_scores
+from .columns import DATE, MANY_VALUES, TEXT, TIME, Column, is_monotone
+from .memory import Memory, block_length, memory_of
+from .roles import keeps_to_one_set
 from .table import Table, groups_of
 
 PROBED_ROWS = 1 << 14  # of each set
 FALSE_EVIDENCE = 0.1  # Its blocks are short, and cost little power.
-LONG_LAGS, LONG_EVIDENCE = (8, 64), 5.0
-# Blocks lose the covariance across their ends. They are long enough to lose no more than the first share of a
-# mean's variance if that leaves enough of them, and never lose more than the second.
-SMALL_LOSS, LARGEST_LOSS, ENOUGH_BLOCKS, MOST_BLOCKS = 0.1, 0.35, 12, 1000
+RANK_NOISE = 0.75  # The Cramér–von Mises statistic passes this once in a hundred samples.
 
 
 class Dependence(NamedTuple):
@@ -25,19 +22,6 @@ class Dependence(NamedTuple):
     units: str  # what is permuted, in words
     reason: str
     kept_variance: np.ndarray  # for each column, the share of its mean's variance that permutations show
-
-
-class Memory(NamedTuple):
-    """Past a cycle of `period` rows, those k apart have the correlation `first` · `decay`^(k − 1)."""
-
-    first: float
-    decay: float
-    period: int
-    neighbours: float  # their correlation, with the cycle
-
-    def loss(self, length: np.ndarray | int) -> np.ndarray:
-        lost = 2 * self.first * (1 - self.decay**length) / (length * (1 - self.decay) ** 2)
-        return np.asarray(lost / (1 + 2 * self.first / (1 - self.decay)))
 
 
 @np.errstate(all="ignore")
@@ -53,9 +37,9 @@ def dependence_of(table: Table) -> Dependence | None:
             return Dependence(
                 groups_of(subjects), units, "that identifier repeats", np.ones(len(table.columns))
             )
-    if not (memories := _memories(table, orders)):
+    if not (memories := _memories(table, orders)) or _are_one_series(table, memories):
         return None
-    length = _block_length(list(memories.values()), *table.counts)
+    length = block_length(list(memories.values()), *table.counts)
     labels = []
     for start, count, order in zip((0, table.counts[0]), table.counts, orders, strict=True):
         labels.append(start + (order.argsort() if len(order) else np.arange(count)) // length)
@@ -69,17 +53,17 @@ def dependence_of(table: Table) -> Dependence | None:
 
 def _subjects(table: Table) -> Column | None:
     """The coarsest identifier that repeats in both sets. One that both share can swap only like with like."""
+
+    def repeats(sizes: np.ndarray) -> bool:
+        rows = sizes.sum()
+        return bool(np.count_nonzero(sizes) < 0.9 * rows and sizes.max() < rows / 1.5)
+
     balanced = max(table.counts) <= 1.5 * min(table.counts)
+    found = [column for column in table.columns if column.role == "identifier"]
     found = [
-        column
-        for column in table.columns
-        if column.role == "identifier"
-        and all(
-            len(codes) and np.median(np.bincount(codes)[codes]) < len(codes) / 1.5
-            for codes in column.filled_sets()
-        )
-        and all(len(np.unique(codes)) < 0.9 * len(codes) for codes in column.filled_sets())
-        and (balanced or keeps_to_one_set(column))
+        each
+        for each in found
+        if all(map(repeats, each.set_sizes[:, 1:])) and (balanced or keeps_to_one_set(each))
     ]
     return min(found, key=lambda column: len(column.numbers), default=None)
 
@@ -88,129 +72,74 @@ def _order_in_time(table: Table, side: int) -> np.ndarray:
     """A set's rows by its clock, or as they stand. A file that is sorted by another column has none."""
     rows, is_sorted, clock = np.arange(table.counts[side]), False, None
     for column in table.columns:
-        codes = column.of_sets(column.codes)[side]
-        sizes = np.bincount(codes)[1:]
-        timed = (
-            column.role == "clock" or names.is_tick(column.name) or column.has_form(DATE)[codes].mean() > 0.5
-        )
-        if timed and not names.is_birth(column.name):
-            if np.count_nonzero(sizes) > 4 and is_monotone(column.numbers[codes]):
+        codes, sizes = column.of_sets(column.codes)[side], column.set_sizes[side, 1:]
+        values = np.count_nonzero(sizes)
+        if _tells_time(column, side):
+            if values > 4 and is_monotone(column.numbers[codes]):
                 return rows
-            clock = column.numbers[codes] if column.role == "clock" and np.count_nonzero(sizes) > 4 else clock
+            clock = column.numbers[codes] if column.role == "clock" and values > 4 else clock
         elif not column.role and sizes.sum() - sizes.max(initial=0) >= 5:
-            runs = 1 + np.count_nonzero(np.diff(filled := codes[codes > 0]))
-            by_class = (
-                column.has_form(TEXT)[filled[0]] and runs <= MANY_VALUES and runs == len(np.unique(filled))
-            )
-            is_sorted |= bool(by_class) or is_monotone(filled)
+            filled = codes[codes > 0]
+            by_class = column.forms[filled[0]] == TEXT and values <= MANY_VALUES
+            is_sorted |= is_monotone(filled) or bool(by_class and np.count_nonzero(np.diff(filled)) < values)
     if clock is not None:
         return np.lexsort([np.random.default_rng(0).random(len(rows)), clock])
     return rows[:0] if is_sorted else rows
 
 
+def _tells_time(column: Column, side: int) -> bool:
+    """Evenly spaced numbers do so under any name."""
+    sizes, forms = column.set_sizes[side], column.forms
+    if column.role == "clock" or names.is_tick(column.name) or names.is_elapsed(column.name):
+        return True
+    if 2 * sizes @ ((forms == DATE) | (forms == TIME)) > sizes.sum():
+        return not names.is_birth(column.name)
+    if column.role or sizes.max() > 1 or len(steps := np.diff(column.numbers[sizes > 0])) < MANY_VALUES:
+        return False
+    return bool(np.ptp(steps) < steps.min())
+
+
 def _memories(table: Table, orders: list[np.ndarray], evidence: float = 0.0) -> dict[int, Memory]:
     """Of the columns, by their places, in which neighbouring rows are alike."""
-    orders = [order[:PROBED_ROWS] for order in orders]
+    starts = 0, table.counts[0]
     rows = [
-        start + order for start, order in zip((0, table.counts[0]), orders, strict=True) if len(order) >= 8
+        start + order[:PROBED_ROWS] for start, order in zip(starts, orders, strict=True) if len(order) >= 8
     ]
     evidence = max(evidence, NormalDist().inv_cdf(1 - FALSE_EVIDENCE / (4 * len(table.columns) + 4)))
-    memories: dict[int, Memory] = {}
-    for index, column in enumerate(table.columns if rows else ()):
-        if column.role or any(is_monotone(column.codes[each]) for each in rows):
-            continue
-        scores = row_scores(column, column.codes[np.concatenate(rows)])
-        found = [_memory(np.split(each, [len(rows[0])])[: len(rows)], evidence) for each in scores]
-        if any(found):
-            memories[index] = max(filter(None, found), key=lambda memory: (memory.period, memory.loss(50)))
-    return memories
 
-
-def _memory(sets: list[np.ndarray], evidence: float) -> Memory | None:
-    """A change part of the way through a set, or a memory that only one set has, is drift and no evidence."""
-    sets = [series.astype(float) - series.mean(dtype=float) for series in sets]
-    steady = list(map(_without_step, sets))
-    for lags in (1, *LONG_LAGS):
-        if 8 * lags > min(map(len, sets)):
+    def longest(column: Column) -> Memory | None:
+        if column.role or not rows or any(is_monotone(column.codes[each]) for each in rows):
             return None
-        if not (sums := np.array([_lagged_sums(series, lags) for series in steady]))[:, 1].all():
-            return None
-        if sums[:, 0].sum() > (evidence if lags == 1 else LONG_EVIDENCE) * math.sqrt(sums[:, 1].sum()):
-            break
-    else:
-        return None
-    deviates, lengths = sums[:, 0] / np.sqrt(sums[:, 1]), np.array(list(map(len, sets)))
-    expected = np.sqrt(lengths) * (deviates / np.sqrt(lengths)).max()
-    if ((deviates < evidence) & (deviates < expected - 4.5)).any():
-        return None
-    correlations, total = _correlations(sets), lengths.sum()
-    neighbours, period = correlations[1], _period(sets, correlations)
-    if period > 1:
-        correlations = _correlations([_without_cycle(series, period) for series in sets])
-    span = (
-        max(lags, int(np.argmax(np.append(correlations, 0) <= 0)) - 1)
-        if period == 1 or correlations[1] > 0
-        else 1
-    )
-    # A sample's correlations are too low by about this.
-    first = min(
-        0.999,
-        max(1e-3, correlations[1], correlations[1 : lags + 1].mean()) * (1 + 3 / lengths.mean()) + 2 / total,
-    )
-    decay = max(first, 1 - first / max(first, correlations[1 : span + 1].sum()))
-    return Memory(first, decay, period, neighbours)
+        scores, n = column.row_scores(np.concatenate(rows)), len(rows[0])
+        found = [memory_of([each[:n], each[n:]][: len(rows)], evidence) for each in scores]
+        return max(filter(None, found), key=lambda memory: (memory.period, memory.loss(50)), default=None)
+
+    found = table.map(longest)
+    return {index: memory for index, memory in enumerate(found) if memory}
 
 
-def _without_step(series: np.ndarray) -> np.ndarray:
-    n, before = len(series), np.arange(1, len(series))
-    gains = series.cumsum()[:-1] ** 2 * n / (before * (n - before))
-    if gains.max() <= 20 * series.var():
-        return series
-    parts = np.split(series, [gains.argmax() + 1])
-    return np.concatenate([part - part.mean() for part in parts]).round(9)
+def _are_one_series(table: Table, memories: dict[int, Memory]) -> bool:
+    """Whether the sets were dealt at random from one series, so that single rows may be dealt anew.
 
-
-def _lagged_sums(series: np.ndarray, lags: int) -> tuple[float, float]:
-    """The sum of each row times the `lags` before it, and that sum's variance if the rows are independent."""
-    sums = series.cumsum() - series
-    sums[lags:] -= sums[:-lags].copy()
-    products = series * sums
-    return products.sum() + lags * np.dot(series, series) / len(series), np.dot(products, products)
-
-
-def _correlations(sets: list[np.ndarray]) -> np.ndarray:
-    lags = max(2, min(map(len, sets)) // 2)
-    sums = sum(np.fft.irfft(np.abs(np.fft.rfft(series, 2 * len(series))) ** 2)[:lags] for series in sets)
-    return np.asarray(sums / max(sums[0], 1e-300))  # type: ignore[index]
-
-
-def _without_cycle(series: np.ndarray, period: int) -> np.ndarray:
-    phases = np.arange(len(series)) % period
-    return (series - (np.bincount(phases, series) / np.bincount(phases))[phases]).round(9)
-
-
-def _period(sets: list[np.ndarray], correlations: np.ndarray) -> int:
-    """The shortest at which the correlation comes back from under zero, or 1."""
-    later = correlations[: min(map(len, sets)) // 3].copy()
-    later[: np.argmax(later < 0) if (later < 0).any() else len(later)] = 0
-    if later.max() < max(correlations[1] / 2, 4 / math.sqrt(sum(map(len, sets)))):
-        return 1
-    peak = int(np.argmax(later > 0.9 * later.max()))
-
-    def left_over(period: int) -> float:
-        return sum(
-            np.square(_without_cycle(series, period)).sum() / (len(series) - period) for series in sets
-        )
-
-    return min(range(max(2, peak - 1), peak + 3 + min(peak // 8, 30)), key=left_over)
-
-
-def _block_length(memories: list[Memory], n: int, m: int) -> int:
-    lengths = np.unique(np.geomspace(1, n + m, 400).astype(int))
-    losses = np.max([memory.loss(lengths) for memory in memories], 0)
-    needed, wanted = (
-        lengths[np.argmax(np.append(losses[:-1], 0) <= most)] for most in (LARGEST_LOSS, SMALL_LOSS)
-    )
-    period = max(memory.period for memory in memories)
-    length = min(max(wanted, 2, (n + m) // MOST_BLOCKS), (n + m) // ENOUGH_BLOCKS, min(n, m) // 2)
-    return int(period * max(length // period, math.ceil(needed / period)))
+    Their times or row numbers then interleave as by chance, and a row is as like a neighbour from the other
+    set as one from its own.
+    """
+    n, m = table.counts
+    ordered = [column for column in table.columns if all(map(is_monotone, column.filled_sets()))]
+    if (clock := max(ordered, key=lambda column: len(column.numbers), default=None)) is None:
+        return False
+    rows = np.lexsort([np.random.default_rng(0).random(n + m), clock.codes])
+    crosses, chance = np.diff(rows >= n), 2 * n * m / (n + m)
+    if chance < MANY_VALUES or abs(crosses.sum() / chance - 1) > min(0.5, 4 / math.sqrt(n + m)):
+        return False
+    for column in (table.columns[index] for index in memories):
+        # Within each set, so that a real change does not set the neighbours apart.
+        own = zip(column.set_sizes, column.of_sets(column.codes), strict=True)
+        ranks = np.concatenate([(sizes.cumsum() - sizes / 2)[codes] / len(codes) for sizes, codes in own])
+        steps = np.diff(ranks[rows]) ** 2
+        across, within = steps[crosses], min(steps[~crosses], np.diff(ranks) ** 2, key=np.mean)
+        excess = across.mean() - within.mean() - RANK_NOISE * (1 / n + 1 / m)
+        error = math.sqrt(across.var() / len(across) + within.var() / len(within))
+        if excess > min(3 * error, ranks.var() - within.mean() / 2):
+            return False
+    return True

@@ -1,16 +1,16 @@
 """A column as features for a kernel, in which every column counts alike.
 
-All scales come from the `fitted` rows: a reference's, or those of all sets, so that a test stays exact.
+All scales come from the fitted rows: a reference's, or those of all sets, so that a test stays exact. `sizes`
+counts them for each value.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .cells import LIST, TEXT
-from .columns import COMMON_ROWS, Column, listed_numbers
+from .columns import COMMON_ROWS, LIST, TEXT, Column, commonest
+from .values import listed_numbers
 from .vectors import Vectors, weighted_ngrams
 from .views import is_prose
 
@@ -20,14 +20,11 @@ Embed = Callable[[list[str]], np.ndarray]
 
 
 def content_of(column: Column, sizes: np.ndarray, embed: Embed | None) -> Vectors | None:
-    """Of its lists, or of its texts unless nearly all are common. `sizes` counts each value's fitted rows."""
-    lists, texts = (np.flatnonzero(column.has_form(form)) for form in (LIST, TEXT))
+    """Of its lists, or of its texts unless nearly all are common."""
+    lists, texts = (np.flatnonzero(column.forms == form) for form in (LIST, TEXT))
     if sizes[lists].sum() > sizes[texts].sum():
         entries = list(map(listed_numbers, column.texts[lists]))
-        width = min(
-            max(len(each) for each, size in zip(entries, sizes[lists], strict=True) if size),
-            MOST_LIST_ENTRIES,
-        )
+        width = min(np.array(list(map(len, entries)))[sizes[lists] > 0].max(), MOST_LIST_ENTRIES)
         rows = np.zeros((len(lists), width + 2))
         for row, each in zip(rows, entries, strict=True):
             row[: min(width, len(each))], row[-2:] = each[:width], (len(each), each.std())
@@ -38,76 +35,74 @@ def content_of(column: Column, sizes: np.ndarray, embed: Embed | None) -> Vector
         return Vectors.dense(embed(column.texts[texts].tolist()), texts, len(sizes))
     if sizes[texts[sizes[texts] < COMMON_ROWS]].sum() < max(2 * COMMON_ROWS, sizes[texts].sum() / 20):
         return None
-    return weighted_ngrams(np.where(column.has_form(TEXT), column.texts, ""), sizes * column.has_form(TEXT))
+    return weighted_ngrams(np.where(column.forms == TEXT, column.texts, ""), sizes * (column.forms == TEXT))
 
 
 def _has_sentences(column: Column, sizes: np.ndarray) -> bool:
-    probe = column.texts[column.has_form(TEXT) & (sizes > 0)][:1000]
+    probe = column.texts[np.flatnonzero((column.forms == TEXT) & (sizes > 0))[:1000]]
     return is_prose(column, sizes) or sum(text.count(" ") for text in probe) > 3 * len(probe)
 
 
-def normal_scores(column: Column, sizes: np.ndarray) -> np.ndarray:
+def _normal_scores(column: Column, sizes: np.ndarray) -> np.ndarray:
     """Of each value among the fitted rows of its form, or NaN. Past their range, scores grow slowly."""
     scores = np.full(len(sizes), np.nan)
     for values in column.ordered_forms:
-        numbers, own = np.nan_to_num(column.numbers[values]).clip(-1e150, 1e150), sizes[values]
-        if own.any():
-            known, ranks = numbers[own > 0], ((own.cumsum() - own / 2) / own.sum())[own > 0]
-            inside = torch.special.ndtri(torch.from_numpy(np.interp(numbers, known, ranks))).numpy()
+        if not (own := sizes[values]).any():
+            continue
+        ranks, beyond = (own.cumsum() - own / 2) / own.sum(), 0
+        if not own.all():
+            numbers = column.numbers[values].clip(-1e150, 1e150)
+            known, ranks = numbers[own > 0], ranks[own > 0]
             spread = np.ptp(np.interp([0.16, 0.84], ranks, known)) / 2 or abs(known[0]) or 1
-            scores[values] = inside + np.arcsinh((numbers - numbers.clip(known[0], known[-1])) / spread)
+            beyond = np.arcsinh((numbers - numbers.clip(known[0], known[-1])) / max(spread, 1e-150))
+            ranks = np.interp(numbers, known, ranks)
+        scores[values] = torch.special.ndtri(torch.from_numpy(ranks)).numpy() + beyond
     return scores
 
 
-def features_of(column: Column, fitted: int, width: int) -> Tensor:
+def features_of(column: Column, sizes: np.ndarray, width: int) -> np.ndarray:
     """For each value: a number's normal score, content projected to `width`, and its label's direction."""
-    sizes = np.bincount(column.codes[:fitted], minlength=len(column.numbers))
-    shares, blocks = torch.from_numpy(sizes / fitted).float(), []
-    labelled = column.has_form(TEXT) & (not column.role)
-    if not column.role and not np.isnan(scores := normal_scores(column, sizes)).all():
-        blocks.append(torch.from_numpy(np.nan_to_num(scores))[:, None].float())
-    if column.vectors is not None and (sizes[column.has_form(LIST)].any() or _has_sentences(column, sizes)):
-        blocks.append(_standardised(column.vectors.projected(width, np.arange(len(sizes))), shares))
+    shares, blocks = (sizes / sizes.sum()).astype(np.float32), []
+    labelled = (column.forms == TEXT) & (not column.role)
+    if not column.role and not (unordered := np.isnan(scores := _normal_scores(column, sizes))).all():
+        blocks.append(np.where(unordered, 0, scores)[:, None])
+    if column.vectors is not None and (sizes[column.forms == LIST].any() or _has_sentences(column, sizes)):
+        blocks.append(_standardised(column.vectors.projected(width, np.arange(len(sizes))).numpy(), shares))
         labelled[:] = False
-    directions = _directions(column, labelled, sizes, open_ended=fitted < len(column.codes))
+    directions = _directions(column, labelled, sizes)
     if directions.shape[1] > 1 or not blocks:
         blocks.append(directions * (2**0.5 if blocks else 1))
-    return _standardised(torch.cat(blocks, 1), shares)
+    return _standardised(np.concatenate(blocks, 1, dtype=np.float32), shares)
 
 
-def _directions(column: Column, labelled: np.ndarray, sizes: np.ndarray, open_ended: bool) -> Tensor:
-    """For each value's label: its text if it is `labelled`, and else its form. `open_ended` labels
-    leave room for those that no fitted row has."""
+def _directions(column: Column, labelled: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each value's label: its text if it is `labelled`, and else its form."""
     import pandas as pd
 
-    names = np.concatenate(
-        [np.array([f"\0{name}" for name in column.form_names], object), column.texts[labelled]]
-    )
-    labels = column.forms.copy()
-    labels[labelled] = len(column.form_names) + np.arange(np.count_nonzero(labelled))
+    names = [f"\0{name}" for name in column.form_names] + column.texts[labelled].tolist()
+    labels = np.where(labelled, len(column.form_names) - 1 + labelled.cumsum(), column.forms)
     counts = np.bincount(labels, sizes, len(names))
-    if (common := np.count_nonzero(counts >= COMMON_ROWS)) >= LEAST_WIDTH:
-        bits = (
-            pd.util.hash_array(np.array([name.encode() for name in names], object))[:, None]
-            >> np.arange(LEAST_WIDTH, dtype=np.uint64)
-            & 1
-        )
-        return (torch.from_numpy(bits.astype(np.float32) * 2 - 1) / LEAST_WIDTH**0.5)[labels]
-    own = max(1, int(common))  # The rare ones count as one.
-    places = np.argsort(np.argsort(-counts, kind="stable")).clip(max=own)
-    count = own + (open_ended or np.count_nonzero(counts) > own)
-    return torch.eye(own + 1, device="cpu")[:, :count][places[labels]]
+    if len(common := commonest(counts, LEAST_WIDTH)) == LEAST_WIDTH:
+        hashes = pd.util.hash_array(np.array([name.encode() for name in names], object))
+        bits = hashes[:, None] >> np.arange(LEAST_WIDTH, dtype=np.uint64) & 1
+        return ((bits.astype(np.float32) * 2 - 1) / LEAST_WIDTH**0.5)[labels]
+    # The rare ones count as one, with those that no fitted row has.
+    common = common if len(common) else commonest(counts, 1, least=1)
+    places = np.full(len(names), len(common))
+    places[common] = np.arange(len(common))
+    has_rest = sizes.sum() < len(column.codes) or np.count_nonzero(counts) > len(common)
+    return np.eye(len(common) + 1, len(common) + int(has_rest), dtype=np.float32)[places[labels]]
 
 
-def _standardised(features: Tensor, shares: Tensor) -> Tensor:
-    """Centred, with a summed variance of 1 over the fitted rows, unless they are constant."""
-    fitted = shares > 0
-    centred = features - (features[fitted] * shares[fitted, None]).sum(0)
-    spread = float((centred.square().sum(1) * shares)[fitted].sum().sqrt())
-    return centred.div_(spread if spread > 1e-4 else 1)
+def _standardised(features: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """In place: centred, with a summed variance of 1 over the fitted rows, unless they are constant."""
+    features -= np.einsum("v,vf->f", shares, features, dtype=float).astype(np.float32)
+    spread = float((np.einsum("vf,vf->v", features, features) * shares).sum(dtype=float)) ** 0.5
+    features /= spread if spread > 1e-4 else 1
+    return features
 
 
-def comparable_cells(column: Column, fitted: int) -> np.ndarray:
+def comparable_cells(column: Column, sizes: np.ndarray) -> np.ndarray:
     """For each row, a number that is near another row's only if their cells are."""
-    scores = normal_scores(column, np.bincount(column.codes[:fitted], minlength=len(column.numbers)))
+    scores = _normal_scores(column, sizes)
     return np.where(np.isnan(scores), 1e4 + 2 * np.arange(len(scores)), scores)[column.codes]

@@ -1,82 +1,32 @@
 """What a column's name says of its values."""
 
+import functools
 import re
+from collections.abc import Callable
 
-_BIRTHS = {"birth", "born", "dob", "birthday", "birthdate"}
-_DATES = {"date", "datetime", *_BIRTHS}
-_TIMES = {
-    "time",
-    "timestamp",
-    "ts",
-    "dt",
-    "epoch",
-    "unix",
-    "created",
-    "updated",
-    "when",
-    "at",
-    "day",
-    *_DATES,
-}
-_TICKS = {
-    "t",
-    "time",
-    "timestamp",
-    "step",
-    "epoch",
-    "period",
-    "hour",
-    "day",
-    "week",
-    "month",
-    "quarter",
-    "year",
-}
-_KEYS = {"id", "uuid", "guid", "key"}
-_COUNTERS = {"index", "idx", "row", "no", "nr", "number", "unnamed"}
-_SUBJECTS = {
-    "subject",
-    "patient",
-    "participant",
-    "customer",
-    "client",
-    "user",
-    "person",
-    "session",
-    "account",
-}
-_AMOUNTS = {"age", "amount", "price", "cost", "total", "sum", "count", "score", "income", "salary", "revenue"}
+_BIRTHS = "birth|born|dob|birthday|birthdate"
+_DATES = f"date|datetime|{_BIRTHS}"
+_SUBJECTS = "subject|patient|participant|customer|cust|client|user|person|session|account|device|visitor"
+_RECORDS = "order|invoice|transaction|txn|ticket|event|record|case|item|product|trip|request|row|[psuc]"
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+@functools.lru_cache(64)
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()))
 
 
-def is_birth(name: str) -> bool:
-    return not _BIRTHS.isdisjoint(_words(name))
+def _has(words: str) -> Callable[[str], bool]:
+    pattern = re.compile(rf"(?<!\w)(?:{words})(?!\w)")
+    return lambda name: bool(pattern.search(_words(name)))
 
 
-def is_date(name: str) -> bool:
-    return not _DATES.isdisjoint(_words(name))
-
-
-def is_time(name: str) -> bool:
-    return not _TIMES.isdisjoint(_words(name))
-
-
-def is_tick(name: str) -> bool:
-    """Such as "year", and not "response time"."""
-    return "".join(_words(name)) in _TICKS
-
-
-def is_key(name: str) -> bool:
-    words = _words(name)
-    return words[0] == "id" or words[-1] in _KEYS or "".join(words).removesuffix("id") in _SUBJECTS
-
-
-def is_counter(name: str) -> bool:
-    return _words(name)[-1] in _COUNTERS or not name.strip()
-
-
-def is_amount(name: str) -> bool:
-    return not _AMOUNTS.isdisjoint(_words(name))
+is_birth = _has(_BIRTHS)
+is_date = _has(_DATES)
+is_time = _has(f"time|timestamp|ts|dt|epoch|unix|created|updated|when|at|day|{_DATES}")
+# Such as "year", and not "response time".
+is_tick = _has("^(?:t|time(?: ?stamp| s| ms)?|step|epoch|period|hour|day|week|month|quarter|year)$")
+is_elapsed = _has("elapsed|frame|iteration|^(?:secs?|seconds?|minute|ms)$")
+is_subject = _has(f"^(?:{_SUBJECTS}) ?(?:id|no|nr|number)?$")
+is_key = _has(f"^id|(?:id|uuid|guid|key)$|^(?:{_SUBJECTS})$|(?:{_SUBJECTS}|{_RECORDS}) ?(?:id|no|nr|number)$")
+is_counter = _has("(?:index|idx|row|no|nr|number|unnamed)$|^$")
+is_amount = _has("age|amount|price|cost|fee|total|sum|count|score|income|salary|revenue")

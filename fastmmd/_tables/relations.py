@@ -11,19 +11,23 @@ MOST_ROWS, MOST_FEATURES = 20_000, 2048
 
 def most_changed_pair(table: Table) -> tuple[str, str] | None:
     """The two columns whose products of features differ most between the sets, relative to chance."""
-    features, widths = table.features
+    widths = [block.shape[1] for block in table.features]
     if len(widths) < 2:
         return None
+    n, m = table.counts
+    sampled = [
+        torch.arange(start, start + count, math.ceil(count / MOST_ROWS), device="cpu")
+        for start, count in ((0, n), (n, m))
+    ]
     kept = max(1, MOST_FEATURES // len(widths))
     # A number's square shows relations that are not monotone.
     blocks = [
         (torch.cat([block, block.square()], 1) if block.shape[1] == 1 else block)[:, :kept]
-        for block in features.split(widths, 1)
+        for block in table.take(torch.cat(sampled)).split(widths, 1)
     ]
     owners = torch.repeat_interleave(torch.tensor([block.shape[1] for block in blocks], device="cpu"))
     moments, variance = [], torch.zeros((), device="cpu")
-    for rows in torch.cat(blocks, 1).split(table.counts):
-        rows = rows[:: math.ceil(len(rows) / MOST_ROWS)]
+    for rows in torch.cat(blocks, 1).split(list(map(len, sampled))):
         rows = rows - rows.mean(0)
         moments.append(rows.T @ rows / len(rows))
         variance = variance + rows.square().T @ rows.square() / len(rows) ** 2

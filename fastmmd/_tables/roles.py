@@ -6,10 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from . import names
-from .cells import DATE, NUMBER, TEXT
-from .columns import COMMON_ROWS, MANY_VALUES, YEAR, Column, is_monotone
+from .columns import (
+    COMMON_ROWS,
+    DATE,
+    DEFAULT_DATE,
+    FORMS,
+    MANY_VALUES,
+    NUMBER,
+    TEXT,
+    Column,
+    is_monotone,
+    largest_gap,
+)
+from .times import YEAR
 
-DEFAULT_DATE = "\0default"
 MOSTLY, FEW_ROWS, LONG_CODE, LONGEST_PAUSE = 0.8, 10, 6, 10 * YEAR
 PROBED_VALUES, PROBED_COLUMNS = 200, 30
 
@@ -18,76 +28,61 @@ def give_roles(columns: Sequence[Column], reference_alone: bool) -> None:
     """With `reference_alone`, only the first set has a say, and nothing is a clock."""
     for column in columns:
         sets = [codes for codes in column.filled_sets()[: 1 if reference_alone else None] if len(codes)]
-        numbered = bool(sets) and _is_identifier(column, sets)
-        may_tick = not reference_alone and len(sets) > 1 and (not numbered or names.is_tick(column.name))
-        if may_tick and _is_clock(column, sets[:2]):
+        numbered, compared = bool(sets) and _is_identifier(column, sets), len(sets) > 1
+        if compared and (not numbered or names.is_tick(column.name)) and _is_clock(column):
             column.role = "clock"
-        elif numbered or (not reference_alone and _names_subjects(column, columns)):
+        elif numbered or (compared and _names_subjects(column, columns)):
             column.role = "identifier"
             _keep_stems(column, sets)
         elif names.is_key(column.name) and np.isfinite(column.numbers[1:]).all():  # Its order means nothing.
             column.texts[1:] = [f"{number:.15g}" for number in column.numbers[1:]]
-            column.numbers[:], column.forms[1:] = np.nan, column.form_names.index(TEXT)
-            column.forget_order()
+            column.numbers[:] = np.nan
+            column.give_form(slice(1, None), TEXT)
 
 
-def largest_gap(first: np.ndarray, second: np.ndarray) -> float:
-    """The Kolmogorov–Smirnov distance."""
-    every = np.sort(np.concatenate([first, second]))
-    every = every[np.append(every[1:] != every[:-1], True)]
-    below = [np.sort(part).searchsorted(every, "right") / len(part) for part in (first, second)]
-    return float(np.abs(below[0] - below[1]).max())
-
-
-def _is_clock(column: Column, sets: list[np.ndarray]) -> bool:
+def _is_clock(column: Column) -> bool:
     """Times whose two ranges follow one another. Default dates get their own form, and stay in the test."""
-    dated = column.has_form(DATE)
-    is_dates = all(dated[codes].mean() > 0.5 for codes in sets)
-    defaults = _default_dates(column, np.flatnonzero(dated)) if is_dates else np.zeros(0, int)
-    times = np.where(dated | (not is_dates), column.numbers, np.nan)
-    times[defaults] = np.nan
-    first, second = (part[np.isfinite(part)] for part in (times[codes] for codes in sets))
-    if names.is_birth(column.name) or names.is_amount(column.name):
+    if names.is_birth(column.name) or names.is_amount(column.name) or not column.ordered_forms:
         return False
-    if not (len(first) and len(second)) or (
-        not is_dates and not (is_monotone(first) and is_monotone(second))
-    ):
+    values = max(column.ordered_forms, key=lambda values: column.sizes[values].sum())
+    sizes, defaults = column.set_sizes[:2], values[:0]
+    dated = sizes @ (column.forms == DATE)
+    if is_dates := (2 * dated > sizes[:, 1:].sum(1)).all():
+        values, defaults = values[~(default := _are_defaults(column, values))], values[default]
+    elif not all(is_monotone(column.numbers[codes]) for codes in column.filled_sets()[:2]):
         return False
-    if largest_gap(first, second) <= MOSTLY or (
-        np.ptp(second) == 0 < np.ptp(first) and second[0] < first.min()
-    ):
+    times, sizes = column.numbers[values], sizes[:, values]
+    if not sizes.any(1).all() or largest_gap(*sizes) <= MOSTLY:
+        return False
+    first, second = (times.repeat(each) for each in sizes)
+    if np.ptp(second) == 0 < np.ptp(first) and second[0] < first[0]:
         return False
     if is_dates and abs(np.median(second) - np.median(first)) > LONGEST_PAUSE + np.ptp(first) + np.ptp(
         second
     ):
         return False
-    if not is_dates and not names.is_tick(column.name):  # Only a count that goes on where it stopped is one.
-        steps = np.diff(np.unique(np.concatenate([first, second])))
-        if len(steps) < 2 * MANY_VALUES or steps.max() > 30 * np.median(steps):
-            return False
-    if len(defaults):
-        column.give_form(defaults, DEFAULT_DATE)
+    goes_on = len(steps := np.diff(times)) >= 2 * MANY_VALUES and steps.max() <= 30 * np.median(steps)
+    if not (is_dates or names.is_tick(column.name) or goes_on):  # A count must go on where it stopped.
+        return False
+    column.give_form(defaults, DEFAULT_DATE)
     return True
 
 
-def _default_dates(column: Column, dates: np.ndarray) -> np.ndarray:
+def _are_defaults(column: Column, dates: np.ndarray) -> np.ndarray:
     """Past 2100, or one value long before or after all the others."""
     times = column.numbers[dates]
     default = times > 130 * YEAR
     if len(usual := np.flatnonzero(~default)) > 2:
         for end, rest in ((usual[0], usual[1:]), (usual[-1], usual[:-1])):
             default[end] = np.abs(times[rest] - times[end]).min() > max(YEAR, np.ptp(times[rest]))
-    return dates[default | ((times <= 0) & (column.sizes[dates] >= COMMON_ROWS) & (times[-1] > 20 * YEAR))]
+    return default | ((times <= 0) & (column.sizes[dates] >= COMMON_ROWS) & (times[-1] > 20 * YEAR))
 
 
-def _is_whole(column: Column, codes: np.ndarray) -> bool:
-    """Whole numbers of no unit."""
-    if column.unit or any(form and form[0] != "\0" for form in column.form_names):
-        return False
-    numbers = column.numbers[codes[column.has_form(NUMBER)[codes]]]
-    return len(numbers) > MOSTLY * len(codes) and bool(
-        (numbers == np.floor(numbers)).all() & np.isfinite(numbers).all()
-    )
+def _whole_numbers(column: Column, values: np.ndarray) -> np.ndarray | None:
+    """In order, if most of these values are such, and have no unit."""
+    numbers = column.numbers[values[column.forms[values] == NUMBER]]
+    plain = not column.unit and column.form_names == FORMS and len(numbers) > MOSTLY * len(values)
+    return numbers if plain and not (numbers - np.floor(numbers)).any() else None
 
 
 def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
@@ -95,28 +90,28 @@ def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
     distinct = [np.flatnonzero(np.bincount(codes)) for codes in sets]
     rows_each = [len(codes) / len(values) for codes, values in zip(sets, distinct, strict=True)]
     fewest = int(np.argmin(rows_each))
-    if rows_each[fewest] > FEW_ROWS or (len(distinct[fewest]) <= MANY_VALUES and rows_each[fewest] > 1):
+    if len(distinct[fewest]) <= MANY_VALUES and rows_each[fewest] > 1:
         return False
+    if rows_each[fewest] > FEW_ROWS:
+        return names.is_subject(column.name)
     if names.is_key(column.name):
         return True
     # A set of a few values shows in the repeats. Every other set must be of the same kind.
     many = [values for values in distinct if len(values) > MANY_VALUES]
-    if all(_is_whole(column, values) for values in (distinct[fewest], *many)):
-        dense = all(len(values) ** 2 > 20 * _range_of(column.numbers[values]) for values in many)
-        named = names.is_counter(column.name) and max(rows_each) == 1
+    numbers: list = [_whole_numbers(column, values) for values in (distinct[fewest], *many)]
+    if all(each is not None for each in numbers):
+        dense = all(len(each) ** 2 > 20 * np.ptp(each) for each in numbers[1:])
+        named = names.is_counter(column.name) and max(rows_each) < 1 / MOSTLY
         return named or (dense and _counts_up(column, sets[fewest]))
-    least_length = 0 if rows_each[fewest] < 1 / MOSTLY else LONG_CODE
+    all_new = len(sets) > 1 and sum(map(len, distinct)) == np.count_nonzero(column.sizes[1:])
+    least_length = 1 if all_new or rows_each[fewest] < 1 / MOSTLY else LONG_CODE
     return bool(many) and all(_are_codes(column.texts[values], least_length) for values in many)
-
-
-def _range_of(numbers: np.ndarray) -> float:
-    return float(np.nanmax(numbers) - np.nanmin(numbers))
 
 
 def _are_codes(texts: np.ndarray, least_length: int) -> bool:
     probe = texts[:: math.ceil(len(texts) / PROBED_VALUES)]
     coded = [text for text in probe if text.isascii() and " " not in text and not text.isalpha()]
-    return 2 * sum(len(text) >= max(1, least_length) for text in coded) > len(probe)
+    return 2 * sum(len(text) >= least_length for text in coded) > len(probe)
 
 
 def _counts_up(column: Column, codes: np.ndarray) -> bool:
@@ -131,7 +126,7 @@ def _counts_up(column: Column, codes: np.ndarray) -> bool:
 
 def keeps_to_one_set(column: Column) -> bool:
     """Whether the rows of one value lie in one set much more often than chance would have it."""
-    first, second = (np.bincount(codes, minlength=len(column.sizes)) for codes in column.filled_sets()[:2])
+    first, second = column.set_sizes[:2, 1:]
     sizes, share = first + second, first.sum() / max(1, (first + second).sum())
     first, second, sizes = (part[sizes > 1] for part in (first, second, sizes))
     across = np.sum(2 * first * second / (sizes - 1))
@@ -140,62 +135,47 @@ def keeps_to_one_set(column: Column) -> bool:
 
 def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
     """Labels are identifiers too if each keeps to one set, and its rows are alike in another column."""
-    if len(column.counts) < 2 or not (filled := column.codes > 0).any():
+    sizes, is_key = column.sizes[1:], names.is_key(column.name)
+    values, rows = len(sizes), sizes.sum()
+    if not (2 if is_key else MANY_VALUES / 2) < values < rows / 1.5 or not keeps_to_one_set(column):
         return False
-    values, rows = np.count_nonzero(column.sizes[1:]), np.count_nonzero(filled)
-    labelled = column.has_form(TEXT)[1:].all() or (
-        _is_whole(column, column.codes[filled]) and _numbers_subjects(column)
-    )
-    if (
-        not (names.is_key(column.name) or (labelled and values > MANY_VALUES / 2))
-        or not 2 < values < rows / 1.5
-    ):
+    if not (is_key or (column.forms[1:] == TEXT).all() or _are_labels(column)):
         return False
-    if not keeps_to_one_set(column):
-        return False
-    sizes, freedom, is_key = column.sizes[1:], values - 2, names.is_key(column.name)
+    filled, chance = np.flatnonzero(column.codes), 1 + 4 * math.sqrt(2 / (values - 2)) + 12 / (values - 2)
     for other in [other for other in columns if other is not column and not other.role][:PROBED_COLUMNS]:
         # Within each set, as a real change would also make a label's rows alike.
-        parts = other.of_sets(row_scores(other, other.codes)[0])
+        parts = other.of_sets(other.row_scores(slice(None))[0])
         centred = np.concatenate([part - part.mean() for part in parts])[filled]
         means = np.bincount(column.codes[filled], centred)[1:] / sizes
-        between = np.dot(means**2, sizes)
-        within = (np.dot(centred, centred) - between) / (rows - values)
+        between = np.sum(means**2 * sizes)
+        within = (np.sum(centred**2) - between) / (rows - values)
         # An amount makes the rows of neighbouring values alike too, and a subject's number does not.
-        is_smooth = not is_key and not column.texts[1] and np.diff(means).var() < means.var()
-        if (
-            between / freedom > within * (1 + 4 * math.sqrt(2 / freedom) + 12 / freedom) + 1e-9
-            and not is_smooth
-        ):
+        is_smooth = not is_key and column.ordered_forms and np.diff(means).var() < means.var()
+        if between / (values - 2) > within * chance + 1e-9 and not is_smooth:
             return True
     return False
 
 
-def _numbers_subjects(column: Column) -> bool:
-    """Whole numbers that leave hardly a gap in either set."""
-    numbers = [np.unique(column.numbers[codes]) for codes in column.filled_sets() if len(codes)]
-    return not names.is_amount(column.name) and all(len(each) > MOSTLY * np.ptp(each) for each in numbers)
-
-
-def row_scores(column: Column, codes: np.ndarray) -> np.ndarray:
-    """(scores, rows) that show whether rows are alike: ranks and their sizes, common values, and blanks."""
-    ranks = np.nan_to_num(column.ranks - 0.5)[codes]
-    scores = [ranks, np.abs(ranks)] if ranks.any() else []
-    sizes = np.where(np.isnan(column.numbers), column.sizes, 0)
-    common = (
-        np.argsort(-sizes, kind="stable")[:3] if np.count_nonzero(sizes) != 2 or scores else [sizes.argmax()]
+def _are_labels(column: Column) -> bool:
+    """Whole numbers that leave hardly a gap in either set, or are long and not round."""
+    numbers: list = [_whole_numbers(column, 1 + np.flatnonzero(sizes[1:])) for sizes in column.set_sizes[:2]]
+    return not names.is_amount(column.name) and all(
+        each is not None
+        and (len(each) > MOSTLY * np.ptp(each) or (each[0] >= 1000 and len(np.unique(each % 10)) > 5))
+        for each in numbers
     )
-    scores += [codes == value for value in common if sizes[value] >= COMMON_ROWS]
-    return np.array(scores or [ranks], np.float32)
 
 
 def _keep_stems(column: Column, sets: list[np.ndarray]) -> None:
     """All identifiers are of one form, but for a few words that start them all, as in "north12"."""
     import pandas as pd
 
-    column.forms[1:] = column.form_names.index(TEXT)
+    column.give_form(slice(1, None), TEXT)
     probe = [column.texts[codes[:: math.ceil(len(codes) / PROBED_VALUES)]] for codes in sets]
     stems = pd.Series(np.concatenate(probe), dtype="string").str.extract(r"^([A-Za-z]{3,})[-_ ]?\d+$")[0]
     if 0 < stems.nunique() <= 5 and stems.notna().mean() > 0.4:
         for stem in sorted(stems.dropna().unique()):
-            column.give_form(np.array([text.startswith(stem) for text in column.texts]), f"{stem}…")
+            column.give_form(
+                np.array([text.startswith(stem) for text in column.texts]), len(column.form_names)
+            )
+            column.form_names += (f"{stem}…",)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._engine.task import spans
 from .._frames import column_keys, columns_by_key, is_frame, matched_columns, named_keys
 from .cells import Conventions
-from .columns import Column, read_column
+from .columns import Column
 from .encoding import LEAST_WIDTH, Embed, comparable_cells, content_of, features_of
 from .roles import give_roles
+from .threads import Result, in_threads
+from .values import read_column
 
 SHARED_WIDTH = 512  # of the features for the kernel, between all columns
+CACHED_ENTRIES = 1 << 18
 WHY = {
     "clock": "its times hardly overlap, as a clock's do, so only its blanks and repeats are compared",
     "identifier": "it is an identifier, so only its blanks and repeats are compared",
@@ -35,7 +39,7 @@ class Reading(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     columns: list[Column]
-    fitted: int  # So many of the first rows decide the encoding.
+    by_reference: bool  # The first set alone decides the encoding.
     unshared: dict[str, str]  # the columns that only one set has, with that set's name
 
     @property
@@ -62,48 +66,63 @@ class Table:
                 notes.append((column.name, "it is empty in every set"))
         return [f"{name!r}: {note}." for name, note in notes]
 
-    @functools.cached_property
-    def features(self) -> tuple[Tensor, list[int]]:
-        """The rows of all sets for a kernel, and how many of the features each column has."""
-        width = max(LEAST_WIDTH, SHARED_WIDTH // len(self.columns))
-        blocks = [features_of(column, self.fitted, width) for column in self.columns]
-        widths = [block.shape[1] for block in blocks]
-        # NumPy asks for large pages, and a table this size spends more time on small ones than on its values.
-        features = torch.from_numpy(np.empty((sum(self.counts), sum(widths)), np.float32))
-        for column, block, target in zip(self.columns, blocks, features.split(widths, 1), strict=True):
-            target.copy_(block.index_select(0, torch.from_numpy(column.codes)))
-        return features, widths
+    def map(self, work: Callable[..., Result], *arguments: Iterable[Any]) -> list[Result]:
+        """`work(column, ...)` for each column."""
+        costs = [len(column.vectors.weights if column.vectors else column.numbers) for column in self.columns]
+        return in_threads(work, self.columns, *arguments, rows=sum(self.counts), costs=costs)
 
-    def rows(self, names: Sequence[str] | None = None) -> tuple[Tensor, ...]:
-        """Each set's rows, of all columns or of some."""
-        features, widths = self.features
-        if names is not None:
-            blocks = dict(zip(self.names, features.split(widths, 1), strict=True))
-            features = torch.cat([blocks[name] for name in names], 1)
-        return features.split(self.counts)
+    def fitted_sizes(self, column: Column) -> np.ndarray:
+        return column.set_sizes[0] if self.by_reference else column.sizes
+
+    @functools.cached_property
+    def features(self) -> list[np.ndarray]:
+        """For each column, those of each value."""
+        width = max(LEAST_WIDTH, SHARED_WIDTH // len(self.columns))
+        return self.map(lambda column: features_of(column, self.fitted_sizes(column), width))
+
+    def take(self, rows: Tensor, names: Sequence[str] | None = None) -> Tensor:
+        """For a kernel: these of all sets' rows, by all columns or by some."""
+        chosen = range(len(self.columns)) if names is None else map(self.names.index, names)
+        blocks = [(self.features[index], self.columns[index].codes) for index in chosen]
+        taken = np.empty((len(rows), sum(block.shape[1] for block, _ in blocks)), np.float32)
+
+        def fill(span: slice) -> None:
+            places = rows[span].numpy()
+            np.concatenate([block.take(codes.take(places), 0) for block, codes in blocks], 1, out=taken[span])
+
+        in_threads(fill, spans(len(rows), max(1024, CACHED_ENTRIES // taken.shape[1])), rows=len(rows))
+        return torch.from_numpy(taken)
+
+    def rows(self) -> tuple[Tensor, ...]:
+        return self.take(torch.arange(sum(self.counts), device="cpu")).split(self.counts)
 
     def cells(self) -> tuple[Tensor, ...]:
         """Each set's rows with one number for each cell, to find copies by. Identifiers do not count."""
-        columns = [column for column in self.columns if not column.role] or self.columns
-        cells = np.stack([comparable_cells(column, self.fitted) for column in columns], 1)
-        return torch.from_numpy(cells).float().split(self.counts)
+        cells = self.map(lambda column: comparable_cells(column, self.fitted_sizes(column)))
+        cells = [each for each, column in zip(cells, self.columns, strict=True) if not column.role] or cells
+        return torch.from_numpy(np.stack(cells, 1)).float().split(self.counts)
 
 
-@np.errstate(all="ignore")  # A cell may be infinite.
+@np.errstate(all="ignore")
 def pooled_table(named: dict[str, Any], reading: Reading) -> Table:
     frames = {owner: columns_by_key(owner, frame) for owner, frame in named.items()}
     as_written = named_keys(reading.categories, frames, "read as categories")
     matched, unshared = matched_columns(frames, reading.ignored, reading.unshared_allowed)
     conventions = reading.conventions._replace(coarsest=not reading.by_reference)
-    columns = [read_column(series, conventions, key in as_written) for key, series in matched.items()]
+    firsts = [next(iter(series.values())) for series in matched.values()]
+    columns = in_threads(
+        lambda key: read_column(matched[key], conventions, key in as_written),
+        matched,
+        rows=len(firsts[0]),
+        costs=[each.nbytes for each in firsts],
+    )
+    table = Table(columns, reading.by_reference, unshared)
     open_columns = [column for column, key in zip(columns, matched, strict=True) if key not in as_written]
     give_roles(open_columns, reading.by_reference)
-    fitted = columns[0].counts[0] if reading.by_reference else len(columns[0].codes)
     for column in open_columns:
         if not column.role:
-            sizes = np.bincount(column.codes[:fitted], minlength=len(column.numbers))
-            column.vectors = content_of(column, sizes, reading.embed)
-    return Table(columns, fitted, unshared)
+            column.vectors = content_of(column, table.fitted_sizes(column), reading.embed)
+    return table
 
 
 def group_labels(named: dict[str, Any], name: str) -> tuple[np.ndarray, ...]:

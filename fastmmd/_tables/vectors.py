@@ -1,6 +1,5 @@
 """Sparse vectors for a column's values: of text by its character n-grams, and of anything dense."""
 
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from .threads import in_threads
+
 WIDTH, HASH_BITS, LENGTHS = 4096, 18, (2, 3)
-FEW_ENTRIES = 16
 AT_ONCE = 1 << 16  # characters or entries, which stay in the cache
 
 
@@ -36,44 +36,32 @@ class Vectors(NamedTuple):
         else:
             source = torch.Generator().manual_seed(0)
             directions = torch.randn(self.width, width, generator=source, device="cpu") / width**0.5
-        parts = []
-        for _, entries, lengths in self._in_parts(values):
-            places, offsets = (
-                torch.from_numpy(self.places[entries]).int(),
-                torch.from_numpy(lengths.cumsum() - lengths).int(),
-            )
-            weights = torch.from_numpy(self.weights[entries]).float()
-            parts.append(embedding_bag(places, directions, offsets, mode="sum", per_sample_weights=weights))
-        return torch.cat(parts)
+
+        def project(rows: slice) -> Tensor:
+            places, weights, lengths = self._entries(values[rows])
+            offsets = torch.from_numpy(lengths.cumsum() - lengths).int()
+            return embedding_bag(places.int(), directions, offsets, mode="sum", per_sample_weights=weights)
+
+        return torch.cat([project(rows) for rows in _slices(np.diff(self.starts)[values])])
 
     def summed(self, values: np.ndarray, groups: np.ndarray, width: int) -> tuple[np.ndarray, float]:
         """The sum of each group's rows, folded to at most `width`, and the sum of all their squares."""
         width = min(width, self.width)
-        if self.width < FEW_ENTRIES:  # Those of ranks are many times quicker as dense columns.
-            dense = np.zeros((self.width, len(self.starts) - 1), np.float32)
-            dense[:, np.diff(self.starts) > 0] = self.weights.reshape(-1, self.width).T
-            sums = np.stack([np.bincount(groups, each.take(values)) for each in dense], 1, dtype=np.float32)
-            return sums, float(np.square(dense).sum(0) @ np.bincount(values, minlength=dense.shape[1]))
         sums, squares = np.zeros((groups.max() + 1, width), np.float32), 0.0
-        for rows, entries, lengths in self._in_parts(values):
-            weights, targets = (
-                self.weights[entries].astype(np.float32),
-                np.repeat(groups[rows] * width, lengths),
-            )
-            np.add.at(sums.ravel(), targets + self.places[entries] % width, weights)
-            squares += float(np.square(weights).sum())
+        for rows in _slices(np.diff(self.starts)[values]):
+            places, weights, lengths = self._entries(values[rows])
+            folded = places.numpy() % width if width < self.width else places.numpy()
+            np.add.at(sums.ravel(), np.repeat(groups[rows] * width, lengths) + folded, weights.numpy())
+            squares += float(np.square(weights.numpy()).sum())
         return sums, squares
 
-    def _in_parts(self, values: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Some of the `values` at a time, with the places of their entries and how many each has."""
-        lengths = np.diff(self.starts)[values]
-        for rows in _slices(lengths):
-            own = lengths[rows]
-            yield (
-                rows,
-                np.repeat(self.starts[values[rows]] - (own.cumsum() - own), own) + np.arange(own.sum()),
-                own,
-            )
+    def _entries(self, values: np.ndarray) -> tuple[Tensor, Tensor, np.ndarray]:
+        """The places and weights of these values' entries, and how many each has."""
+        lengths = self.starts[values + 1] - self.starts[values]
+        firsts = self.starts[values] - (lengths.cumsum() - lengths)
+        entries = np.repeat(firsts, lengths) + np.arange(lengths.sum())
+        places, weights = (torch.from_numpy(part.take(entries)) for part in (self.places, self.weights))
+        return places, weights.float(), lengths
 
 
 def _slices(lengths: np.ndarray) -> list[slice]:
@@ -85,25 +73,24 @@ def _slices(lengths: np.ndarray) -> list[slice]:
 
 def weighted_ngrams(texts: np.ndarray, rows: np.ndarray) -> Vectors:
     """Unit vectors by TF-IDF, whose document frequencies count each text as so many `rows`."""
-    parts = [
-        (part, *_ngrams(texts[part])) for part in _slices(np.fromiter(map(len, texts), int, len(texts)) + 2)
-    ]
-    frequencies = np.zeros(1 << HASH_BITS)
-    for part, lengths, hashes, _ in parts:
+    parts = _slices(np.fromiter(map(len, texts), int, len(texts)) + 2)
+    found, frequencies = (
+        in_threads(_ngrams, map(texts.__getitem__, parts), rows=len(texts)),
+        np.zeros(1 << HASH_BITS),
+    )
+    for part, (lengths, hashes, _) in zip(parts, found, strict=True):
         np.add.at(frequencies, hashes, np.repeat(rows[part].astype(float), lengths))
     rarities = (1 + np.log((1 + rows.sum()) / (1 + frequencies))).astype(np.float32)
     rarities[1 << HASH_BITS - 1 :] *= -1  # Signs make the n-grams that share a place cancel on average.
-    starts = np.append(0, np.concatenate([lengths for _, lengths, *_ in parts]).cumsum())
+    starts = np.append(0, np.concatenate([lengths for lengths, *_ in found]).cumsum())
     places, weights = np.empty(starts[-1], np.int16), np.empty(starts[-1], np.float16)
-    while parts:
-        part, lengths, hashes, counts = parts.pop()
-        own, entries = (
-            rarities[hashes] * np.sqrt(counts, dtype=np.float32),
-            slice(starts[part.start], starts[part.stop]),
-        )
-        norms = np.ones(len(lengths), np.float32)
+    for part in reversed(parts):
+        lengths, hashes, counts = found.pop()
+        own = rarities.take(hashes) * np.sqrt(counts, dtype=np.float32)
+        entries, norms = slice(starts[part.start], starts[part.stop]), np.ones(len(lengths), np.float32)
         norms[lengths > 0] = np.sqrt(np.add.reduceat(own * own, (lengths.cumsum() - lengths)[lengths > 0]))
-        places[entries], weights[entries] = hashes % WIDTH, own / np.repeat(norms, lengths)
+        places[entries] = hashes & WIDTH - 1
+        torch.from_numpy(weights[entries]).copy_(torch.from_numpy(own / np.repeat(norms, lengths)))
     return Vectors(starts, places, weights, WIDTH)
 
 
