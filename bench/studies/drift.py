@@ -79,6 +79,20 @@ def hourly(draw: Draw, side: int, rows: int = 300) -> pd.DataFrame:
     return pd.DataFrame({"time": np.datetime64("2024-03-01T00:00:00") + 3600 * hours, "x": load})
 
 
+def shops(draw: Draw, side: int, days: int = 120) -> pd.DataFrame:
+    """Five of them, one after another, whose days are good or bad together."""
+    shop, day = np.indices((5, days)).reshape(2, -1)
+    sales = shop + series(draw, 0.7, days)["x"].to_numpy()[day] / 2 + draw.normal(size=len(day)) / 2
+    return pd.DataFrame({"shop": shop, "date": np.datetime64("2024-01-01") + side * days + day, "x": sales})
+
+
+def dealt(draw: Draw, one_series: bool = True) -> list[pd.DataFrame]:
+    """Each hour's row goes to a random set."""
+    chosen, times = draw.random(600) < 0.5, np.datetime64("2024-03-01T00:00:00") + 3600 * np.arange(600)
+    sources = [series(draw, 0.999, 600)] * 2 if one_series else [series(draw, 0.8, 600) for _ in "ab"]
+    return [each.assign(time=times)[kept] for each, kept in zip(sources, (chosen, ~chosen), strict=True)]
+
+
 def _independent(draw: Draw) -> pd.DataFrame:
     x, noise, other = draw.normal(size=(3, 300))
     return pd.DataFrame({"x": x, "y": other + noise, "z": other})
@@ -104,6 +118,9 @@ def kinds_of_rows(draw: Draw) -> dict[str, tuple[list[pd.DataFrame], float]]:
         "ρ = 0.9, 1,500 and 300 rows": ([series(draw, 0.9, rows) for rows in (1500, 300)], 2),
         "five columns at ρ = 0.9": ([series(draw, 0.9, columns=5) for _ in "ab"], 2),
         "hourly, with a daily cycle": ([hourly(draw, side) for side in (0, 1)], 0.5),
+        "5 shops × 120 days a side": ([shops(draw, side) for side in (0, 1)], 0.5),
+        "one series at ρ = 0.999, split at random": (dealt(draw), 0.25),
+        "two at ρ = 0.8, whose times interleave": (dealt(draw, one_series=False), 0.5),
     }
 
 

@@ -91,6 +91,8 @@ def _fused_product(task: Task, a: Tensor, b: Tensor, rates: Tensor, vectors: Ten
             part := run("product", tile_task, (a[:, rows], b[:, columns], rates, vectors[:, columns]))
         ) is None:
             return None
+        if side >= max(a.shape[1], b.shape[1]):
+            return part[0]
         result = a.new_zeros(*a.shape[:2], vectors.shape[2]) if result is None else result
         result[:, rows] += part[0]
     return result

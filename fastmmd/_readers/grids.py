@@ -1,5 +1,6 @@
 """A sheet's or a text file's cells as a frame: which row is its header, and which rows are only layout."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,7 @@ from .._frames import check_width
 
 MOST_BYTES, MOST_ROWS, MOST_CELLS = 2 << 30, 20_000_000, 200_000_000  # of a table, unpacked
 HEAD_ROWS = 60
+TOTAL = re.compile("(?i)(grand )?(total[es]?|sum(me)?|gesamt(ergebnis)?|ergebnis):?")
 FEW_EMPTY_ROWS, FEW_EMPTY_SHARE = 3, 0.02  # Up to here, rows without any cell are layout and not data.
 
 
@@ -86,6 +88,10 @@ def below_header(path: Path, grid: Any, header: int, blank_lines: Callable[[], l
         kept &= ~empty
     if not (kept & ~empty).any():
         raise NoRows(f"{path} has no rows below its header")
+    last = np.flatnonzero(kept & ~empty)[-1]
+    if len(names) > 1 and kept.sum() > 2 and _sums_up(columns[filled[last].argmax()], last, header):
+        kept[last] = False
+        notes.append(f"{path} ends with a row of totals, which was left out.")
     cells, last_named = filled[kept].sum(0), max(place for place, name in enumerate(names) if name)
     used = [place for place, name in enumerate(names) if name or cells[place]]
     seen: Counter[str] = Counter()
@@ -103,6 +109,16 @@ def below_header(path: Path, grid: Any, header: int, blank_lines: Callable[[], l
     frame = frame.set_axis(numbers[kept]).set_axis([names[place] for place in used], axis=1)
     frame.attrs["notes"] = tuple(notes)
     return frame
+
+
+def _sums_up(cells: Any, row: int, header: int) -> bool:
+    """Whether this cell says "Total", as none above it in its column does."""
+    from pyarrow import compute
+
+    label = cells[row].as_py()
+    return (
+        bool(TOTAL.fullmatch(label.strip())) and compute.index(cells, label, start=header + 1).as_py() == row
+    )
 
 
 def are_numbered(names: list[str]) -> bool:

@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
+
 from .._frames import columns_by_key
-from .grids import HEAD_ROWS, NoRows, TooLarge, below_header, check_size, header_row
+from .grids import HEAD_ROWS, MOST_BYTES, NoRows, TooLarge, below_header, check_size, header_row
 from .images import IMAGE_SUFFIXES
 from .text_tables import TextFile
 
 DELIMITED, RECORDS = (".csv", ".tsv", ".tab"), (".jsonl", ".ndjson")
 COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather"}
 MOST_WORKBOOK_BYTES = 1 << 30  # unpacked
+LZ4_MAGIC, ZSTD_MAGIC = 0x184D2204, 0xFD2FB528
 COVER_CELLS = 100  # A sheet with fewer is a cover, if a later one has ten times as many.
 
 
@@ -129,6 +132,8 @@ def _from_columnar(path: Path, kind: str) -> Any:
             check_size(path, metadata.num_rows, len(schema), max(size, 8 * cells))
             texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
             spelling = dataset.ParquetFileFormat(dictionary_columns=texts)
+        else:
+            check_size(path, size=_unpacked_size(path))
         source, batches, size = dataset.dataset(path, format=spelling), [], 0
         check_size(path, source.count_rows(), len(source.schema))
         for batch in source.to_batches(batch_readahead=1):
@@ -140,6 +145,16 @@ def _from_columnar(path: Path, kind: str) -> Any:
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
     return frame.set_axis(frame.index + 1)
+
+
+def _unpacked_size(path: Path) -> int:
+    """Of a Feather file, which Arrow tells only by unpacking it. Each packed buffer follows its length."""
+    if not 8 <= (size := path.stat().st_size) <= MOST_BYTES:
+        return size
+    words = np.memmap(path, "<i8", "r", shape=size // 8)
+    starts = words.view("<u4")[2::2]
+    lengths = words[:-1][(starts == LZ4_MAGIC) | (starts == ZSTD_MAGIC)]
+    return int(lengths[(lengths > 0) & (lengths < 1 << 40)].sum())  # Others are data that look alike.
 
 
 def _from_workbook(path: Path) -> Any:

@@ -169,10 +169,6 @@ def frechet_distance(a: Array, b: Array, *, backend: str = "auto", precision: st
     sets, layout = sample_sets(0, a=a, b=b)
     check_finite(a=sets[0], b=sets[1])
     check_two_rows("frechet_distance", a=sets[0], b=sets[1])
-    for rows in sets:
-        check_dense(
-            "frechet_distance", min(rows.shape[1:]) * rows.shape[2], "use fewer features", COVARIANCE_ENTRIES
-        )
     return layout.restore(
         frechet_between(moments(sets[0][0], options), moments(sets[1][0], options), options)
     )
@@ -180,6 +176,7 @@ def frechet_distance(a: Array, b: Array, *, backend: str = "auto", precision: st
 
 def moments(rows: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The float64 mean, and a factor F whose FᵀF is the covariance."""
+    check_dense("frechet_distance", min(rows.shape) * rows.shape[1], "use fewer features", COVARIANCE_ENTRIES)
     parts = rows.split(ROWS_AT_ONCE)
     mean = torch.stack([part.sum(0, dtype=torch.float64) for part in parts]).sum(0) / len(rows)
     if len(rows) <= rows.shape[1]:

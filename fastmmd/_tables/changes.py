@@ -155,7 +155,8 @@ def _in_units(column: Column, form: int, values: list[float], digits: int = 3) -
         moments = np.array(values).astype("datetime64[s]").astype(f"datetime64[{unit}]")
         return [str(moment).replace("T", " ") for moment in moments]
     if form == TIME:
-        return [str(datetime.timedelta(seconds=round(value))) for value in values]
+        texts = [str(datetime.timedelta(seconds=round(value))) for value in values]
+        return texts if any(value % 60 for value in values) else [text[:-3] for text in texts]
     unit = column.form_names[form] if form >= len(FORMS) else column.unit * int(form != LIST)
     values = [100 * value if unit == "%" else value for value in values]
     for kept in range(digits, 16):  # as few as tell the values apart

@@ -8,7 +8,7 @@ import numpy as np
 
 from .vectors import Vectors
 
-# A value's form. Each unit, and each stem of identifiers, is a further one.
+# A value's form. Each unit, and each common word of identifiers, is a further one.
 FORMS = ("blank", "text", "lists", "dates", "times", "plain numbers", "default dates")
 BLANK, TEXT, LIST, DATE, TIME, NUMBER, DEFAULT_DATE = range(len(FORMS))
 COMMON_ROWS, MANY_VALUES = 5, 20

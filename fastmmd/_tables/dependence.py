@@ -12,8 +12,9 @@ from .memory import Memory, block_length, memory_of
 from .roles import keeps_to_one_set
 from .table import Table, groups_of
 
-PROBED_ROWS = 1 << 14  # of each set
+PROBED_PLACES = 1 << 14  # of each set
 FALSE_EVIDENCE = 0.1  # Its blocks are short, and cost little power.
+SUBJECTS_EVIDENCE = 3.5  # in deviations, before their groups give way to blocks
 RANK_NOISE = 0.75  # The Cramér–von Mises statistic passes this once in a hundred samples.
 
 
@@ -26,29 +27,38 @@ class Dependence(NamedTuple):
 
 @np.errstate(all="ignore")
 def dependence_of(table: Table) -> Dependence | None:
-    orders = [_order_in_time(table, side) for side in (0, 1)]
+    clocks = [_clock_of(table, side) for side in (0, 1)]
+    places = [_places_in_time(table, side, clock) for side, clock in enumerate(clocks)]
     if (subjects := _subjects(table)) is not None:
-        firsts = [
-            order[np.sort(np.unique(labels[order], return_index=True)[1])]
-            for labels, order in zip(groups_of(subjects), orders, strict=True)
-        ]
-        if not _memories(table, firsts, evidence=3.5):  # Else the subjects form a series themselves.
+        groups = groups_of(subjects)
+        arrivals = [_by_arrival(labels, each) for labels, each in zip(groups, places, strict=True)]
+        if not _memories(table, arrivals, SUBJECTS_EVIDENCE):  # Else the subjects form a series themselves.
             units = f"Groups of rows with the same {subjects.name!r}"
-            return Dependence(
-                groups_of(subjects), units, "that identifier repeats", np.ones(len(table.columns))
-            )
-    if not (memories := _memories(table, orders)) or _are_one_series(table, memories):
+            return Dependence(groups, units, "that identifier repeats", np.ones(len(table.columns)))
+    memories, steps = {}, "rows"
+    if (clock := clocks[0]) and clock is clocks[1] and (clock.set_sizes > 0).sum() < len(clock.codes) / 2:
+        # Where many rows share a time, as the shops of a chain share a day, their means are the series.
+        ticks = [np.unique(codes, return_inverse=True)[1] for codes in clock.of_sets(clock.codes)]
+        if memories := _memories(table, ticks):
+            places, steps = ticks, f"steps of {clock.name!r}"
+    if not (memories := memories or _memories(table, places)) or _are_one_series(table, memories):
         return None
-    length = block_length(list(memories.values()), *table.counts)
-    labels = []
-    for start, count, order in zip((0, table.counts[0]), table.counts, orders, strict=True):
-        labels.append(start + (order.argsort() if len(order) else np.arange(count)) // length)
-    kept = [
-        1 - memories[index].loss(length) if index in memories else 1.0 for index in range(len(table.columns))
+    places = [
+        each if len(each) else np.arange(count) for each, count in zip(places, table.counts, strict=True)
     ]
+    length = block_length(list(memories.values()), *(each.max() + 1 for each in places))
+    kept = np.ones(len(table.columns))
+    kept[list(memories)] -= [memory.loss(length) for memory in memories.values()]
     index, strongest = max(memories.items(), key=lambda pair: pair[1].neighbours)
     reason = f"neighbouring rows are alike in {table.names[index]!r} (correlation {strongest.neighbours:.2f})"
-    return Dependence(tuple(labels), f"Blocks of {length:,} rows", reason, np.array(kept))
+    groups = places[0] // length, table.counts[0] + places[1] // length
+    return Dependence(groups, f"Blocks of {length:,} {steps}", reason, kept)
+
+
+def _by_arrival(labels: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Each row's group, numbered in order of time."""
+    _, firsts, groups = np.unique(labels[places.argsort()], return_index=True, return_inverse=True)
+    return firsts.argsort().argsort()[groups][places]
 
 
 def _subjects(table: Table) -> Column | None:
@@ -68,23 +78,33 @@ def _subjects(table: Table) -> Column | None:
     return min(found, key=lambda column: len(column.numbers), default=None)
 
 
-def _order_in_time(table: Table, side: int) -> np.ndarray:
-    """A set's rows by its clock, or as they stand. A file that is sorted by another column has none."""
-    rows, is_sorted, clock = np.arange(table.counts[side]), False, None
+def _clock_of(table: Table, side: int) -> Column | None:
+    """The finest times that the rows follow, or else the finest clock."""
+    found = []
     for column in table.columns:
-        codes, sizes = column.of_sets(column.codes)[side], column.set_sizes[side, 1:]
-        values = np.count_nonzero(sizes)
-        if _tells_time(column, side):
-            if values > 4 and is_monotone(column.numbers[codes]):
-                return rows
-            clock = column.numbers[codes] if column.role == "clock" and values > 4 else clock
-        elif not column.role and sizes.sum() - sizes.max(initial=0) >= 5:
-            filled = codes[codes > 0]
-            by_class = column.forms[filled[0]] == TEXT and values <= MANY_VALUES
-            is_sorted |= is_monotone(filled) or bool(by_class and np.count_nonzero(np.diff(filled)) < values)
-    if clock is not None:
-        return np.lexsort([np.random.default_rng(0).random(len(rows)), clock])
-    return rows[:0] if is_sorted else rows
+        if (values := np.count_nonzero(column.set_sizes[side, 1:])) > 4 and _tells_time(column, side):
+            followed = is_monotone(column.numbers[column.of_sets(column.codes)[side]])
+            found += [(followed, values, column)] * (followed or column.role == "clock")
+    return max(found, key=lambda each: each[:2])[2] if found else None
+
+
+def _places_in_time(table: Table, side: int, clock: Column | None) -> np.ndarray:
+    """Of a set's rows, by its clock or as they stand. A file that is sorted by another column has none."""
+    places = np.arange(table.counts[side])
+    if clock is None:
+        return places[:0] if any(_is_sorted(column, side) for column in table.columns) else places
+    if not is_monotone(times := clock.numbers[clock.of_sets(clock.codes)[side]]):
+        places[np.lexsort([np.random.default_rng(0).random(len(places)), times])] = places.copy()
+    return places
+
+
+def _is_sorted(column: Column, side: int) -> bool:
+    codes, sizes = column.of_sets(column.codes)[side], column.set_sizes[side, 1:]
+    if column.role or sizes.sum() - sizes.max(initial=0) < 5:
+        return False
+    filled, values = codes[codes > 0], np.count_nonzero(sizes)
+    by_class = column.forms[filled[0]] == TEXT and np.count_nonzero(np.diff(filled)) < values <= MANY_VALUES
+    return bool(by_class or is_monotone(filled)) and not _tells_time(column, side)
 
 
 def _tells_time(column: Column, side: int) -> bool:
@@ -99,23 +119,25 @@ def _tells_time(column: Column, side: int) -> bool:
     return bool(np.ptp(steps) < steps.min())
 
 
-def _memories(table: Table, orders: list[np.ndarray], evidence: float = 0.0) -> dict[int, Memory]:
-    """Of the columns, by their places, in which neighbouring rows are alike."""
-    starts = 0, table.counts[0]
-    rows = [
-        start + order[:PROBED_ROWS] for start, order in zip(starts, orders, strict=True) if len(order) >= 8
-    ]
+def _memories(table: Table, places: list[np.ndarray], evidence: float = 0.0) -> dict[int, Memory]:
+    """Of the columns, by their numbers, whose means at neighbouring `places` are alike."""
     evidence = max(evidence, NormalDist().inv_cdf(1 - FALSE_EVIDENCE / (4 * len(table.columns) + 4)))
+    probed = [np.flatnonzero(each < PROBED_PLACES * (each.max(initial=0) >= 7)) for each in places]
+    rows = np.concatenate([probed[0], table.counts[0] + probed[1]])
+    first, second = (each[kept] for each, kept in zip(places, probed, strict=True))
+    sizes = np.bincount(slots := np.concatenate([first, (count := first.max(initial=-1) + 1) + second]))
+
+    def series_of(values: np.ndarray) -> list[np.ndarray]:
+        means = np.bincount(slots, values) / sizes
+        return [part for part in (means[:count], means[count:]) if len(part)]
 
     def longest(column: Column) -> Memory | None:
-        if column.role or not rows or any(is_monotone(column.codes[each]) for each in rows):
+        if column.role or any(map(is_monotone, series_of(column.codes[rows]))):
             return None
-        scores, n = column.row_scores(np.concatenate(rows)), len(rows[0])
-        found = [memory_of([each[:n], each[n:]][: len(rows)], evidence) for each in scores]
-        return max(filter(None, found), key=lambda memory: (memory.period, memory.loss(50)), default=None)
+        found = filter(None, (memory_of(series_of(scores), evidence) for scores in column.row_scores(rows)))
+        return max(found, key=lambda memory: (memory.period, memory.loss(50)), default=None)
 
-    found = table.map(longest)
-    return {index: memory for index, memory in enumerate(found) if memory}
+    return {index: memory for index, memory in enumerate(table.map(longest) if len(rows) else ()) if memory}
 
 
 def _are_one_series(table: Table, memories: dict[int, Memory]) -> bool:
@@ -126,7 +148,8 @@ def _are_one_series(table: Table, memories: dict[int, Memory]) -> bool:
     """
     n, m = table.counts
     ordered = [column for column in table.columns if all(map(is_monotone, column.filled_sets()))]
-    if (clock := max(ordered, key=lambda column: len(column.numbers), default=None)) is None:
+    clock = max(ordered, key=lambda column: len(column.numbers), default=None)
+    if clock is None or any(column.role == "clock" for column in table.columns):
         return False
     rows = np.lexsort([np.random.default_rng(0).random(n + m), clock.codes])
     crosses, chance = np.diff(rows >= n), 2 * n * m / (n + m)

@@ -1,6 +1,8 @@
 """The one rule for columns whose values are expected to be new: clocks, counters and identifiers."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,8 +22,11 @@ from .columns import (
 )
 from .times import YEAR
 
-MOSTLY, FEW_ROWS, LONG_CODE, LONGEST_PAUSE = 0.8, 10, 6, 10 * YEAR
-PROBED_VALUES, PROBED_COLUMNS = 200, 30
+MOSTLY, FEW_ROWS, LONGEST_PAUSE = 0.8, 10, 10 * YEAR
+# The more that values repeat, the more they must look like codes, as categories such as "a_b" or "B2" repeat.
+CODE, NUMBERED_CODE, LONG_CODE = r"(?=.*[^A-Za-z])[!-~]+", r"(?=.*\d)[!-~]+", r"(?=.*\d)[!-~]{6,}"
+WORD, STEM = r"(?<![^\W_])[A-Za-z]{3,}(?![^\W_])", r"([A-Za-z]{3,})[-_ /]?[\d.]+"
+MOST_WORDS, PROBED_VALUES, PROBED_COLUMNS = 5, 200, 30
 
 
 def give_roles(columns: Sequence[Column], reference_alone: bool) -> None:
@@ -33,8 +38,8 @@ def give_roles(columns: Sequence[Column], reference_alone: bool) -> None:
             column.role = "clock"
         elif numbered or (compared and _names_subjects(column, columns)):
             column.role = "identifier"
-            _keep_stems(column, sets)
-        elif names.is_key(column.name) and np.isfinite(column.numbers[1:]).all():  # Its order means nothing.
+            _keep_words(column, sets)
+        elif _is_named_key(column) and np.isfinite(column.numbers[1:]).all():  # Its order means nothing.
             column.texts[1:] = [f"{number:.15g}" for number in column.numbers[1:]]
             column.numbers[:] = np.nan
             column.give_form(slice(1, None), TEXT)
@@ -78,6 +83,11 @@ def _are_defaults(column: Column, dates: np.ndarray) -> np.ndarray:
     return default | ((times <= 0) & (column.sizes[dates] >= COMMON_ROWS) & (times[-1] > 20 * YEAR))
 
 
+def _is_named_key(column: Column) -> bool:
+    """Fractions are none: "user" may be a share of a processor's time."""
+    return names.is_key(column.name) and np.mean(column.numbers % 1 > 0).item() < 0.25
+
+
 def _whole_numbers(column: Column, values: np.ndarray) -> np.ndarray | None:
     """In order, if most of these values are such, and have no unit."""
     numbers = column.numbers[values[column.forms[values] == NUMBER]]
@@ -92,26 +102,40 @@ def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
     fewest = int(np.argmin(rows_each))
     if len(distinct[fewest]) <= MANY_VALUES and rows_each[fewest] > 1:
         return False
-    if rows_each[fewest] > FEW_ROWS:
-        return names.is_subject(column.name)
-    if names.is_key(column.name):
+    if len(sets) > 1 and rows_each[fewest] > 1 / MOSTLY and _is_taken_over(column):
+        return False
+    if rows_each[fewest] > FEW_ROWS or (len(sets) > 1 and _has_common_values(column)):
+        return names.is_subject(column.name) and _is_named_key(column)
+    if _is_named_key(column):
         return True
     # A set of a few values shows in the repeats. Every other set must be of the same kind.
     many = [values for values in distinct if len(values) > MANY_VALUES]
     numbers: list = [_whole_numbers(column, values) for values in (distinct[fewest], *many)]
     if all(each is not None for each in numbers):
         dense = all(len(each) ** 2 > 20 * np.ptp(each) for each in numbers[1:])
-        named = names.is_counter(column.name) and max(rows_each) < 1 / MOSTLY
+        named = names.is_counter(column.name) and max(rows_each) == 1
         return named or (dense and _counts_up(column, sets[fewest]))
     all_new = len(sets) > 1 and sum(map(len, distinct)) == np.count_nonzero(column.sizes[1:])
-    least_length = 1 if all_new or rows_each[fewest] < 1 / MOSTLY else LONG_CODE
-    return bool(many) and all(_are_codes(column.texts[values], least_length) for values in many)
+    pattern = CODE if rows_each[fewest] < 1 / MOSTLY else NUMBERED_CODE if all_new else LONG_CODE
+    return bool(many) and all(_are_mostly(pattern, column.texts[values]) for values in many)
 
 
-def _are_codes(texts: np.ndarray, least_length: int) -> bool:
+def _is_taken_over(column: Column) -> bool:
+    """By one known value. Moved as one group, its rows could show no change however many they are."""
+    first, second = column.set_sizes[:2, 1:]
+    return bool((np.abs(first / first.sum() - second / second.sum()) > 1 / 3)[first * second > 0].any())
+
+
+def _has_common_values(column: Column) -> bool:
+    """As products have, before their long tail: several with many rows, which the other set knows too."""
+    sizes = column.set_sizes[:2, 1:]
+    common = (sizes > FEW_ROWS) & sizes.all(0)
+    return bool((3 * (sizes * common).sum(1) > sizes.sum(1)).any() and (sizes > FEW_ROWS).sum(1).min() > 1)
+
+
+def _are_mostly(pattern: str, texts: np.ndarray) -> bool:
     probe = texts[:: math.ceil(len(texts) / PROBED_VALUES)]
-    coded = [text for text in probe if text.isascii() and " " not in text and not text.isalpha()]
-    return 2 * sum(len(text) >= least_length for text in coded) > len(probe)
+    return 2 * sum(bool(re.fullmatch(pattern, text)) for text in probe) > len(probe)
 
 
 def _counts_up(column: Column, codes: np.ndarray) -> bool:
@@ -135,7 +159,7 @@ def keeps_to_one_set(column: Column) -> bool:
 
 def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
     """Labels are identifiers too if each keeps to one set, and its rows are alike in another column."""
-    sizes, is_key = column.sizes[1:], names.is_key(column.name)
+    sizes, is_key = column.sizes[1:], _is_named_key(column)
     values, rows = len(sizes), sizes.sum()
     if not (2 if is_key else MANY_VALUES / 2) < values < rows / 1.5 or not keeps_to_one_set(column):
         return False
@@ -157,25 +181,28 @@ def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
 
 
 def _are_labels(column: Column) -> bool:
-    """Whole numbers that leave hardly a gap in either set, or are long and not round."""
-    numbers: list = [_whole_numbers(column, 1 + np.flatnonzero(sizes[1:])) for sizes in column.set_sizes[:2]]
-    return not names.is_amount(column.name) and all(
-        each is not None
-        and (len(each) > MOSTLY * np.ptp(each) or (each[0] >= 1000 and len(np.unique(each % 10)) > 5))
-        for each in numbers
+    """Whole numbers that leave hardly a gap in either set; or long ones, not round, from one range."""
+    sets: list = [_whole_numbers(column, 1 + np.flatnonzero(sizes)) for sizes in column.set_sizes[:2, 1:]]
+    if names.is_amount(column.name) or any(each is None for each in sets):
+        return False
+    return all(len(each) > MOSTLY * np.ptp(each) for each in sets) or (
+        all(each[0] >= 1000 and len(np.unique(each % 10)) > 5 for each in sets)
+        and largest_gap(*column.set_sizes[:2, 1:]) < 0.5
     )
 
 
-def _keep_stems(column: Column, sets: list[np.ndarray]) -> None:
-    """All identifiers are of one form, but for a few words that start them all, as in "north12"."""
-    import pandas as pd
-
+def _keep_words(column: Column, sets: list[np.ndarray]) -> None:
+    """All identifiers are of one form, but for a few common words: those that both sets' have, as in an
+    address, and those that start a number, as in "north12"."""
     column.give_form(slice(1, None), TEXT)
-    probe = [column.texts[codes[:: math.ceil(len(codes) / PROBED_VALUES)]] for codes in sets]
-    stems = pd.Series(np.concatenate(probe), dtype="string").str.extract(r"^([A-Za-z]{3,})[-_ ]?\d+$")[0]
-    if 0 < stems.nunique() <= 5 and stems.notna().mean() > 0.4:
-        for stem in sorted(stems.dropna().unique()):
-            column.give_form(
-                np.array([text.startswith(stem) for text in column.texts]), len(column.form_names)
-            )
-            column.form_names += (f"{stem}…",)
+    probes = [column.texts[np.unique(codes[:: math.ceil(len(codes) / PROBED_VALUES)])] for codes in sets]
+    counts = [Counter(word for text in probe for word in set(re.findall(WORD, text))) for probe in probes]
+    total = sum(map(len, probes))
+    stems = Counter(found[1] for probe in probes for text in probe if (found := re.fullmatch(STEM, text)))
+    words = set(stems) if len(stems) <= MOST_WORDS and stems.total() > 0.4 * total else set()
+    for word, count in sum(counts, Counter()).most_common(2 * MOST_WORDS):
+        if max(COMMON_ROWS, total / 20) <= count < total and all(word in each for each in counts):
+            words.add(word)
+    for word in sorted(words, key=lambda word: (len(word), word)):  # The longest that a text has is its form.
+        column.give_form(np.array([word in text for text in column.texts]), len(column.form_names))
+        column.form_names += (word,)

@@ -23,7 +23,7 @@ SHARED_WIDTH = 512  # of the features for the kernel, between all columns
 CACHED_ENTRIES = 1 << 18
 WHY = {
     "clock": "its times hardly overlap, as a clock's do, so only its blanks and repeats are compared",
-    "identifier": "it is an identifier, so only its blanks and repeats are compared",
+    "identifier": "it is an identifier, so only its blanks, repeats and common words are compared",
 }
 
 

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import functools
 import re
+import time
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ _RESPELLINGS = (  # into what pandas reads
     (r"^(.{8,11})[_ T](\d\d)[.-](\d\d)[.-](\d\d)", r"\1 \2:\3:\4"),
     (r"(:\d\d),(\d)", r"\1.\2"),
     (r"(?: [A-Z]{1,3}T| UTC|\[.*\]| )$", ""),
-    (r"^(?:(Q\d)[ /-]?)?(\d{4}) ?(Q\d)?$", r"\2\1\3"),
+    *((rf"^(?:Q{q}[ /-]?(\d+)|(\d+)[ -]?Q{q})$", rf"\1\2-{3 * q - 2:02}-01") for q in range(1, 5)),
     (r"^(\d{4})-?W(\d\d)$", r"\1-W\2-1"),
 )
 _UNGUESSED = ("%G-W%V-%u", "%b-%y", "%m/%d/%y", "%m/%d/%y %H:%M", "%m/%d/%y %H:%M:%S", "%d %b %y")
@@ -68,6 +69,8 @@ def _read_dates(cells: Cells, texts: Any) -> None:
     for spelling in ("ISO8601", None, "mixed"):  # The last takes each cell by itself, which is slow.
         if len(texts) and (spelling := spelling or _format_of(texts.iloc[0])):
             found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True, cache=False))
+            if names.is_birth(str(cells.series.name)):  # Where the year has two digits, it is a past one.
+                found -= 100 * YEAR * ((found > time.time()) & ~texts.str.contains(r"\d{4}").to_numpy(bool))
             cells.read(texts[found == found], found[found == found], DATE)
             texts = texts[found != found]
         for pattern, written in _RESPELLINGS if spelling == "ISO8601" and len(texts) else ():

@@ -55,6 +55,9 @@ SAVED = {
     "unicode.txt": lambda frame, path: frame.to_csv(
         path, sep="\t", index=False, encoding="utf-16", lineterminator="\r\n"
     ),
+    "totals.csv": lambda frame, path: path.write_text(
+        frame.to_csv(index=False) + f"Total,,{frame['score'].sum()}\n", encoding="utf-8"
+    ),
     "b.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "b.feather": lambda frame, path: frame.to_feather(path),
     "csv folder": in_parts("to_csv", ".csv"),
@@ -76,6 +79,11 @@ def test_it_gives_the_clean_files_verdict(name, against_clean, tmp_path):
     SAVED[name](table(1), tmp_path / name)
     report = against_clean(name)
     assert report["drift"] and report["columns"] == against_clean("clean.csv")["columns"]
+
+
+def test_a_category_named_total_is_no_row_of_totals(command, tmp_path):
+    (path := tmp_path / "a.csv").write_text("kind,x\n" + "Part,1\nTotal,2\n" * 10)
+    assert command("test", path, path, "--json")["rows"] == [20, 20]
 
 
 def test_arrow_reads_even_rows_and_pandas_the_rest_alike(against_clean, tmp_path, monkeypatch):
@@ -137,6 +145,13 @@ def test_files_past_a_limit_are_refused_in_little_memory(tmp_path):
     book.save(tmp_path / "far.xlsx")
     (tmp_path / "rows.csv.gz").write_bytes(gzip.compress(b"1,2\n" * (1 << 22)) * 600)
     (tmp_path / "line.csv.gz").write_bytes(gzip.compress(bytes(1 << 24)) * 600)
+    pa = pytest.importorskip("pyarrow")
+    zeros = pa.array(np.zeros(1 << 20, np.int8)).buffers()[1]
+    cell = pa.LargeStringArray.from_buffers(1, pa.array([0, len(zeros)]).buffers()[1], zeros)
+    batch = pa.record_batch({str(index): cell for index in range(2100)})
+    packed = pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_file(tmp_path / "batch.feather", batch.schema, options=packed) as file:
+        file.write(batch)
     (tmp_path / "pictures").mkdir()
     frame = b"," + struct.pack("<4HB", 0, 0, 1, 1, 0) + b"\x02\x02D\x01\x00"
     header = b"GIF89a" + struct.pack("<2H3B", 4000, 4000, 128, 0, 0) + bytes(3) + b"\xff" * 3

@@ -81,3 +81,9 @@ def test_a_seed_mixes_rows_that_are_sorted_by_class():
     logits = 1000 * torch.eye(10).repeat_interleave(300, 0)
     assert fastmmd.inception_score(logits) == pytest.approx((1, 0))
     assert fastmmd.inception_score(logits, seed=0).value == pytest.approx(10, rel=0.03)
+
+
+def test_a_covariance_past_the_limit_leaves_the_other_scores(monkeypatch):
+    monkeypatch.setattr("fastmmd._scoring.fidelity.COVARIANCE_ENTRIES", 15)
+    card = fastmmd.scorecard(*torch.randn(2, 40, 4))
+    assert card.frechet is None and "past the limit" in card.failures["frechet"] and card.mmd2 is not None

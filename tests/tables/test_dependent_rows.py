@@ -8,7 +8,7 @@ import fastmmd
 pd = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
 
-from bench.studies.drift import hourly, series, subjects  # noqa: E402
+from bench.studies.drift import dealt, hourly, series, shops, subjects  # noqa: E402
 
 KINDS = {
     "series": (lambda draw, side: series(draw, 0.9), "Blocks of"),
@@ -22,6 +22,7 @@ KINDS = {
         ),
         "Groups of rows with the same 'who'",
     ),
+    "shops": (lambda draw, side: shops(draw, side, 80), "Blocks of"),
     "subjects": (
         lambda draw, side: subjects(draw, 40 * side + np.arange(40)),
         "Groups of rows with the same 'who'",
@@ -45,6 +46,48 @@ def test_the_level_holds_and_a_shift_is_found(kind):
     assert result.pvalue <= 0.01 and result.columns[0].name == "x"
 
 
+def named(name, labels, rows=5):
+    def make(draw, side):
+        frame = subjects(draw, np.arange(40), rows).drop(columns="who")
+        return frame.assign(**{name: np.repeat(labels(draw, side), rows)}).sample(frac=1, random_state=0)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "permuted"),
+    [
+        (named("animal", lambda draw, side: draw.integers(10**5, 10**6, 40)), "same 'animal'"),
+        (named("cust_no", lambda draw, side: 7 * np.arange(40) + 1000 * side), "same 'cust_no'"),
+        (named("subject", lambda draw, side: np.arange(40), rows=15), "same 'subject'"),
+        (lambda draw, side: series(draw, 0.8).assign(depth=np.arange(300) / 2), "Blocks of"),
+        (
+            lambda draw, side: series(draw, 0.8).assign(
+                at=[f"8:{i // 60:02}:{i % 60:02}" for i in range(300)]
+            ),
+            "Blocks of",
+        ),
+        (shops, "steps of 'date'"),
+    ],
+)
+def test_what_is_permuted(make, permuted):
+    assert permuted in fastmmd.mmd_test(*pair(make, 0), permutations=19).notes[-1]
+
+
+def test_a_memory_that_only_one_set_has_is_no_evidence():
+    draw = np.random.default_rng(0)
+    assert fastmmd.mmd_test(series(draw, 0), series(draw, 0.9), permutations=19).notes == ()
+
+
+def test_one_series_split_at_random_is_dealt_anew_by_rows():
+    for seed in range(5):
+        a, b = dealt(np.random.default_rng(seed))
+        result = fastmmd.mmd_test(a, b.assign(x=b["x"] + a["x"].std()), permutations=99, seed=0)
+        assert result.notes == () and result.columns[0] == ("x", 0.01)
+        apart = dealt(np.random.default_rng(seed), one_series=False)
+        assert fastmmd.mmd_test(*apart, permutations=19).notes[-1].startswith("Blocks of")
+
+
 def test_an_amount_that_explains_another_column_is_no_subject():
     def make(draw, side):
         heat = draw.integers(30, size=300)
@@ -52,6 +95,11 @@ def test_an_amount_that_explains_another_column_is_no_subject():
 
     result = fastmmd.mmd_test(*pair(make, 0), seed=0)
     assert result.notes == () and result.columns[0] == ("heat", 0.001)
+
+
+def test_another_regions_postal_codes_are_no_subjects():
+    make = named("zip", lambda draw, side: 10_000 + 80_000 * side + draw.choice(200, 40, replace=False))
+    assert fastmmd.mmd_test(*pair(make, 0), seed=0).columns[0] == ("zip", 0.001)
 
 
 def test_very_many_groups_keep_the_level_in_bundles(monkeypatch):

@@ -61,6 +61,12 @@ def test_a_sentence_speaks_in_the_datas_units():
     assert said([f"{i}%" for i in steps], [f"{i + 40}%" for i in steps]) == "median 50% → 90%"
     days = np.datetime64("2024-01-01") + steps
     assert said(days, days + 40) == "median 2024-02-20 → 2024-03-31"
+    waits = pd.to_timedelta(steps, "min")
+    assert said(waits, waits + pd.Timedelta(hours=1)) == "median 0:50 → 1:50"
+    assert said([[i, i] for i in steps], [(i, i + 80) for i in steps]) == "list mean: median 50 → 90"
+    many = np.random.default_rng(0).normal(size=(2, 1000))
+    many[1, :30] = 5000 + np.arange(30)
+    assert said(*many) == "5000 or more in 0% → 3% of rows"
     assert re.fullmatch(
         r"written with '(g' 100% → 0%|kg' 0% → 100%)",
         said([f"{i} g" for i in steps], [f"{i} kg" for i in steps]),

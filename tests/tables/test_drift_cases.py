@@ -1,11 +1,13 @@
 """Tables that must differ, tables that must not, and files that must get a verdict."""
 
 import gzip
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import fastmmd
+from fastmmd._tables import threads
 
 pd = pytest.importorskip("pandas")
 pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
@@ -99,6 +101,20 @@ CHANGED = {
     "labels replaced": lambda draw, side: draw.choice([f"plan{i + 3 * side:05}" for i in range(3)], ROWS),
     "rounded": lambda draw, side: prices(draw).round(2 - 2 * side),
     "other units": lambda draw, side: [f"{price:.0f} {['g', 'kg'][side]}" for price in prices(draw)],
+    "snr": lambda draw, side: draw.normal(10 + 5 * side, size=ROWS),
+    "user": lambda draw, side: draw.gamma(3, 3 + 6 * side, ROWS).round(1),
+    "time_ms": lambda draw, side: np.sort(prices(draw, 20**side)),
+    "product_id": lambda draw, side: draw.zipf(1.5, ROWS).clip(max=100) + 2 * side,
+    "customer_id": lambda draw, side: np.where(
+        draw.random(ROWS) < 0.5 * side, 7, draw.integers(25, size=ROWS)
+    ),
+    "domains": lambda draw, side: (
+        keys(draw) + np.where(draw.random(ROWS) < 0.2 + 0.6 * side, "@one.org", "@two.org")
+    ),
+    "tags": lambda draw, side: [
+        f"{draw.choice(['red', 'blue', 'green'][side:])}_{draw.choice(list('abcdefghijklmnop'))}"
+        for _ in range(ROWS)
+    ],
     "the end of time": lambda draw, side: np.where(np.arange(ROWS) < 90 * side, "9999-12-31", born(draw, 0)),
 }
 
@@ -141,6 +157,49 @@ MOVING = {
 }
 
 
+SPELT = [
+    "%d/%b/%Y:%H:%M:%S +0000",
+    "%d %b %Y %H:%M:%S",
+    "%a, %d %b %Y %H:%M:%S GMT",
+    "%Y%m%dT%H%M%SZ",
+    "%Y-%m-%d_%H-%M-%S",
+    "%Y-%m-%d %H:%M:%S,000",
+    "%Y-%m-%d %H:%M:%S PST",
+    "%Y:%m:%d %H:%M:%S",
+    "%d-%b-%y %I.%M.%S %p",
+    "%m/%d/%y %H:%M",
+    "%Y%m%d%H%M",
+    "%Y%m%d%H",
+    "%Y%m",
+    "%Y年%m月%d日",
+    "%m/%Y",
+    "%b-%y",
+]
+
+
+@pytest.mark.parametrize("spelling", SPELT)
+def test_a_time_is_the_same_in_every_spelling(spelling):
+    times = pd.Timestamp("2024-04-01 04:04:04") + pd.to_timedelta(np.arange(40) * 1_000_003, "s")
+    texts = [time.strftime(spelling) for time in times]
+    right = pd.to_datetime(texts, format=spelling)
+    result = fastmmd.mmd_test(pd.Series(texts).str.upper(), pd.Series(right), permutations=19, block=1)
+    assert result.columns[0].size == 0
+
+
+@pytest.mark.parametrize(
+    ("written", "day"),
+    [
+        ("2024-W10", "2024-03-04"),
+        ("2024Q2", "2024-04-01"),
+        ("Q2 2024", "2024-04-01"),
+        ("05-MAR-56", "1956-03-05"),
+    ],
+)
+def test_weeks_quarters_and_short_years_of_birth(written, day):
+    frames = (pd.DataFrame({"born": [text] * 9}) for text in (written, day))
+    assert fastmmd.mmd_test(*frames, permutations=19).columns[0].size == 0
+
+
 @pytest.mark.parametrize("name", MOVING)
 def test_time_moves_on_and_is_named(name, verdict):
     report = verdict(tables(name, MOVING[name]), "--json")
@@ -171,6 +230,14 @@ def test_equal_values_stay_equal(name):
 def test_a_category_that_looks_missing_can_turn_blank(word, verdict):
     frames = tables("answer", lambda draw, side: draw.choice(["Some", "Many", "" if side else word], ROWS))
     assert verdict(frames, "--json", "--categories", "answer")["pvalue"] <= 0.01
+
+
+def test_words_for_a_blank_and_empty_columns_are_noted():
+    frame = pd.DataFrame({"answer": ["Some", "NA"] * 9, "unused": np.nan})
+    first, second = fastmmd.mmd_test(frame, frame, permutations=19).notes
+    assert (
+        first.startswith("'answer': 'NA' counts as blank") and second == "'unused': it is empty in every set."
+    )
 
 
 def test_no_row_is_lost(verdict):
@@ -271,6 +338,7 @@ def test_counters_and_identifiers_may_be_new(verdict):
                 "invoice": draw.permutation(3 * rows)[:rows] + 10_000 * side,
                 "tweetId": 1_700_000_000_000_000_000 + 10**6 * side + np.arange(rows),
                 "ref": [f"ORD-20240{3 + side}-{i:04}" for i in range(rows)],
+                "orderid": 10**7 * (1 + side) + draw.integers(10**6, size=rows),
                 "age": draw.integers(18, 80, rows),
             }
         )
@@ -278,7 +346,7 @@ def test_counters_and_identifiers_may_be_new(verdict):
     report = verdict(
         [frame(np.random.default_rng(side), side, 200 + 400 * side) for side in (0, 1)], "--json"
     )
-    assert not report["drift"] and list(report["left_out"]) == ["n", "invoice", "tweetId", "ref"]
+    assert not report["drift"] and list(report["left_out"]) == ["n", "invoice", "tweetId", "ref", "orderid"]
 
 
 def test_a_column_that_one_set_has_is_drift(verdict, tmp_path):
@@ -318,6 +386,25 @@ def test_a_small_shift_has_its_size_and_no_typical_rows(verdict):
     assert report["drift"] and report["typical"] == {"a": [], "b": []}
     assert report["columns"][0]["size"] == pytest.approx(gap.statistic)
     assert not verdict(frames, *flags, "--min-size", 0.1, "--fail-on-drift")["drift"]
+
+
+def test_threads_give_the_same_result(monkeypatch):
+    frames = [frame.assign(note=questions(np.random.default_rng(0), 0)) for frame in tables("born", born)]
+    alone = fastmmd.mmd_test(*frames, permutations=99, seed=0)
+    pools = []
+    monkeypatch.setattr(threads, "THREADED_ROWS", 0)
+    monkeypatch.setattr(threads, "ThreadPoolExecutor", lambda count: pools.append(1) or ThreadPoolExecutor(3))
+    assert fastmmd.mmd_test(*frames, permutations=99, seed=0) == alone and pools
+
+
+def test_the_kernel_samples_a_very_long_table_and_the_columns_do_not(monkeypatch):
+    monkeypatch.setattr("fastmmd._drift.splits.SAMPLED_BLOCKS", 4)
+    a, b = tables("x", lambda draw, side: draw.normal(size=4000), 4000)
+    options = {"pairs": 500_000, "permutations": 199, "block": 1, "seed": 0}
+    related = fastmmd.mmd_test(a, b.assign(steady=b["x"]), **options)
+    assert related.pvalue <= 0.02 and "a sample of the rows" in related.notes[0]
+    assert fastmmd.mmd_test(a, b.assign(x=b["x"] + 0.12), **options).columns[0] == ("x", 0.005)
+    assert fastmmd.mmd_test(a, b, **options).pvalue > 0.05
 
 
 def test_a_large_change_passes_min_size(verdict):
