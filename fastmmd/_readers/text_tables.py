@@ -99,7 +99,9 @@ class TextFile:
             grid.iloc[header] = ["", *grid.iloc[header, :-1]]  # R gives the row names no heading.
         frame = below_header(self.path, grid, header, lambda: self._blank_lines(separator))
         # A column that leaves the decimal mark open follows the others, unless their cells could be lists.
-        marks = Counter(evident_mark(cells[:200]) for _, cells in frame.items() if separator == ";")
+        # On a copy, as pandas 2 would keep the columns that it gave out, without the attributes below.
+        probe = frame[:200].items() if separator == ";" else ()
+        marks = Counter(evident_mark(cells) for _, cells in probe)
         decimal = None if marks["."] == marks[","] else max(".,", key=marks.__getitem__)
         frame.attrs |= {"separator": separator, "decimal": decimal}
         return frame

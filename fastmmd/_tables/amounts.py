@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .cells import Cells, Conventions
+from .cells import Cells, Conventions, respelled
 from .columns import FORMS, NUMBER
 
 MOST_UNITS = 20  # More are the letters of codes, such as "12A" and "7F".
@@ -49,8 +49,7 @@ def read_amounts(sets: list[Cells], conventions: Conventions) -> None:
 
 
 def _pieces_of(texts: Any) -> Any:
-    for pattern, plain in (("−", "-"), ("’", "'"), ('^[=\']"?|"$', "")) if len(texts) else ():
-        texts = texts.str.replace(pattern, plain, regex=True)
+    texts = respelled(texts, (("−", "-"), ("’", "'"), ('^[=\']"?|"$', "")))
     if not (len(texts) and len(texts := texts[texts.str.fullmatch(_WITH_UNIT)])):
         return None
     pieces = texts.str.extract(_WITH_UNIT).fillna("")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import unicodedata
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,6 +82,14 @@ class Cells:
             row = self.series.index[np.argmax(self.cell_of_row == doubtful.index[0])]
             where = f"{self.source}, row {row}: {doubtful.iloc[0]!r} in {self.series.name!r}"
             raise ValueError(f"{where} may have {doubt}")
+
+
+def respelled(texts: Any, respellings: Sequence[tuple[str, str]]) -> Any:
+    """Most columns need none, which one pass shows."""
+    if len(texts) and texts.str.match(f".*?(?:{'|'.join(pattern for pattern, _ in respellings)})").any():
+        for pattern, written in respellings:
+            texts = texts.str.replace(pattern, written, regex=True)
+    return texts
 
 
 def seconds(moments: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import names
-from .cells import Cells, Conventions, seconds
+from .cells import Cells, Conventions, respelled, seconds
 from .columns import DATE, NUMBER, TIME, is_monotone
 
 YEAR = 365.25 * 86400
@@ -41,13 +41,11 @@ def read_times(sets: list[Cells], conventions: Conventions) -> None:
     for (cells, dates), order in zip(numeric.items(), orders, strict=True):
         if len(dates):
             order = conventions.dates or order or next(filter(None, orders), None)
-            month_first, day_first = (
-                dates.str.replace(_NUMERIC_DATE, each, regex=True) for each in (r"\1/\2/\3", r"\2/\1/\3")
-            )
+            written = functools.partial(dates.str.replace, _NUMERIC_DATE, regex=True)
             if order is None and conventions.strict:
                 doubt = "the day or the month first; give --dates dmy or --dates mdy"
-                cells.refuse(dates[month_first != day_first], dates.index, doubt)
-            _read_dates(cells, day_first if order == "dmy" else month_first)
+                cells.refuse(dates[written(r"\1") != written(r"\2")], dates.index, doubt)
+            _read_dates(cells, written(r"\2/\1/\3" if order == "dmy" else r"\1/\2/\3"))
         _read_dates(cells, cells.unread(_OTHER_DATE))
         if len(texts := cells.unread(_TIME)):  # Times of day, and durations
             pieces = texts.str.extract(_TIME)
@@ -66,29 +64,32 @@ def _evident_order(dates: Any) -> str | None:
 def _read_dates(cells: Cells, texts: Any) -> None:
     import pandas as pd
 
-    for spelling in ("ISO8601", None, "mixed"):  # The last takes each cell by itself, which is slow.
+    texts = respelled(texts, _RESPELLINGS)
+    for spelling in (
+        None,
+        None,
+        "mixed",
+    ):  # Two formats in bulk, and then each cell by itself, which is slow.
         if len(texts) and (spelling := spelling or _format_of(texts.iloc[0])):
             found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True, cache=False))
             if names.is_birth(str(cells.series.name)):  # Where the year has two digits, it is a past one.
                 found -= 100 * YEAR * ((found > time.time()) & ~texts.str.contains(r"\d{4}").to_numpy(bool))
             cells.read(texts[found == found], found[found == found], DATE)
             texts = texts[found != found]
-        for pattern, written in _RESPELLINGS if spelling == "ISO8601" and len(texts) else ():
-            texts = texts.str.replace(pattern, written, regex=True)
 
 
 def _format_of(text: str) -> str | None:
     import pandas as pd
 
+    if re.match(r"\d{4}-\d|\d{8}T", text):
+        return "ISO8601"
     for spelling in _UNGUESSED:
         with contextlib.suppress(ValueError):
             datetime.datetime.strptime(text, spelling)
             return spelling
-    # It would take a month in capitals for plain text, and it warns of a day before a month's name.
-    day_first = text[0].isdigit() and bool(re.search(MONTH, text))
-    return pd.tseries.api.guess_datetime_format(
-        text.title().replace(" Pm", " PM").replace(" Am", " AM"), day_first
-    )
+    # pandas would take a month in capitals for plain text, and it warns of a day before a month's name.
+    titled, months = re.subn(f"{MONTH}[A-Za-z]*", lambda month: month[0].title(), text)
+    return pd.tseries.api.guess_datetime_format(titled, dayfirst=bool(months) and text[0].isdigit())
 
 
 def read_bare_times(name: str, sets: list[Cells]) -> None:
