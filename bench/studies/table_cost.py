@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -37,6 +39,7 @@ def wide(draw: Draw, rows: int) -> pd.DataFrame:
 
 
 TABLES: list[tuple[str, Callable[[Draw, int], pd.DataFrame], int]] = [
+    ("20 mixed columns", mixed, 100),  # This is nearly all imports.
     ("20 mixed columns", mixed, 100_000),
     ("20 columns of 2,000 levels", many_levels, 10_000),
     ("2,000 columns of numbers", wide, 500),
@@ -44,25 +47,37 @@ TABLES: list[tuple[str, Callable[[Draw, int], pd.DataFrame], int]] = [
 ]
 
 
+def write_table(index: int, paths: list[Path]) -> None:
+    _, make, count = TABLES[index]
+    for seed, path in enumerate(paths):
+        make(np.random.default_rng(seed), count).to_csv(path, index=False)
+
+
+def cost_of(paths: list[Path]) -> tuple[float, float]:
+    """In seconds and gigabytes."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "fastmmd", "test", *paths], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise RuntimeError(f"the test of {paths[0]} failed")
+    return time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
+
+
 def sections(args: argparse.Namespace) -> Iterator[str]:
-    paths, rows = [args.out / "a.csv", args.out / "b.csv"], []
-    for name, make, count in TABLES[: args.tables]:
-        for seed, path in enumerate(paths):
-            make(np.random.default_rng(seed), count).to_csv(path, index=False)
-        began = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "fastmmd", "test", *paths], stdout=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"the test of {name} failed")
-        rows.append([name, f"{count:,}", time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9])
+    chosen = TABLES[: args.tables]
+    files = [[args.out / f"{index}{side}.csv" for side in "ab"] for index in range(len(chosen))]
+    with ProcessPoolExecutor(1) as pool:  # A child's peak of memory starts from this process's.
+        list(pool.map(write_table, range(len(chosen)), files))
+    # In turns, so that a machine's slow minutes fall on all alike.
+    costs = np.median([list(map(cost_of, files)) for _ in range(args.turns)], 0).tolist()
+    rows = [[name, f"{count:,}", *cost] for (name, _, count), cost in zip(chosen, costs, strict=True)]
     yield table(["CSV files of", "rows a side", "seconds", "peak GB"], rows)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = arguments("table_cost", __doc__)
     parser.add_argument("--tables", type=int, default=len(TABLES), help="only the first so many")
+    parser.add_argument("--turns", type=int, default=5, help="of which the median is given")
     write_report(sections, parser.parse_args(argv))
 
 

@@ -33,13 +33,15 @@ def give_roles(columns: Sequence[Column], reference_alone: bool) -> None:
     """With `reference_alone`, only the first set has a say, and nothing is a clock."""
     for column in columns:
         sets = [codes for codes in column.filled_sets()[: 1 if reference_alone else None] if len(codes)]
-        numbered, compared = bool(sets) and _is_identifier(column, sets), len(sets) > 1
+        may_name, compared = bool(sets) and not _has_fractions(column), len(sets) > 1
+        numbered = may_name and _is_identifier(column, sets)
         if compared and (not numbered or names.is_tick(column.name)) and _is_clock(column):
             column.role = "clock"
-        elif numbered or (compared and _names_subjects(column, columns)):
+        elif numbered or (may_name and compared and _names_subjects(column, columns)):
             column.role = "identifier"
             _keep_words(column, sets)
-        elif _is_named_key(column) and np.isfinite(column.numbers[1:]).all():  # Its order means nothing.
+        elif may_name and names.is_key(column.name) and np.isfinite(column.numbers[1:]).all():
+            # Its numbers are labels, whose order means nothing.
             column.texts[1:] = [f"{number:.15g}" for number in column.numbers[1:]]
             column.numbers[:] = np.nan
             column.give_form(slice(1, None), TEXT)
@@ -83,9 +85,10 @@ def _are_defaults(column: Column, dates: np.ndarray) -> np.ndarray:
     return default | ((times <= 0) & (column.sizes[dates] >= COMMON_ROWS) & (times[-1] > 20 * YEAR))
 
 
-def _is_named_key(column: Column) -> bool:
-    """Fractions are none: "user" may be a share of a processor's time."""
-    return names.is_key(column.name) and np.mean(column.numbers % 1 > 0).item() < 0.25
+def _has_fractions(column: Column) -> bool:
+    """Then it is an amount whatever its name: "user" may be a share of a processor's time."""
+    numbers = column.numbers[column.set_sizes[0] > 0]
+    return bool(4 * np.count_nonzero(numbers > np.floor(numbers)) > len(numbers))
 
 
 def _whole_numbers(column: Column, values: np.ndarray) -> np.ndarray | None:
@@ -105,8 +108,8 @@ def _is_identifier(column: Column, sets: list[np.ndarray]) -> bool:
     if len(sets) > 1 and rows_each[fewest] > 1 / MOSTLY and _is_taken_over(column):
         return False
     if rows_each[fewest] > FEW_ROWS or (len(sets) > 1 and _has_common_values(column)):
-        return names.is_subject(column.name) and _is_named_key(column)
-    if _is_named_key(column):
+        return names.is_subject(column.name)
+    if names.is_key(column.name):
         return True
     # A set of a few values shows in the repeats. Every other set must be of the same kind.
     many = [values for values in distinct if len(values) > MANY_VALUES]
@@ -159,7 +162,7 @@ def keeps_to_one_set(column: Column) -> bool:
 
 def _names_subjects(column: Column, columns: Sequence[Column]) -> bool:
     """Labels are identifiers too if each keeps to one set, and its rows are alike in another column."""
-    sizes, is_key = column.sizes[1:], _is_named_key(column)
+    sizes, is_key = column.sizes[1:], names.is_key(column.name)
     values, rows = len(sizes), sizes.sum()
     if not (2 if is_key else MANY_VALUES / 2) < values < rows / 1.5 or not keeps_to_one_set(column):
         return False
