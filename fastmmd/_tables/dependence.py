@@ -35,12 +35,12 @@ def dependence_of(table: Table) -> Dependence | None:
         if not _memories(table, arrivals, SUBJECTS_EVIDENCE):  # Else the subjects form a series themselves.
             units = f"Groups of rows with the same {subjects.name!r}"
             return Dependence(groups, units, "that identifier repeats", np.ones(len(table.columns)))
-    memories, steps = {}, "rows"
+    memories, unit, of_clock = {}, "row", ""
     if (clock := clocks[0]) and clock is clocks[1] and (clock.set_sizes > 0).sum() < len(clock.codes) / 2:
         # Where many rows share a time, as the shops of a chain share a day, their means are the series.
         ticks = [np.unique(codes, return_inverse=True)[1] for codes in clock.of_sets(clock.codes)]
         if memories := _memories(table, ticks):
-            places, steps = ticks, f"steps of {clock.name!r}"
+            places, unit, of_clock = ticks, "step", f" of {clock.name!r}"
     if not (memories := memories or _memories(table, places)) or _are_one_series(table, memories):
         return None
     places = [
@@ -52,7 +52,7 @@ def dependence_of(table: Table) -> Dependence | None:
     index, strongest = max(memories.items(), key=lambda pair: pair[1].neighbours)
     reason = f"neighbouring rows are alike in {table.names[index]!r} (correlation {strongest.neighbours:.2f})"
     groups = places[0] // length, table.counts[0] + places[1] // length
-    return Dependence(groups, f"Blocks of {length:,} {steps}", reason, kept)
+    return Dependence(groups, f"Blocks of {length:,} {unit}{'s' * (length > 1)}{of_clock}", reason, kept)
 
 
 def _by_arrival(labels: np.ndarray, places: np.ndarray) -> np.ndarray:

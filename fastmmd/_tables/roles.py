@@ -64,9 +64,8 @@ def _is_clock(column: Column) -> bool:
     first, second = (times.repeat(each) for each in sizes)
     if np.ptp(second) == 0 < np.ptp(first) and second[0] < first[0]:
         return False
-    if is_dates and abs(np.median(second) - np.median(first)) > LONGEST_PAUSE + np.ptp(first) + np.ptp(
-        second
-    ):
+    pause = abs(np.median(second) - np.median(first)) - np.ptp(first) - np.ptp(second)
+    if is_dates and pause > LONGEST_PAUSE:
         return False
     goes_on = len(steps := np.diff(times)) >= 2 * MANY_VALUES and steps.max() <= 30 * np.median(steps)
     if not (is_dates or names.is_tick(column.name) or goes_on):  # A count must go on where it stopped.
@@ -130,10 +129,10 @@ def _is_taken_over(column: Column) -> bool:
 
 
 def _has_common_values(column: Column) -> bool:
-    """As products have, before their long tail: several with many rows, which the other set knows too."""
+    """As products have, before their long tail: several with many rows in both sets."""
     sizes = column.set_sizes[:2, 1:]
-    common = (sizes > FEW_ROWS) & sizes.all(0)
-    return bool((3 * (sizes * common).sum(1) > sizes.sum(1)).any() and (sizes > FEW_ROWS).sum(1).min() > 1)
+    common = sizes[:, (sizes > FEW_ROWS).all(0)]
+    return common.shape[1] > 1 and bool((4 * common.sum(1) > sizes.sum(1)).any())
 
 
 def _are_mostly(pattern: str, texts: np.ndarray) -> bool:
@@ -202,10 +201,15 @@ def _keep_words(column: Column, sets: list[np.ndarray]) -> None:
     counts = [Counter(word for text in probe for word in set(re.findall(WORD, text))) for probe in probes]
     total = sum(map(len, probes))
     stems = Counter(found[1] for probe in probes for text in probe if (found := re.fullmatch(STEM, text)))
-    words = set(stems) if len(stems) <= MOST_WORDS and stems.total() > 0.4 * total else set()
-    for word, count in sum(counts, Counter()).most_common(2 * MOST_WORDS):
+    words = sorted(sorted(stems), key=len, reverse=True) if len(stems) <= MOST_WORDS else []
+    words *= stems.total() > 0.4 * total
+    for word, count in sorted(
+        sum(counts, Counter()).items(), key=lambda pair: (abs(2 * pair[1] - total), pair)
+    ):
         if max(COMMON_ROWS, total / 20) <= count < total and all(word in each for each in counts):
-            words.add(word)
-    for word in sorted(words, key=lambda word: (len(word), word)):  # The longest that a text has is its form.
-        column.give_form(np.array([word in text for text in column.texts]), len(column.form_names))
-        column.form_names += (word,)
+            words.append(word)
+    for word in words[: 2 * MOST_WORDS]:
+        has_it = np.array([word in text for text in column.texts])
+        if (column.forms[has_it] == TEXT).all():  # A value has one form.
+            column.give_form(has_it, len(column.form_names))
+            column.form_names += (word,)

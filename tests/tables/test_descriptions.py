@@ -8,6 +8,7 @@ import pytest
 import fastmmd
 
 pd = pytest.importorskip("pandas")
+pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
 SHARES = r"([\d.]+)% → ([\d.]+)%"
 
 
@@ -64,6 +65,11 @@ def test_a_sentence_speaks_in_the_datas_units():
     waits = pd.to_timedelta(steps, "min")
     assert said(waits, waits + pd.Timedelta(hours=1)) == "median 0:50 → 1:50"
     assert said([[i, i] for i in steps], [(i, i + 80) for i in steps]) == "list mean: median 50 → 90"
+    links = [
+        [f"http://{['shop.com', 'news.com', 'news.org'][i % share]}/{i:x}" for i in range(600)]
+        for share in (2, 3)
+    ]
+    assert said(*links) in ("written with 'shop' 50% → 33%", "written with 'news' 50% → 67%")
     many = np.random.default_rng(0).normal(size=(2, 1000))
     many[1, :30] = 5000 + np.arange(30)
     assert said(*many) == "5000 or more in 0% → 3% of rows"
