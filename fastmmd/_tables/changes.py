@@ -139,8 +139,8 @@ def _describe_order(column: Column, values: np.ndarray) -> tuple[float, str]:
     rows, below = counts.sum(1), counts.cumsum(1)
     old, new = (each.searchsorted(np.rint((each[-1] - 1) * np.array([0.5, 0.1, 0.9])) + 1) for each in below)
     shifts = np.abs((lower := below.sum(0) - counts.sum(0))[new] - lower[old])
-    if not shifts.any():
-        pattern, shown = "mean {} → {}", (counts * numbers).sum(1, where=counts > 0) / rows
+    if not shifts.any() and np.isfinite(numbers).all():
+        pattern, shown = "mean {} → {}", (counts / rows[:, None] * numbers).sum(1)
     elif shifts[0] >= shifts.max() / 2:
         pattern, shown = "median {} → {}", numbers[[old[0], new[0]]]
     else:

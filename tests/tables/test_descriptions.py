@@ -57,6 +57,11 @@ def test_the_sentence_is_true(seed):
         assert list(map(float, re.fullmatch(pattern, sentence).groups())) == pytest.approx(shares, abs=0.51)
 
 
+def test_infinities_have_no_mean():
+    frame = pd.DataFrame({"x": [-np.inf, 1, 2, 3, np.inf]})
+    assert fastmmd.mmd_test(frame, frame, permutations=19).columns[0].change == "median 2 → 2"
+
+
 def test_a_sentence_speaks_in_the_datas_units():
     steps = np.random.default_rng(0).permutation(101)
     assert said([f"{i}%" for i in steps], [f"{i + 40}%" for i in steps]) == "median 50% → 90%"
