@@ -57,8 +57,9 @@ class ColumnTests:
         sums = [each for _, each in every if isinstance(each, np.ndarray)]
         self.owners = torch.from_numpy(np.repeat(np.arange(len(sums)), [each.shape[1] for each in sums]))
         self.sums = torch.from_numpy(np.concatenate(sums, 1, dtype=np.float32)) if sums else None
-        self.between_units = torch.tensor(
-            [float((np.square(each).sum(1) / splits.sizes.numpy()).sum()) for each in sums], device="cpu"
+        sizes = splits.sizes.clamp(min=1).numpy()  # A set may have no rows left over from its blocks.
+        self.between_units = torch.from_numpy(
+            np.array([(np.square(each).sum(1) / sizes).sum() for each in sums])
         )
 
     def _tests_of(self, column: Column, index: int) -> list[tuple[Tested, np.ndarray | Counted]]:

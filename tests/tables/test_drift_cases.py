@@ -10,7 +10,7 @@ import fastmmd
 from fastmmd._tables import threads
 
 pd = pytest.importorskip("pandas")
-pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out")
+pytestmark = pytest.mark.filterwarnings("ignore:fastmmd leaves out", "error::RuntimeWarning")
 ROWS = 300
 
 
@@ -104,7 +104,7 @@ CHANGED = {
     "snr": lambda draw, side: draw.normal(10 + 5 * side, size=ROWS),
     "user": lambda draw, side: draw.gamma(3, 3 + 6 * side, ROWS).round(1),
     "time_ms": lambda draw, side: np.sort(prices(draw, 20**side)),
-    "product_id": lambda draw, side: draw.zipf(1.5, ROWS).clip(max=100) + 2 * side,
+    "product_id": lambda draw, side: (100 ** draw.random(ROWS)).astype(int) + 1 + side,
     "customer_id": lambda draw, side: np.where(
         draw.random(ROWS) < 0.5 * side, 7, draw.integers(25, size=ROWS)
     ),
@@ -404,7 +404,7 @@ def test_the_kernel_samples_a_very_long_table_and_the_columns_do_not(monkeypatch
     related = fastmmd.mmd_test(a, b.assign(steady=b["x"]), **options)
     assert related.pvalue <= 0.02 and "a sample of the rows" in related.notes[0]
     assert fastmmd.mmd_test(a, b.assign(x=b["x"] + 0.12), **options).columns[0] == ("x", 0.005)
-    assert fastmmd.mmd_test(a, b, **options).pvalue > 0.05
+    assert fastmmd.mmd_test(a, b[:3990], **options).pvalue > 0.05
 
 
 def test_a_large_change_passes_min_size(verdict):
