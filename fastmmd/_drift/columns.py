@@ -1,7 +1,7 @@
 """Which columns of a table changed. All views of all columns are tested on the same splits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,10 +33,10 @@ class Tested(NamedTuple):
 class Counted(NamedTuple):
     """How many rows each unit has of each label, sorted by label."""
 
-    units: Any
-    rows: Any
-    lengths: Any  # how many units have each label
-    sizes: Any  # how many rows have it
+    units: np.ndarray
+    rows: np.ndarray
+    lengths: np.ndarray  # how many units have each label
+    sizes: np.ndarray  # how many rows have it
 
 
 class ColumnTests:
@@ -45,15 +45,11 @@ class ColumnTests:
         every = [each for tests in table.map(self._tests_of, range(self.columns)) for each in tests]
         every.sort(key=lambda pair: isinstance(pair[1], Counted) + pair[0].view.sparse)
         self.tested = [tested for tested, _ in every]
-        self.shares = [
-            _Shares(counted, sparse)
-            for sparse in (False, True)
-            if (
-                counted := [
-                    each for test, each in every if isinstance(each, Counted) and test.view.sparse == sparse
-                ]
-            )
-        ]
+        counted: dict[bool, list[Counted]] = {}
+        for tested, each in every:
+            if isinstance(each, Counted):
+                counted.setdefault(tested.view.sparse, []).append(each)
+        self.shares = [_Shares(views, sparse) for sparse, views in counted.items()]
         sums = [each for _, each in every if isinstance(each, np.ndarray)]
         self.owners = torch.from_numpy(np.repeat(np.arange(len(sums)), [each.shape[1] for each in sums]))
         self.sums = torch.from_numpy(np.concatenate(sums, 1, dtype=np.float32)) if sums else None
@@ -94,11 +90,8 @@ class ColumnTests:
         count, rows = len(self.splits.sizes), np.flatnonzero(labels >= 0)
         labels = labels[rows].astype(np.int64)
         keys = labels * count + self.splits.unit_of_row.numpy()[rows]
-        if keys.max() < 4 * len(keys):  # Counting is then quicker than sorting.
-            keys = np.flatnonzero(each := np.bincount(keys))
-            each = each[keys]
-        else:
-            keys, each = np.unique(keys, return_counts=True)
+        keys, each = np.unique(keys.astype(np.min_scalar_type(keys.max() | 1 << 16)), return_counts=True)
+        keys = keys.astype(np.int64)  # They sort several times as fast in 32 bits.
         return Counted(keys % count, each.astype(np.float32), np.bincount(keys // count), np.bincount(labels))
 
     def statistics(self, members: Tensor) -> Tensor:
@@ -167,9 +160,8 @@ class _Shares:
             statistics.index_add_(0, self.owners[span], terms)
         if self.sparse:
             return statistics / (share * (1 - share))
-        return statistics + _likelihood_ratio(
-            n - covered_in_a, total - self.covered[:, None], share
-        ).nan_to_num(0)
+        of_the_rest = _likelihood_ratio(n - covered_in_a, total - self.covered[:, None], share)
+        return statistics + of_the_rest.nan_to_num(0)
 
 
 def _likelihood_ratio(in_a: Tensor, sizes: Tensor, share: Tensor) -> Tensor:

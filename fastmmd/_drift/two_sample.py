@@ -201,11 +201,8 @@ def compare(
 def _rows_of(data: Table | tuple[Any, Any], device: str) -> tuple[list[int], Take]:
     """How many each set has, and a way to get some with no copy of them all."""
     if isinstance(data, Table):
-        check_two_rows(
-            "mmd_test",
-            0,
-            **dict(zip("ab", torch.from_numpy(data.columns[0].codes).split(data.counts), strict=True)),
-        )
+        a, b = torch.from_numpy(data.columns[0].codes).split(data.counts)
+        check_two_rows("mmd_test", 0, a=a, b=b)
         return data.counts, lambda rows: data.take(rows).to(device)
     a, b = (rows[0] for rows in sample_sets(0, a=data[0], b=data[1])[0])
     check_finite(a=a, b=b)

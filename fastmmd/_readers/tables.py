@@ -153,8 +153,10 @@ def _unpacked_size(path: Path) -> int:
         return size
     words = np.memmap(path, "<i8", "r", shape=size // 8)
     starts = words.view("<u4")[2::2]
-    lengths = words[:-1][(starts == LZ4_MAGIC) | (starts == ZSTD_MAGIC)]
-    return int(lengths[(lengths > 0) & (lengths < 1 << 40)].sum())  # Others are data that look alike.
+    places = np.flatnonzero((starts == LZ4_MAGIC) | (starts == ZSTD_MAGIC))
+    lengths, headers = words[places], words[places + 1]
+    # Numbers may look alike, but their neighbours are then of their own size.
+    return int(lengths[(lengths >> 40 == 0) & (headers >> 40 != 0)].sum())
 
 
 def _from_workbook(path: Path) -> Any:

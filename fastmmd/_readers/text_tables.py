@@ -107,11 +107,8 @@ class TextFile:
         return frame
 
     def _head(self, separator: str) -> list[list[str]]:
-        rows = csv.reader(
-            (line[0] for line in re.finditer(".*\n?", self.head) if line[0]),
-            delimiter=separator,
-            skipinitialspace=True,
-        )
+        lines = (line[0] for line in re.finditer(".*\n|.+", self.head))
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         return [row for row, _ in zip(rows, range(HEAD_ROWS), strict=False)]
 
     def _grid(self, separator: str, width: int) -> Any:

@@ -74,10 +74,8 @@ def _slices(lengths: np.ndarray) -> list[slice]:
 def weighted_ngrams(texts: np.ndarray, rows: np.ndarray) -> Vectors:
     """Unit vectors by TF-IDF, whose document frequencies count each text as so many `rows`."""
     parts = _slices(np.fromiter(map(len, texts), int, len(texts)) + 2)
-    found, frequencies = (
-        in_threads(_ngrams, map(texts.__getitem__, parts), rows=len(texts)),
-        np.zeros(1 << HASH_BITS),
-    )
+    found = in_threads(_ngrams, (texts[part] for part in parts), rows=len(texts))
+    frequencies = np.zeros(1 << HASH_BITS)
     for part, (lengths, hashes, _) in zip(parts, found, strict=True):
         np.add.at(frequencies, hashes, np.repeat(rows[part].astype(float), lengths))
     rarities = (1 + np.log((1 + rows.sum()) / (1 + frequencies))).astype(np.float32)
@@ -90,6 +88,7 @@ def weighted_ngrams(texts: np.ndarray, rows: np.ndarray) -> Vectors:
         entries, norms = slice(starts[part.start], starts[part.stop]), np.ones(len(lengths), np.float32)
         norms[lengths > 0] = np.sqrt(np.add.reduceat(own * own, (lengths.cumsum() - lengths)[lengths > 0]))
         places[entries] = hashes & WIDTH - 1
+        # Torch converts to float16 several times as fast as NumPy.
         torch.from_numpy(weights[entries]).copy_(torch.from_numpy(own / np.repeat(norms, lengths)))
     return Vectors(starts, places, weights, WIDTH)
 

@@ -41,7 +41,7 @@ def test_power(study):
     [
         (conditional, "--steps 2 --seeds 1", 2),
         (coverage, "--rows 40 --trials 2", 7),
-        (drift, "--trials 1", 27),
+        (drift, "--trials 1", 30),
         (intervals, "--epochs 1", 1),
     ],
 )

@@ -86,6 +86,13 @@ def test_a_category_named_total_is_no_row_of_totals(command, tmp_path):
     assert command("test", path, path, "--json")["rows"] == [20, 20]
 
 
+def test_numbers_that_look_like_a_packed_buffer_are_numbers(command, tmp_path):
+    pd.DataFrame({"x": [1 << 39, 0x184D2204] * 9}).to_feather(
+        path := tmp_path / "a.feather", compression="uncompressed"
+    )
+    assert command("test", path, path, "--json")["rows"] == [18, 18]
+
+
 def test_arrow_reads_even_rows_and_pandas_the_rest_alike(against_clean, tmp_path, monkeypatch):
     text = table(1).to_csv(index=False).replace("Oslo", '"Os,\n""lo"').replace("\n5", "\n\n5")
     (tmp_path / "even.csv").write_text("\ufeff" + text, encoding="utf-8")
