@@ -65,11 +65,8 @@ def _read_dates(cells: Cells, texts: Any) -> None:
     import pandas as pd
 
     texts = respelled(texts, _RESPELLINGS)
-    for spelling in (
-        None,
-        None,
-        "mixed",
-    ):  # Two formats in bulk, and then each cell by itself, which is slow.
+    # Two formats in bulk, and then each cell by itself, which is slow.
+    for spelling in (None, None, "mixed"):
         if len(texts) and (spelling := spelling or _format_of(texts.iloc[0])):
             found = seconds(pd.to_datetime(texts, format=spelling, errors="coerce", utc=True, cache=False))
             if names.is_birth(str(cells.series.name)):  # Where the year has two digits, it is a past one.
@@ -127,8 +124,7 @@ def _packed(digits: int, numbers: np.ndarray) -> np.ndarray:
     whole = numbers * 10 ** (14 - digits) + 1e6 * (digits == 6)
     month, day, hour, minute, second = (whole // 100**place % 100 for place in range(4, -1, -1))
     months = ((whole // 1e10 - 1970) * 12 + month - 1).astype(int).astype("datetime64[M]")
-    times = (
-        months.astype("datetime64[s]").astype(float) + (((day - 1) * 24 + hour) * 60 + minute) * 60 + second
-    )
-    fits = (abs(month - 6.5) < 6) & (abs(day - 16) < 16) & (hour < 24) & (minute < 60) & (second < 60)
-    return np.where(fits & (numbers % 1 == 0) & (whole >= 1e13), times, np.nan)
+    days = months + (day - 1).astype(int).astype("timedelta64[D]")
+    is_day = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
+    fits = is_day & (hour < 24) & (minute < 60) & (second < 60) & (numbers % 1 == 0) & (whole >= 1e13)
+    return np.where(fits, days.astype(float) * 86400 + (hour * 60 + minute) * 60 + second, np.nan)

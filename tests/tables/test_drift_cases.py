@@ -200,6 +200,11 @@ def test_weeks_quarters_and_short_years_of_birth(written, day):
     assert fastmmd.mmd_test(*frames, permutations=19).columns[0].size == 0
 
 
+def test_a_day_that_its_month_lacks_is_not_the_next_months():
+    frames = (pd.DataFrame({"x": [20240115] * 95 + [day] * 5}) for day in (20240302, 20240231))
+    assert fastmmd.mmd_test(*frames, permutations=19, block=1).columns[0].size == pytest.approx(0.05)
+
+
 @pytest.mark.parametrize("name", MOVING)
 def test_time_moves_on_and_is_named(name, verdict):
     report = verdict(tables(name, MOVING[name]), "--json")
