@@ -81,10 +81,10 @@ def separation(
         )
         heights.append((height - height.mean()).split([len(folds[side][fold]) for side in (0, 1)]))
     each = [torch.cat(parts) for parts in zip(*heights, strict=True)]
-    # Where the folds' witnesses point opposite ways, as noise makes them, nothing was learned.
     levels, places = torch.cat(each).unique(return_inverse=True)
     counts = [np.bincount(part, minlength=len(levels)) for part in np.split(places.numpy(), [len(each[0])])]
     size = size_of_order(np.array(counts), splits.independent_share)
+    # Where the folds' witnesses point opposite ways, as noise makes them, nothing was learned.
     return Separation(
         size if each[0].mean() > each[1].mean() else size._replace(value=0.0),
         [torch.cat(side) for side in folds],

@@ -58,8 +58,7 @@ def change_of(
     sizes += [of_content] if of_content else []
     # Numbers, identifiers and sentences that stand alone are no categories.
     least = math.inf if column.role else COMMON_ROWS * is_prose(column, column.sizes)
-    labelled = (column.forms == TEXT) & (column.sizes >= least)
-    labels = np.where(labelled, len(column.form_names) + labelled.cumsum(), column.forms)
+    labels = column.labels(apart=(column.forms == TEXT) & (column.sizes >= least))
     counts = [[np.bincount(labels, each) for each in column.set_sizes]]
     for _, view in fired:
         if view.name == "repeats" and view.labels is not None:
@@ -106,16 +105,10 @@ def _describe(column: Column, view: View) -> tuple[float, str]:
     gaps, worded = np.abs(after - before), column.forms == TEXT
     # Of two that moved alike, a blank or the commoner one says more.
     value = members[np.argmax(gaps[members] + 1e-9 * before[members] + 1e-6 * (members == 0))]
-    new, gone, spread = (
-        after[worded & (before == 0)].sum(),
-        before[worded & (after == 0)].sum(),
-        gaps[worded].sum(),
-    )
-    if (
-        worded[value]
-        and gaps[value] < spread / 10 < max(new, gone) / 2.5
-        and not is_prose(column, column.sizes)
-    ):
+    new, gone = after[worded & (before == 0)].sum(), before[worded & (after == 0)].sum()
+    spread = gaps[worded].sum()
+    many_replaced = gaps[value] < spread / 10 and max(new, gone) > spread / 4
+    if worded[value] and many_replaced and not is_prose(column, column.sizes):
         return max(new, gone), f"{new:.0%} of rows have new values, and {gone:.0%} had values that are gone"
     pattern = "{} {}" if np.isnan(column.numbers[value]) else "{} in {} of rows"
     return gaps[value], pattern.format(value_in_words(column, value), _moved(before[value], after[value]))

@@ -45,6 +45,10 @@ class Column:
     def filled_sets(self) -> list[np.ndarray]:
         return [codes[codes > 0] for codes in self.of_sets(self.codes)]
 
+    def labels(self, apart: np.ndarray) -> np.ndarray:
+        """For each value, its form; but those set `apart` each have their own number, after the forms."""
+        return np.where(apart, len(self.form_names) - 1 + apart.cumsum(), self.forms)
+
     def give_form(self, values: np.ndarray | slice, form: int) -> None:
         self.forms[values] = form
         for name in ("ordered_forms", "ranks"):
@@ -63,8 +67,7 @@ class Column:
         """In (0, 1), of each value among the rows of its form; NaN if it has no order."""
         ranks = np.full(len(self.numbers), np.nan)
         for values in self.ordered_forms:
-            sizes = self.sizes[values]
-            ranks[values] = (sizes.cumsum() - sizes / 2) / sizes.sum()
+            ranks[values] = mid_ranks(self.sizes[values])
         return ranks
 
     def row_scores(self, rows: np.ndarray | slice) -> np.ndarray:
@@ -74,6 +77,11 @@ class Column:
         scores = [ranks, np.abs(ranks)] if ranks.any() else []
         common = commonest(sizes, 3 if scores or np.count_nonzero(sizes) != 2 else 1)
         return np.array([*scores, *(codes == value for value in common)] or [ranks])
+
+
+def mid_ranks(sizes: np.ndarray) -> np.ndarray:
+    """In (0, 1), of values in order that have so many rows."""
+    return (sizes.cumsum() - sizes / 2) / sizes.sum()
 
 
 def commonest(sizes: np.ndarray, count: int, least: float = COMMON_ROWS) -> np.ndarray:

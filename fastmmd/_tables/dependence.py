@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import names
-from .columns import DATE, MANY_VALUES, TEXT, TIME, Column, is_monotone
+from .columns import DATE, MANY_VALUES, TEXT, TIME, Column, is_monotone, mid_ranks
 from .memory import Memory, block_length, memory_of
 from .roles import keeps_to_one_set
 from .table import Table, groups_of
@@ -158,7 +158,7 @@ def _are_one_series(table: Table, memories: dict[int, Memory]) -> bool:
     for column in (table.columns[index] for index in memories):
         # Within each set, so that a real change does not set the neighbours apart.
         own = zip(column.set_sizes, column.of_sets(column.codes), strict=True)
-        ranks = np.concatenate([(sizes.cumsum() - sizes / 2)[codes] / len(codes) for sizes, codes in own])
+        ranks = np.concatenate([mid_ranks(sizes)[codes] for sizes, codes in own])
         steps = np.diff(ranks[rows]) ** 2
         across, within = steps[crosses], min(steps[~crosses], np.diff(ranks) ** 2, key=np.mean)
         excess = across.mean() - within.mean() - RANK_NOISE * (1 / n + 1 / m)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from .columns import COMMON_ROWS, LIST, TEXT, Column, commonest
+from .columns import COMMON_ROWS, LIST, TEXT, Column, commonest, mid_ranks
 from .values import listed_numbers
 from .vectors import Vectors, weighted_ngrams
 from .views import is_prose
@@ -49,7 +49,7 @@ def _normal_scores(column: Column, sizes: np.ndarray) -> np.ndarray:
     for values in column.ordered_forms:
         if not (own := sizes[values]).any():
             continue
-        ranks, beyond = (own.cumsum() - own / 2) / own.sum(), 0
+        ranks, beyond = mid_ranks(own), 0
         if not own.all():
             numbers = column.numbers[values].clip(-1e150, 1e150)
             known, ranks = numbers[own > 0], ranks[own > 0]
@@ -80,7 +80,7 @@ def _directions(column: Column, labelled: np.ndarray, sizes: np.ndarray) -> np.n
     import pandas as pd
 
     names = [f"\0{name}" for name in column.form_names] + column.texts[labelled].tolist()
-    labels = np.where(labelled, len(column.form_names) - 1 + labelled.cumsum(), column.forms)
+    labels = column.labels(labelled)
     counts = np.bincount(labels, sizes, len(names))
     if len(common := commonest(counts, LEAST_WIDTH)) == LEAST_WIDTH:
         hashes = pd.util.hash_array(np.array([name.encode() for name in names], object))

@@ -201,11 +201,11 @@ def _keep_words(column: Column, sets: list[np.ndarray]) -> None:
     counts = [Counter(word for text in probe for word in set(re.findall(WORD, text))) for probe in probes]
     total = sum(map(len, probes))
     stems = Counter(found[1] for probe in probes for text in probe if (found := re.fullmatch(STEM, text)))
-    words = sorted(sorted(stems), key=len, reverse=True) if len(stems) <= MOST_WORDS else []
-    words *= stems.total() > 0.4 * total
-    for word, count in sorted(
-        sum(counts, Counter()).items(), key=lambda pair: (abs(2 * pair[1] - total), pair)
-    ):
+    stemmed = len(stems) <= MOST_WORDS and stems.total() > 0.4 * total
+    words = sorted(stems, key=lambda stem: (-len(stem), stem)) if stemmed else []
+    pooled = sum(counts, Counter())
+    # Those that split the values most evenly come first.
+    for word, count in sorted(pooled.items(), key=lambda pair: (abs(2 * pair[1] - total), pair)):
         if max(COMMON_ROWS, total / 20) <= count < total and all(word in each for each in counts):
             words.append(word)
     for word in words[: 2 * MOST_WORDS]:
