@@ -45,7 +45,7 @@ def _summed_grams(task: Task, left: Tensor, right: Tensor, outputs: Sequence[Ten
         grams = [tiles.gram_tile(task, left[part], right[part], rates[part], distances) for rates in outputs]
         if len(left) == 1:
             return [gram[0] for gram in grams]
-        sums = [gram.sum(0).double() for gram in grams]
+        sums = [gram.sum(0, dtype=torch.float64) for gram in grams]
         totals = [total + more for total, more in zip(totals, sums, strict=True)] if totals else sums
     return totals
 
