@@ -12,7 +12,7 @@ from .._inputs import shuffled
 from .permutations import block_sizes
 
 LIKE_SIZES = 3  # A group changes places only with groups that are within this factor of its size.
-MOST_GROUPS, LEAST_BUNDLES, SAMPLED_BLOCKS = 4000, 200, 1000
+MOST_GROUPS, LEAST_BUNDLES = 4000, 200
 
 
 class Splits:
@@ -84,17 +84,12 @@ class Splits:
         return n, (1 / n + 1 / m) / (own / n**2 + (variances.sum() - own) / m**2)
 
 
-def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None, sampled: bool) -> Splits:
+def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None) -> Splits:
     """Past the budget of `pairs`, rows are dealt into equal blocks that are all permuted alike.
 
-    The few rows that fill no block stay in their sets, which leaves the test exact. If `sampled`, the kernel
-    meets only some blocks, which are larger: its power comes from its pairs, and each row has its cost.
+    The few rows that fill no block stay in their sets, which leaves the test exact.
     """
-    met, each_a, each_b = block_sizes(n, m, pairs)
-    count = met
-    if sampled and met > SAMPLED_BLOCKS:
-        count = math.ceil(math.sqrt(met * SAMPLED_BLOCKS))
-        met, each_a, each_b = SAMPLED_BLOCKS, each_a * met // count, each_b * met // count
+    count, each_a, each_b = block_sizes(n, m, pairs)
     rows = [
         first + shuffled(total, source)[: count * each].view(count, each)
         for first, total, each in ((0, n, each_a), (n, m, each_b))
@@ -105,7 +100,7 @@ def of_rows(n: int, m: int, pairs: int | None, source: torch.Generator | None, s
     units = torch.arange(places, device="cpu")
     unit_of_row = places + (torch.arange(n + m, device="cpu") >= n).long()
     unit_of_row[kernel_rows] = units
-    return Splits(n, unit_of_row, kernel_rows[:met], [units])
+    return Splits(n, unit_of_row, kernel_rows, [units])
 
 
 def of_groups(

@@ -247,7 +247,7 @@ def _splits(
         units = "Whole groups" if block is None else f"Blocks of {block:,} rows"
         return splitting.of_groups(*counts, labels, pairs, source), f"{units} were permuted.", None
     if table is None or block or (found := dependence_of(table)) is None:
-        return splitting.of_rows(*counts, pairs, source, sampled=bool(table)), None, None
+        return splitting.of_rows(*counts, pairs, source), None, None
     splits = splitting.of_groups(*counts, found.groups, pairs, source)
     if splits.least_pvalue() > 1e-3:  # Groups of quite other sizes are a change in their own right.
         mixed = splitting.of_groups(*counts, found.groups, pairs, source, like_sizes=math.inf)

@@ -402,14 +402,14 @@ def test_threads_give_the_same_result(monkeypatch):
     assert fastmmd.mmd_test(*frames, permutations=99, seed=0) == alone and pools
 
 
-def test_the_kernel_samples_a_very_long_table_and_the_columns_do_not(monkeypatch):
-    monkeypatch.setattr("fastmmd._drift.splits.SAMPLED_BLOCKS", 4)
+def test_the_kernel_meets_a_long_table_in_blocks_and_the_columns_meet_it_whole():
     a, b = tables("x", lambda draw, side: draw.normal(size=4000), 4000)
     options = {"pairs": 500_000, "permutations": 199, "block": 1, "seed": 0}
     related = fastmmd.mmd_test(a, b.assign(steady=b["x"]), **options)
-    assert related.pvalue <= 0.02 and "a sample of the rows" in related.notes[0]
+    assert related.pvalue <= 0.02 and "rows within random blocks" in related.notes[0]
     assert fastmmd.mmd_test(a, b.assign(x=b["x"] + 0.12), **options).columns[0] == ("x", 0.005)
     assert fastmmd.mmd_test(a, b[:3990], **options).pvalue > 0.05
+    assert "a sample of the rows" in fastmmd.mmd_test(a, b[:40], **options).notes[0]
 
 
 def test_a_large_change_passes_min_size(verdict):
