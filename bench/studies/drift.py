@@ -156,7 +156,8 @@ def spam_found(path: Path, trials: int) -> list[float]:
 
 
 def sections(args: argparse.Namespace) -> Iterator[str]:
-    tests = [verdicts(seed) for seed in range(2 * args.trials)]
+    seeds = range(args.seed, args.seed + 2 * args.trials)
+    tests = list(map(verdicts, seeds))
     yield f"Shares of {len(tests)} tests at level {LEVEL}. The shift is in deviations."
     rows = [
         [*kind.split("|"), *(f"{share:.1%}" for share in np.mean([each[kind] for each in tests], 0))]
@@ -171,7 +172,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
     for name, load in TABLES.items():
         values = load().data
         for change, amounts in CHANGES.items():
-            shares = np.mean([rejections(values, *amounts, seed) for seed in range(args.trials)], 0)
+            shares = np.mean([rejections(values, *amounts, seed) for seed in seeds[: args.trials]], 0)
             rows.append([f"{name}, {values.shape[1]} columns", change, *(f"{share:.2f}" for share in shares)])
     yield f"Share of {args.trials} tests that reject at level {LEVEL}, with up to 200 rows a side."
     yield table(
@@ -190,6 +191,7 @@ def sections(args: argparse.Namespace) -> Iterator[str]:
 def main(argv: list[str] | None = None) -> None:
     parser = arguments("drift", __doc__)
     parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="of the first trial on tables")
     parser.add_argument("--messages", type=Path, help="a CSV file with the columns text and spam")
     write_report(sections, parser.parse_args(argv))
 
